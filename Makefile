@@ -1,0 +1,34 @@
+PYTHON ?= python3
+RECIPE ?= default
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+# The default recipe runs here. Any other gets a workspace of its own under runs/.
+WORKSPACE := $(if $(filter default,$(RECIPE)),.,runs/$(RECIPE))
+
+.PHONY: install run lint test test-all
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt pip
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+run: install $(WORKSPACE)/params.yaml
+	@.venv/bin/reflectory init $(WORKSPACE) --update >/dev/null
+	cd $(WORKSPACE) && dvc repro && reflectory results
+
+runs/%/params.yaml: recipes/%.yaml | install
+	if test -f $@; then cp $@ $@.previous && cp $< $@; else reflectory init $(@D) --recipe $*; fi
+
+lint: install
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+test: lint
+	.venv/bin/pytest -m 'not slow'
+
+test-all: lint
+	.venv/bin/pytest

@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from reflectory.workspace.commands import QUIET
+
+os.environ.update(QUIET, REFLECTORY_DEVICE="cpu")
+for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "PREFECT_API_URL", "DVC_ROOT"):
+    os.environ.pop(name, None)
+torch.set_num_threads(1)  # tiny models gain nothing from more
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = Path(
+        os.environ.get("REFLECTORY_TEST_DATA") or Path(__file__).parents[2] / "shared/data"
+    )
+    if not folder.is_dir():
+        pytest.skip("the public data sets are not here; set REFLECTORY_TEST_DATA to their folder")
+    return folder
