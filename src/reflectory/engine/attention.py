@@ -1,0 +1,162 @@
+"""Attention over a prefix tree or a decoding cache, plugged into transformers' own models.
+
+The model sees one flat row of tokens with explicit positions. A `Layout`, passed down with the
+forward call, knows which tokens belong together.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+from reflectory.engine.prefix_tree import PrefixTree
+
+IMPLEMENTATION = "reflectory"
+# Arguments with which a model asks for more than softmax attention in a window.
+_UNSUPPORTED = ("softcap", "s_aux", "position_bias")
+
+
+class Layout(Protocol):
+    def attend(
+        self,
+        layer: nn.Module,
+        query: Tensor,  # [1, heads, tokens, head size]
+        key: Tensor,  # [1, key heads, tokens, head size]
+        value: Tensor,
+        scale: float | None,
+        window: int | None,
+    ) -> Tensor:  # [1, tokens, heads, head size]
+        ...
+
+
+def attention_forward(
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    layout: Layout,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if attention_mask is not None or any(options.get(name) is not None for name in _UNSUPPORTED):
+        raise NotImplementedError("this model's attention needs transformers' own implementation")
+    return layout.attend(layer, query, key, value, scaling, sliding_window), None
+
+
+class TreeLayout:
+    """Each node attends to its ancestors. `on_keys` sees every layer's keys and values."""
+
+    def __init__(
+        self,
+        tree: PrefixTree,
+        device: torch.device,
+        on_keys: Callable[[nn.Module, Tensor, Tensor], None] | None = None,
+    ) -> None:
+        self.tree, self.device, self.on_keys = tree, device, on_keys
+        self.blocks = list(tree.blocks())
+        self.gathered = torch.from_numpy(np.concatenate([b.keys for b in self.blocks])).to(device)
+        self.masks: dict[int | None, list[Tensor]] = {}  # by window
+
+    def attend(
+        self,
+        layer: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        window: int | None,
+    ) -> Tensor:
+        if self.on_keys:
+            self.on_keys(layer, key, value)
+        if window not in self.masks:
+            visible = (self.tree.visibility(block, window) for block in self.blocks)
+            self.masks[window] = [_additive(torch.from_numpy(v), query) for v in visible]
+        # One gather and one split: slicing per block would cost a full-size gradient per block.
+        key_counts = [len(block.keys) for block in self.blocks]
+        pieces = zip(
+            query.split([len(block.queries) for block in self.blocks], dim=2),
+            key.index_select(2, self.gathered).split(key_counts, dim=2),
+            value.index_select(2, self.gathered).split(key_counts, dim=2),
+            self.masks[window],
+            strict=True,
+        )
+        outputs = [
+            scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+            for q, k, v, mask in pieces
+        ]
+        return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+
+
+class SlotCache:
+    """Keys and values for decoding, one slot per live row. Live rows fill the first slots."""
+
+    def __init__(self, slots: int, device: torch.device) -> None:
+        self.slots, self.device = slots, device
+        self.capacity = 0
+        # Per layer: keys and values, each [slots, key heads, capacity, head size]
+        self.layers: dict[nn.Module, list[Tensor]] = {}
+        self._positions = self._rows = torch.empty(0)
+        self._length = 0
+        self._masks: dict[int | None, Tensor] = {}
+
+    def reserve(self, length: int) -> None:
+        if length > self.capacity:
+            extra = length + max(32, length // 4) - self.capacity
+            self.capacity += extra
+            for stored in self.layers.values():
+                stored[:] = [nn.functional.pad(tensor, (0, 0, 0, extra)) for tensor in stored]
+
+    def write(self, layer: nn.Module, slots: Tensor, positions: Tensor, *pair: Tensor) -> None:
+        """Store keys and values, each [1, key heads, tokens, head size]."""
+        if layer not in self.layers:
+            self.layers[layer] = [
+                new.new_zeros(self.slots, new.shape[1], self.capacity, new.shape[3]) for new in pair
+            ]
+        for stored, new in zip(self.layers[layer], pair, strict=True):
+            stored[slots, :, positions] = new[0].transpose(0, 1)
+
+    def move(self, source: int, target: int, length: int) -> None:
+        for stored in self.layers.values():
+            for tensor in stored:
+                tensor[target, :, :length] = tensor[source, :, :length]
+
+    def begin_step(self, positions: list[int]) -> None:
+        """Prepare to attend from one new token per live row, at these positions."""
+        self._length = max(positions) + 1
+        self.reserve(self._length)
+        self._positions = torch.tensor(positions, device=self.device)
+        self._rows = torch.arange(len(positions), device=self.device)
+        self._masks = {}
+
+    def attend(
+        self,
+        layer: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        window: int | None,
+    ) -> Tensor:
+        self.write(layer, self._rows, self._positions, key, value)
+        if window not in self._masks:
+            age = self._positions[:, None] - torch.arange(self._length, device=self.device)
+            visible = (age >= 0) & (age < (window or self._length))
+            self._masks[window] = _additive(visible, query)[:, None, None]
+        _, heads, rows, head_size = query.shape
+        keys, values = (stored[:rows, :, : self._length] for stored in self.layers[layer])
+        # The heads that share a key head act as its queries, so keys are never copied per head.
+        grouped = query[0].transpose(0, 1).reshape(rows, key.shape[1], -1, head_size)
+        output = scaled_dot_product_attention(
+            grouped, keys, values, self._masks[window], scale=scale
+        )
+        return output.reshape(1, rows, heads, -1)
+
+
+def _additive(visible: Tensor, like: Tensor) -> Tensor:
+    return like.new_zeros(visible.shape).masked_fill_(~visible.to(like.device), -torch.inf)

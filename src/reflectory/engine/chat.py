@@ -1,0 +1,123 @@
+"""The one place where text becomes token ids."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jinja2 import TemplateError
+from pydantic import Field
+
+from reflectory.errors import ReflectoryError
+from reflectory.settings import Settings
+from reflectory.tasks.wording import Context
+
+_SLOT = "\ue000slot\ue000"  # private-use characters, which no template contains
+_ELLIPSIS = " [...] "
+
+
+class ChatSettings(Settings):
+    system: str | None = None
+    """The system prompt. Without one, a model's template may insert its own."""
+    template_options: dict[str, bool | int | str] = Field(default_factory=dict)
+    """Variables for the chat template, such as `enable_thinking`."""
+
+
+class Chat:
+    """A tokenizer with a recipe's chat settings and every id that ends a reply."""
+
+    def __init__(self, tokenizer: Any, settings: ChatSettings, stop_ids: Iterable[int] = ()):
+        self.tokenizer = tokenizer
+        self.settings = settings
+        self.vocabulary_size: int = max(tokenizer.get_vocab().values()) + 1
+        self._special = {
+            token_id: token.content
+            for token_id, token in tokenizer.added_tokens_decoder.items()
+            if token.special
+        }
+        spellings = "|".join(map(re.escape, self._special.values()))
+        self._spells_special = re.compile(spellings or "(?!)").search
+        bos = tokenizer.bos_token_id
+        self._bos: int | None = bos if tokenizer.encode("a")[:1] == [bos] else None
+
+        # The first is the one that demonstrations end on.
+        candidates = (self._end_of_turn(), tokenizer.eos_token_id, *stop_ids)
+        self.stop_ids = tuple(dict.fromkeys(i for i in candidates if i is not None))
+        if not self.stop_ids:
+            raise ReflectoryError(f"{tokenizer.name_or_path} has no token that ends a reply.")
+
+    def prompt(self, message: str | Context, limit: int, opening: str = "") -> list[int]:
+        """The ids that ask `message`, ending in the reply's `opening` words.
+
+        Past `limit` tokens, private context loses its middle. The question is never cut.
+        """
+        while len(tokens := self._encode_prompt(str(message), opening)) > limit:
+            if isinstance(message, str) or not message.private:
+                raise ReflectoryError(
+                    f"A prompt of {len(tokens)} tokens does not fit the {max(limit, 0)} that "
+                    f"{self.tokenizer.name_or_path} has left beside the reply. Lower "
+                    f"max_new_tokens, or shorten the prompt that starts {str(message)[:60]!r}."
+                )
+            message = replace(
+                message, private=self._shortened(message.private, len(tokens) - limit)
+            )
+        return tokens
+
+    def reply(self, text: str) -> list[int]:
+        return [*self._encode_text(text), self.stop_ids[0]]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        kept = [token for token in tokens if token not in self.stop_ids]
+        return str(self.tokenizer.decode(kept, skip_special_tokens=True))
+
+    def _encode_prompt(self, message: str, opening: str) -> list[int]:
+        if self._spells_special(message):
+            # Encoded apart from the template, a control token spelt out in the text stays text.
+            before, _, after = self._render(_SLOT).partition(_SLOT)
+            tokens = self._encode(before) + self._encode_text(message) + self._encode(after)
+        else:
+            tokens = self._encode(self._render(message))
+        if self._bos is not None and tokens[:1] != [self._bos]:
+            tokens.insert(0, self._bos)
+        return tokens + self._encode_text(opening) if opening else tokens
+
+    def _render(self, message: str, reply: str | None = None) -> str:
+        system = self.settings.system
+        merged = f"{system}\n\n{message}" if system else message
+        if not self.tokenizer.chat_template:
+            return f"{merged}\n{reply or ''}"
+        if system:
+            try:
+                return self._apply_template([("system", system), ("user", message)], reply)
+            except TemplateError:
+                pass  # some templates refuse a system role; its text then opens the user's turn
+        return self._apply_template([("user", merged)], reply)
+
+    def _apply_template(self, turns: list[tuple[str, str]], reply: str | None) -> str:
+        turns = turns if reply is None else [*turns, ("assistant", reply)]
+        text = self.tokenizer.apply_chat_template(
+            [{"role": role, "content": content} for role, content in turns],
+            tokenize=False,
+            add_generation_prompt=reply is None,
+            **self.settings.template_options,
+        )
+        return str(text)
+
+    def _end_of_turn(self) -> int | None:
+        closing = self._encode(self._render("?", reply=_SLOT).partition(_SLOT)[2])
+        return next((token for token in closing if token in self._special), None)
+
+    def _shortened(self, text: str, excess: int) -> str:
+        tokens = self._encode_text(text)
+        half = (len(tokens) - excess - len(self._encode_text(_ELLIPSIS))) // 2
+        if half <= 0:
+            return ""
+        shorter = self.decode(tokens[:half]) + _ELLIPSIS + self.decode(tokens[-half:])
+        return shorter[: len(text) - 1]  # always shrinks, even where decoding adds characters
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _encode_text(self, text: str) -> list[int]:
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return list(self.tokenizer.encode(text, **options))

@@ -1,0 +1,139 @@
+"""A causal language model, split into a trunk and a head that can run in chunks."""
+
+import copy
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from reflectory.engine.attention import IMPLEMENTATION, Layout, TreeLayout, attention_forward
+from reflectory.engine.chat import Chat
+from reflectory.engine.prefix_tree import PrefixTree, Tokens
+from reflectory.engine.vocabulary import TokenMap
+from reflectory.progress import note
+
+# Tokens "sampled", "scored" and "trained" by this process: the cost of a stage.
+TOKENS_SPENT: Counter[str] = Counter()
+
+_TRIAL_SEQUENCES = ((3, 4, 5, 6, 7, 8), (3, 4, 5, 9, 10), (11, 12, 13))
+
+
+class LanguageModel:
+    """Wraps any transformers causal LM.
+
+    Each shortcut is tried against the model's own forward pass when the model is wrapped, and
+    is used only if the two agree.
+    """
+
+    def __init__(self, network: Any, chat: Chat, name: str = "model") -> None:
+        self.network = network.eval()  # dropout stays off: sampler and trainer must agree
+        self.chat, self.name = chat, name
+        self.config = network.config.get_text_config()
+        self.device: torch.device = network.device
+        self.max_length: int = getattr(self.config, "max_position_embeddings", None) or 2**31
+        self._token_maps: dict[Chat, TokenMap] = {}
+
+        self.has_separate_head = self.shares_prefixes = False
+        with torch.no_grad():
+            expected = self._trial()
+            self.has_separate_head = True
+            self.has_separate_head = self._reproduces(expected)
+            self.shares_prefixes = self.has_separate_head and self._switch_attention(expected)
+        if not self.shares_prefixes:
+            note(f"{name}: this architecture runs on the plain path, without prefix sharing.")
+
+    def features(self, sequences: Sequence[Tokens], wanted: Sequence[Sequence[int]]) -> Tensor:
+        """[wanted positions of each sequence in turn, width]: what `logits` takes."""
+        if self.shares_prefixes:
+            tree = PrefixTree(sequences)
+            hidden = self.run_trunk(tree.tokens, tree.positions, TreeLayout(tree, self.device))
+            nodes = [path[list(chosen)] for path, chosen in zip(tree.paths, wanted, strict=True)]
+            return hidden.index_select(0, torch.from_numpy(np.concatenate(nodes)).to(self.device))
+        # Padding on the right cannot reach earlier tokens, so it needs no mask or positions.
+        padded = pad_sequence([torch.tensor(tokens) for tokens in sequences], batch_first=True)
+        body = self.network.base_model if self.has_separate_head else self.network
+        output = body(input_ids=padded.to(self.device), use_cache=False)[0]
+        return torch.cat([output[row, list(chosen)] for row, chosen in enumerate(wanted)])
+
+    def run_trunk(self, tokens: Any, positions: Any, layout: Layout) -> Tensor:
+        """[tokens, hidden size] for one flat row of tokens."""
+        output = self.network.base_model(
+            input_ids=torch.as_tensor(tokens, device=self.device)[None],
+            position_ids=torch.as_tensor(positions, device=self.device)[None],
+            use_cache=False,
+            layout=layout,
+        )
+        hidden: Tensor = output[0][0]
+        return hidden
+
+    def logits(self, features: Tensor) -> Tensor:
+        """[positions, vocabulary]. Rows that only pad the head to a round size are cut off."""
+        logits = features
+        if self.has_separate_head:
+            logits = self.network.get_output_embeddings()(features)
+            if cap := getattr(self.config, "final_logit_softcapping", None):
+                logits = (logits / cap).tanh() * cap
+        return self.real_tokens(logits)
+
+    def real_tokens(self, logits: Tensor) -> Tensor:
+        size = self.chat.vocabulary_size
+        if logits.shape[-1] < size:  # the tokenizer has tokens that the head cannot produce
+            return torch.nn.functional.pad(logits.float(), (0, size - logits.shape[-1]), value=-1e4)
+        return (logits if logits.shape[-1] == size else logits[:, :size]).float()
+
+    def token_map(self, student: Chat) -> TokenMap | None:
+        """How to read this model in the student's ids; None if it is the student's own chat."""
+        if student is not self.chat and student not in self._token_maps:
+            self._token_maps[student] = TokenMap(student, self.chat, self.name, self.device)
+        return self._token_maps.get(student)
+
+    def frozen_copy(self) -> "LanguageModel":
+        twin = copy.copy(self)
+        twin.network = copy.deepcopy(self.network).requires_grad_(False)
+        return twin
+
+    @cached_property
+    def _windows_in_config(self) -> set[str | int | None]:
+        """The attention spans that the config asks for. Other kinds of layer keep their names."""
+        window = getattr(self.config, "sliding_window", None)
+        spans = {"full_attention": None, "sliding_attention": window}
+        kinds = getattr(self.config, "layer_types", None)
+        return {spans.get(kind, kind) for kind in kinds} if kinds else {window}
+
+    def _switch_attention(self, expected: Tensor) -> bool:
+        from transformers import AttentionInterface
+
+        if not self.network.is_backend_compatible():
+            return False
+        AttentionInterface.register(IMPLEMENTATION, attention_forward)
+        own = self.network.config._attn_implementation
+        self.network.set_attn_implementation(IMPLEMENTATION)
+        self.shares_prefixes = True
+        if self._reproduces(expected):
+            # The trial is shorter than any window, so check that the layers announce theirs.
+            tree = PrefixTree(_TRIAL_SEQUENCES)
+            layout = TreeLayout(tree, self.device)
+            self.run_trunk(tree.tokens, tree.positions, layout)
+            if set(layout.masks) == self._windows_in_config:
+                return True
+        self.network.set_attn_implementation(own)
+        return False
+
+    def _trial(self) -> Tensor:
+        wanted = [range(len(tokens)) for tokens in _TRIAL_SEQUENCES]
+        return self.logits(self.features(_TRIAL_SEQUENCES, wanted))
+
+    def _reproduces(self, expected: Tensor) -> bool:
+        try:
+            found = self._trial()
+        except (NotImplementedError, TypeError, AttributeError, ValueError, RuntimeError):
+            return False  # how an architecture says that it cannot be run this way
+        spread = expected.std(-1).mean()
+        return found.shape == expected.shape and bool(
+            (found - expected).abs().max() <= spread / 500
+        )

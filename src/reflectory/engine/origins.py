@@ -1,0 +1,141 @@
+"""Where a starting model comes from: the hub, a folder, or a config to train from scratch."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from pydantic import Field, model_validator
+
+from reflectory.engine.loading import load_network, load_tokenizer
+from reflectory.errors import ReflectoryError, suggest
+from reflectory.settings import Settings, require_one_of
+from reflectory.tasks.problems import Problem
+
+_DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_PAD, _END, _ROLES = "<|pad|>", "<|end|>", ("<|system|>", "<|user|>", "<|assistant|>")
+_TEMPLATE = (
+    "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+
+class Origin(Settings):
+    hub: str | None = None
+    revision: str | None = None
+    """A commit of the hub model. Without one, the latest is taken and recorded."""
+    folder: str | None = None
+    config: dict[str, Any] | None = None
+    """A transformers config with its `model_type`, to be given random weights."""
+    vocabulary: int = Field(default=512, ge=261)
+    """With `config`: the most tokens for the tokenizer, which is learnt from the training set."""
+    seed: int = 0
+
+    @model_validator(mode="after")
+    def _is_one_origin(self) -> Self:
+        require_one_of(self, "hub", "folder", "config")
+        if self.revision and not self.hub:
+            raise ValueError("`revision` applies only to a `hub` model")
+        return self
+
+    def files(self, weights: bool) -> Path:
+        """The folder of a model that already exists, downloaded if need be."""
+        if self.hub is None:
+            return Path(str(self.folder)).expanduser()
+        folder = download(self.hub, self.revision, _DESCRIPTION_FILES)
+        for pattern in ("model*.safetensors", "pytorch_model*.bin") if weights else ():
+            if any(download(self.hub, folder.name, [pattern]).glob(pattern)):
+                break
+        return folder
+
+    def architecture(self) -> Any:
+        """The model's transformers config, found without reading any weights."""
+        from transformers import CONFIG_MAPPING, AutoConfig
+
+        try:
+            if self.config is None:
+                return AutoConfig.from_pretrained(
+                    self.files(weights=False), trust_remote_code=False
+                )
+            options = dict(self.config)
+            if (kind := str(options.pop("model_type", ""))) not in CONFIG_MAPPING:
+                raise ValueError("it needs a `model_type` that transformers knows, such as llama")
+            blank = CONFIG_MAPPING[kind]()
+            # transformers would accept a misspelt size in silence, and build the default one.
+            for key in options:
+                if not hasattr(blank, key):
+                    raise ValueError(f"{kind} has no '{key}'. {suggest(key, blank.to_dict())}")
+            return CONFIG_MAPPING[kind](**{**options, "vocab_size": self.vocabulary})
+        except ReflectoryError:
+            raise
+        except Exception as error:  # config classes validate with error types of their own
+            raise ReflectoryError(f"its config cannot be used: {error}") from error
+
+    def load(self, problems: Sequence[Problem]) -> tuple[Any, Any, dict[str, str]]:
+        """The network, its tokenizer, and what identifies them."""
+        if self.config is None:
+            folder = self.files(weights=True)
+            source = {"hub": self.hub, "revision": folder.name} if self.hub else {}
+            return load_network(folder, "auto"), load_tokenizer(folder), source
+        from transformers import AutoModelForCausalLM
+
+        texts = [text for p in problems for text in (p.question, p.solution or "")]
+        tokenizer = learn_tokenizer(texts, self.vocabulary)
+        config = self.architecture()
+        config.vocab_size = len(tokenizer)
+        for role in ("bos_token_id", "eos_token_id", "pad_token_id"):
+            setattr(config, role, getattr(tokenizer, role))
+        torch.manual_seed(self.seed)
+        return AutoModelForCausalLM.from_config(config), tokenizer, {}
+
+
+def download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """A snapshot of the hub model's top-level files. The folder is named after its commit."""
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+        )
+    except errors.GatedRepoError as error:
+        raise ReflectoryError(
+            f"'{name}' is a gated model. Accept its terms at https://huggingface.co/{name}, "
+            "then run `hf auth login` or set HF_TOKEN."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise ReflectoryError(f"The hub model '{name}' has no revision '{revision}'.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ReflectoryError(
+            f"The hub has no model '{name}'. Check the spelling; for a private one, run "
+            "`hf auth login`; for a model on this machine, use `folder` in place of `hub`."
+        ) from error
+    except OSError as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ReflectoryError(f"Cannot download '{name}' from the hub: {reason}") from error
+
+
+def learn_tokenizer(texts: Sequence[str], size: int) -> Any:
+    """Byte-level BPE with single digits, so that any text can be written in it."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Digits(individual_digits=True),
+            pre_tokenizers.ByteLevel(add_prefix_space=False),
+        ]
+    )
+    core.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=[_PAD, _END, *_ROLES],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    core.train_from_iterator(texts, trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token=_PAD, eos_token=_END, chat_template=_TEMPLATE
+    )

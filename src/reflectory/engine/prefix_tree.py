@@ -1,0 +1,95 @@
+"""Sequences merged into a tree, so that a prefix which they share is computed once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = Sequence[int]
+Indices = NDArray[np.int64]
+
+MIN_BLOCK = 96
+
+
+def _shared_length(first: Tokens, second: Tokens) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def _in_tree_order(sequences: Sequence[Tokens]) -> Iterator[tuple[int, int]]:
+    """Each sequence's index, and how many tokens it shares with the one yielded before it."""
+    previous: Tokens = ()
+    for index in sorted(range(len(sequences)), key=lambda index: tuple(sequences[index])):
+        yield index, _shared_length(previous, sequences[index])
+        previous = sequences[index]
+
+
+def cut_by_tokens(sequences: Sequence[Tokens], budget: int, shared: bool = True) -> list[list[int]]:
+    """Indices of micro-batches of at most `budget` computed tokens, or of one longer sequence.
+
+    With `shared` off, a micro-batch is charged for padding to its longest sequence.
+    """
+    batches: list[list[int]] = []
+    size = longest = 0
+    for index, overlap in _in_tree_order(sequences):
+        length = len(sequences[index])
+        longest = max(longest, length)
+        if batches:
+            size = size + length - overlap if shared else longest * (len(batches[-1]) + 1)
+        if not batches or size > budget:
+            batches.append([])
+            size = longest = length
+        batches[-1].append(index)
+    return batches
+
+
+@dataclass(frozen=True)
+class Block:
+    """A run of nodes, and every node that one of them can attend to."""
+
+    queries: Indices
+    keys: Indices
+
+
+class PrefixTree:
+    """Nodes in depth-first order: `a` is an ancestor of `b` when a <= b < subtree_ends[a]."""
+
+    def __init__(self, sequences: Sequence[Tokens]) -> None:
+        tokens: list[int] = []
+        positions: list[int] = []
+        path = np.empty(0, dtype=np.int64)
+        self.paths: list[Indices] = [path] * len(sequences)  # each sequence's nodes
+        self.subtree_ends = np.zeros(sum(map(len, sequences)), dtype=np.int64)
+        for index, overlap in _in_tree_order(sequences):
+            fresh = sequences[index][overlap:]
+            path = np.concatenate([path[:overlap], len(tokens) + np.arange(len(fresh))])
+            tokens += fresh
+            positions += range(overlap, overlap + len(fresh))
+            self.paths[index] = path
+            self.subtree_ends[path] = len(tokens)
+        self.subtree_ends = self.subtree_ends[: len(tokens)]
+        self.tokens = np.array(tokens, dtype=np.int64)
+        self.positions = np.array(positions, dtype=np.int64)
+
+    def blocks(self) -> Iterator[Block]:
+        """Cut attention into pieces whose size follows a sequence's length, not the batch's.
+
+        In depth-first order, a run's ancestors outside it are all ancestors of its first node.
+        """
+        start = 0
+        while start < len(self.tokens):
+            ancestors = np.flatnonzero(self.subtree_ends[:start] > start)
+            # Deep runs are longer, so that gathering their ancestors stays a bounded overhead.
+            stop = min(start + max(MIN_BLOCK, len(ancestors) // 4), len(self.tokens))
+            queries = np.arange(start, stop)
+            yield Block(queries, np.concatenate([ancestors, queries]))
+            start = stop
+
+    def visibility(self, block: Block, window: int | None) -> NDArray[np.bool_]:
+        """[queries, keys]: which keys each query attends to."""
+        queries, keys = block.queries[:, None], block.keys[None, :]
+        visible: NDArray[np.bool_] = (keys <= queries) & (queries < self.subtree_ends[keys])
+        if window is not None:
+            visible &= self.positions[queries] - self.positions[keys] < window
+        return visible

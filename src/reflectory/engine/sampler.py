@@ -1,0 +1,154 @@
+"""Sampling replies. Nothing is inherited from a model's own generation config."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from reflectory.engine.decoders import decoding, remove_by_swap
+from reflectory.engine.model import TOKENS_SPENT, LanguageModel
+from reflectory.engine.prefix_tree import Tokens
+from reflectory.engine.trajectory import POLICY, Author, Ending, Request, Trajectory
+from reflectory.errors import ReflectoryError
+from reflectory.progress import progress
+from reflectory.seeding import random_stream
+from reflectory.settings import Settings
+from reflectory.tasks.grading import is_correct
+from reflectory.tasks.problems import Attempt, Problem
+
+
+class Sampling(Settings):
+    max_new_tokens: PositiveInt = 256
+    temperature: NonNegativeFloat = 1.0
+    """0 is greedy."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    batch_rows: PositiveInt = 64
+    """How many replies are decoded side by side."""
+
+
+@dataclass
+class Completion:
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    ending: Ending = Ending.CUT_OFF
+
+
+def sample(
+    model: LanguageModel,
+    prompts: Sequence[Tokens],
+    sampling: Sampling,
+    seed: int,
+    label: str | None = None,
+) -> list[Completion]:
+    """One completion per prompt. Finished rows make room for waiting ones.
+
+    Each row draws from a stream of its own, so its batch-mates do not change its luck.
+    """
+    completions = [Completion() for _ in prompts]
+    waiting = deque(range(len(prompts)))
+    live: list[tuple[Completion, np.random.Generator]] = []
+    slots = min(sampling.batch_rows, len(prompts))
+    with decoding(model, slots) as decoder, progress(label, len(prompts)) as advance:
+        while live or waiting:
+            logits = [decoder.advance([row.tokens[-1] for row, _ in live])] if live else []
+            # Waiting until several slots are free lets the newcomers share a prefill.
+            if waiting and slots - len(live) >= min(max(slots // 4, 1), len(waiting)):
+                admitted = [waiting.popleft() for _ in range(min(slots - len(live), len(waiting)))]
+                logits.append(decoder.admit([prompts[index] for index in admitted]))
+                live += [(completions[index], random_stream(seed, index)) for index in admitted]
+            draws = [stream.random() for _, stream in live]
+            tokens, logprobs = _choose(torch.cat(logits), draws, sampling)
+            for slot in reversed(range(len(live))):
+                row = live[slot][0]
+                row.tokens.append(tokens[slot])
+                row.logprobs.append(logprobs[slot])
+                if tokens[slot] in model.chat.stop_ids:
+                    row.ending = Ending.STOPPED
+                if row.ending is Ending.STOPPED or len(row.tokens) == sampling.max_new_tokens:
+                    decoder.remove(slot)
+                    remove_by_swap(live, slot)
+                    advance(1)
+    TOKENS_SPENT["sampled"] += sum(len(completion.tokens) for completion in completions)
+    return completions
+
+
+def _choose(
+    logits: Tensor, draws: list[float], sampling: Sampling
+) -> tuple[list[int], list[float]]:
+    logprobs = (logits / (sampling.temperature or 1.0)).log_softmax(-1)  # [rows, vocabulary]
+    if logprobs[:, 0].isnan().any():
+        raise ReflectoryError(
+            "The model's predictions are not finite. If it is being trained, it has diverged: "
+            "lower the learning rate."
+        )
+    if sampling.temperature == 0:
+        tokens = logprobs.argmax(-1, keepdim=True)
+    else:
+        probabilities = logprobs.exp()
+        if sampling.top_p < 1:
+            ranked, order = probabilities.sort(descending=True, stable=True)
+            probabilities.scatter_(
+                -1, order, ranked * (ranked.cumsum(-1) - ranked < sampling.top_p)
+            )
+        cumulative = probabilities.cumsum(-1)
+        # A draw that rounded up to 1 would land past the last token.
+        shares = cumulative.new_tensor(draws).clamp(max=1 - 1e-7)[:, None]
+        tokens = torch.searchsorted(cumulative, shares * cumulative[:, -1:], right=True)
+    return tokens[:, 0].tolist(), logprobs.gather(-1, tokens)[:, 0].tolist()
+
+
+def roll_out(
+    model: LanguageModel,
+    requests: Sequence[Request],
+    sampling: Sampling,
+    seed: int,
+    label: str | None = None,
+) -> list[Trajectory]:
+    """Sample and grade a reply to each request. A reply that is cut off earns nothing."""
+    limit = model.max_length - sampling.max_new_tokens
+    messages = [request.message_for(POLICY) for request in requests]
+    encoded = {message: model.chat.prompt(message, limit) for message in set(messages)}
+    prompts = [encoded[message] for message in messages]
+    completions = sample(model, prompts, sampling, seed, label)
+    trajectories = []
+    for request, prompt, completion in zip(requests, prompts, completions, strict=True):
+        text, answer = model.chat.decode(completion.tokens), request.problem.answer
+        finished = completion.ending is Ending.STOPPED
+        # A template may open the thinking block itself, and the reply must still close it.
+        thinking = model.chat.decode(prompt[-8:]).rstrip().endswith("<think>")
+        text = f"<think>{text}" if thinking else text
+        reward = None if answer is None else float(finished and is_correct(answer, text))
+        trajectory = Trajectory(request).extended(prompt, Author.PROMPT)
+        trajectory = trajectory.extended(completion.tokens, Author.POLICY, completion.logprobs)
+        trajectories.append(replace(trajectory, ending=completion.ending, text=text, reward=reward))
+    return trajectories
+
+
+def attempt_problems(
+    model: LanguageModel,
+    problems: Sequence[Problem],
+    samples: int,
+    sampling: Sampling,
+    seed: int,
+    label: str | None = None,
+) -> list[Attempt]:
+    """`samples` graded attempts at each problem, on the direct prompt alone."""
+    requests = [Request(problem) for problem in problems for _ in range(samples)]
+    return [as_attempt(made) for made in roll_out(model, requests, sampling, seed, label)]
+
+
+def as_attempt(trajectory: Trajectory) -> Attempt:
+    problem = trajectory.request.problem
+    return Attempt(
+        problem_id=problem.id,
+        question=problem.question,
+        answer=problem.answer,
+        response=trajectory.text,
+        correct=None if trajectory.reward is None else trajectory.reward >= 1,
+        truncated=trajectory.ending is Ending.CUT_OFF,
+        tokens=len(trajectory.trained_positions),
+    )

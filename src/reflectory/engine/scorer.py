@@ -1,0 +1,141 @@
+"""Scoring a student's tokens again under another view."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from reflectory.engine.chat import Chat
+from reflectory.engine.model import TOKENS_SPENT, LanguageModel
+from reflectory.engine.prefix_tree import cut_by_tokens
+from reflectory.engine.trajectory import Trajectory
+from reflectory.engine.vocabulary import UNKNOWN
+
+# Positions x vocabulary entries that exist at once for one view: 32 MB in float32.
+CHUNK_ENTRIES = 2**23
+
+
+@dataclass(frozen=True)
+class View:
+    """A model, and whose private context it reads. With no reader it sees the bare question."""
+
+    model: LanguageModel
+    reader: str | None = None
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """Next-token distributions at some trained positions, over the student's vocabulary."""
+
+    logprobs: Tensor  # [positions, vocabulary]
+    tokens: Tensor  # [positions]: what the student wrote there
+    known: Tensor | None = None  # [vocabulary]: tokens that this view has; None if all
+
+    @cached_property
+    def sampled(self) -> Tensor:
+        return self.logprobs.gather(-1, self.tokens[:, None])[:, 0]
+
+    def top(self, k: int) -> Tensor:
+        """[positions, k]: the likeliest token ids."""
+        return self.logprobs.detach().topk(min(k, self.logprobs.shape[-1])).indices
+
+    def entropy(self) -> Tensor:
+        return -(self.logprobs.exp() * self.logprobs).sum(-1)
+
+
+def chunks(positions: int, vocabulary: int) -> Iterator[slice]:
+    size = max(CHUNK_ENTRIES // vocabulary, 1)
+    return (slice(start, start + size) for start in range(0, positions, size))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The ids that a model reads, and the positions whose outputs predict the trained tokens."""
+
+    tokens: Sequence[int]
+    predictors: list[int]
+
+    @classmethod
+    def as_written(cls, trajectory: Trajectory) -> "Reading":
+        return cls(trajectory.tokens[:-1], [p - 1 for p in trajectory.trained_positions])
+
+    @classmethod
+    def under(cls, view: View, trajectory: Trajectory, student: Chat) -> "Reading":
+        """The view's own prompt, followed by the student's tokens."""
+        episode = trajectory.tokens[trajectory.prompt_length : -1]
+        if token_map := view.model.token_map(student):
+            episode = tuple(token_map.to_teacher[token] for token in episode)
+        message = trajectory.request.message_for(view.reader)
+        prompt = view.model.chat.prompt(message, view.model.max_length - len(episode))
+        # A token that the view lacks is left out, so it does not advance the position.
+        ends = list(accumulate((token != UNKNOWN for token in episode), initial=len(prompt) - 1))
+        return cls(
+            [*prompt, *(token for token in episode if token != UNKNOWN)],
+            [ends[p - trajectory.prompt_length] for p in trajectory.trained_positions],
+        )
+
+
+def read_in_micro_batches(
+    model: LanguageModel, readings: Sequence[Reading], budget: int
+) -> Iterator[tuple[list[int], Tensor]]:
+    """Yield the indices of some readings, and the features at their predictors in that order."""
+    sequences = [reading.tokens for reading in readings]
+    for chosen in cut_by_tokens(sequences, budget, shared=model.shares_prefixes):
+        wanted = [readings[index].predictors for index in chosen]
+        yield chosen, model.features([sequences[index] for index in chosen], wanted)
+
+
+class Scores:
+    """One view of every trained position of a batch, in trajectory order.
+
+    Only hidden states are kept. They are projected to the vocabulary a chunk at a time.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        view: View,
+        trajectories: Sequence[Trajectory],
+        student: Chat,
+        temperature: float,
+        micro_batch_tokens: int,
+    ) -> None:
+        self.model, self.temperature = view.model, temperature
+        self.vocabulary_size = student.vocabulary_size
+        self.token_map = view.model.token_map(student)
+        self.known = self.token_map.known if self.token_map else None
+        written = [t.tokens[p] for t in trajectories for p in t.trained_positions]
+        self.tokens = torch.tensor(written, device=view.model.device)
+
+        readings = [Reading.under(view, trajectory, student) for trajectory in trajectories]
+        features: dict[int, Tensor] = {}
+        for chosen, found in read_in_micro_batches(view.model, readings, micro_batch_tokens):
+            counts = [len(readings[index].predictors) for index in chosen]
+            features.update(zip(chosen, found.split(counts), strict=True))
+        self.features = torch.cat([features[index] for index in range(len(readings))])
+        TOKENS_SPENT["scored"] += len(written)
+
+    @torch.no_grad()
+    def at(self, positions: Tensor | slice) -> Distribution:
+        logits = self.model.logits(self.features[positions])
+        if self.temperature != 1:
+            logits = logits / self.temperature
+        if self.token_map:
+            logits = self.token_map.to_student(logits)
+        return Distribution(logits.log_softmax(-1), self.tokens[positions], self.known)
+
+    @cached_property
+    def sampled(self) -> Tensor:
+        """[positions]: the log-probability of each token that the student wrote."""
+        pieces = chunks(len(self.tokens), self.vocabulary_size)
+        return torch.cat([self.at(piece).sampled for piece in pieces])
+
+    @property
+    def knows_token(self) -> Tensor:
+        """[positions]: false where the student wrote a token that this view does not have."""
+        if self.known is None:
+            return torch.ones_like(self.tokens, dtype=torch.bool)
+        return self.known[self.tokens]

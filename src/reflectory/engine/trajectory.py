@@ -1,0 +1,82 @@
+"""The one record of what a model was asked and what it wrote."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, IntEnum
+from functools import cached_property
+from math import nan
+from typing import Self
+
+from reflectory.tasks.problems import Problem
+from reflectory.tasks.wording import Context
+
+# The readers of private context that several methods share. A method may name more.
+POLICY = "policy"
+TEACHER = "teacher"
+
+
+class Author(IntEnum):
+    PROMPT = 0
+    ENVIRONMENT = 1
+    POLICY = 2
+    DEMONSTRATION = 3
+
+
+class Ending(Enum):
+    STOPPED = "stopped"
+    CUT_OFF = "cut_off"
+
+
+@dataclass(frozen=True)
+class Request:
+    """One attempt to make. Requests with the same `group` are compared with each other."""
+
+    problem: Problem
+    group: int = 0
+    # What each reader is shown in place of the bare question.
+    contexts: Mapping[str, Context] = field(default_factory=dict)
+
+    def message_for(self, reader: str | None) -> str | Context:
+        return self.contexts.get(reader or "", self.problem.question)
+
+    def showing(self, reader: str, context: Context) -> Self:
+        return replace(self, contexts={**self.contexts, reader: context})
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """Token ids with aligned arrays. A single answer is an episode of one turn."""
+
+    request: Request
+    tokens: tuple[int, ...] = ()
+    authors: tuple[Author, ...] = ()
+    turns: tuple[int, ...] = ()
+    sampler_logprobs: tuple[float, ...] = ()  # NaN for tokens that were not sampled
+    ending: Ending = Ending.STOPPED
+    text: str = ""  # for graders and people; never encoded again
+    reward: float | None = None
+
+    def extended(
+        self,
+        tokens: Sequence[int],
+        author: Author,
+        logprobs: Sequence[float] | None = None,
+        turn: int = 0,
+    ) -> Self:
+        return replace(
+            self,
+            tokens=(*self.tokens, *tokens),
+            authors=self.authors + (author,) * len(tokens),
+            turns=self.turns + (turn,) * len(tokens),
+            sampler_logprobs=(*self.sampler_logprobs, *(logprobs or [nan] * len(tokens))),
+        )
+
+    @cached_property
+    def prompt_length(self) -> int:
+        return self.authors.count(Author.PROMPT)
+
+    @cached_property
+    def trained_positions(self) -> list[int]:
+        """Where a loss may apply. Known from who wrote each token, never from its id."""
+        untrained = (Author.PROMPT, Author.ENVIRONMENT)
+        return [position for position, author in enumerate(self.authors) if author not in untrained]

@@ -1,0 +1,66 @@
+"""The sampler, scorer and trainer against transformers' own forward pass."""
+
+import pytest
+import tiny
+import torch
+
+from reflectory.engine.loading import save_model
+from reflectory.engine.sampler import Sampling, roll_out
+from reflectory.engine.scorer import Scores, View
+from reflectory.engine.trajectory import Request
+from reflectory.training.terms import likelihood
+
+REQUESTS = [Request(problem) for problem in tiny.PROBLEMS[:3] for _ in range(3)]
+
+
+@pytest.fixture(scope="module", params=[*tiny.SHARING, *tiny.PLAIN])
+def case(request):
+    model, plain = tiny.model(request.param), tiny.network(request.param)
+    model.chat.stop_ids += tuple(range(20, 50))  # so that rows end at different times
+    sampling = Sampling(max_new_tokens=12, temperature=0.7, batch_rows=4)
+    trajectories = roll_out(model, REQUESTS, sampling, seed=0)
+    expected = torch.cat(
+        [
+            tiny.plain_logprobs(plain, t.tokens, 0.7)[
+                range(t.prompt_length - 1, len(t.tokens) - 1), t.tokens[t.prompt_length :]
+            ]
+            for t in trajectories
+        ]
+    )
+    return request.param, model, plain, trajectories, expected
+
+
+def test_prefixes_are_shared_where_that_is_exact(case):
+    name, model, *_ = case
+    assert model.shares_prefixes == (name in tiny.SHARING)
+
+
+def test_sampler_agrees_with_transformers(case):
+    *_, trajectories, expected = case
+    assert len({len(t.trained_positions) for t in trajectories}) > 1
+    found = [t.sampler_logprobs[p] for t in trajectories for p in t.trained_positions]
+    tiny.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("micro_batch_tokens", [1, 4096])
+def test_scores_agree_with_transformers_whatever_the_batch_mates(case, micro_batch_tokens):
+    _, model, _, trajectories, expected = case
+    scores = Scores(View(model), trajectories, model.chat, 0.7, micro_batch_tokens)
+    tiny.assert_close(scores.sampled, expected)
+
+
+def test_gradients_agree_with_transformers(case):
+    _, model, plain, trajectories, expected = case
+    (-expected.mean()).backward()
+    step = tiny.step_for(model, temperature=0.7)
+    _, gradient = tiny.loss_and_gradient([likelihood], step, trajectories)
+    tiny.assert_close(gradient, tiny.flat_gradient(plain.parameters()), 1e-3)
+
+
+def test_saved_model_loads_with_plain_transformers(case, tmp_path):
+    _, model, plain, trajectories, _ = case
+    save_model(model, tmp_path)
+    loaded = tiny.AutoModelForCausalLM.from_pretrained(tmp_path)
+    tokens = trajectories[0].tokens
+    tiny.assert_close(tiny.plain_logprobs(loaded, tokens), tiny.plain_logprobs(plain, tokens))
+    assert loaded.generation_config.eos_token_id == list(model.chat.stop_ids)
