@@ -1,0 +1,84 @@
+"""What the parts of a method are given: the step, and its trajectories as flat tensors."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.scorer import Scores, View
+from reflectory.engine.trajectory import Ending, Trajectory
+from reflectory.seeding import derive_seed, random_stream
+from reflectory.training.settings import Training
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int  # from 0, within the phase
+    phase_seed: int
+    policy: LanguageModel
+    training: Training
+    # A part's state between steps. It must be JSON data, and is checkpointed.
+    memory: dict[str, Any] = field(default_factory=dict)
+    logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    def seed(self, *purpose: int | str) -> int:
+        return derive_seed(self.phase_seed, self.number, *purpose)
+
+    def random(self, *purpose: int | str) -> np.random.Generator:
+        return random_stream(self.seed(*purpose))
+
+    def log(self, name: str, *values: float) -> None:
+        """The step reports the mean of all values logged under a name."""
+        self.logged[name] += map(float, values)
+
+    def metrics(self) -> dict[str, float]:
+        return {name: sum(values) / len(values) for name, values in self.logged.items() if values}
+
+
+def rows_by_group(groups: Iterable[int]) -> list[list[int]]:
+    rows = defaultdict(list)
+    for row, group in enumerate(groups):
+        rows[group].append(row)
+    return list(rows.values())
+
+
+class Batch:
+    """Every tensor here has one entry per trained position, trajectory after trajectory."""
+
+    def __init__(self, step: Step, trajectories: Sequence[Trajectory]) -> None:
+        self.step, self.trajectories = step, trajectories
+        self.groups = rows_by_group(t.request.group for t in trajectories)
+        places = [(row, p) for row, t in enumerate(trajectories) for p in t.trained_positions]
+        device = step.policy.device
+        self.rows = torch.tensor([row for row, _ in places], device=device)
+        self.tokens = torch.tensor([trajectories[r].tokens[p] for r, p in places], device=device)
+        self.sampler_logprobs = torch.tensor(
+            [trajectories[row].sampler_logprobs[p] for row, p in places], device=device
+        )
+        ignoring = step.training.ignore_truncated
+        self.mask = self.spread(
+            [not (ignoring and t.ending is Ending.CUT_OFF) for t in trajectories]
+        )
+        self._scores: dict[View, Scores] = {}
+
+    def spread(self, per_trajectory: Sequence[float]) -> Tensor:
+        """Give each position its trajectory's value."""
+        return torch.tensor(per_trajectory, device=self.rows.device)[self.rows]
+
+    def scores(self, view: View) -> Scores:
+        """Read a view of the live policy before the step's first update, which changes its head."""
+        if view not in self._scores:
+            training = self.step.training
+            self._scores[view] = Scores(
+                view,
+                self.trajectories,
+                self.step.policy.chat,
+                training.temperature,
+                training.micro_batch_tokens,
+            )
+        return self._scores[view]

@@ -1,0 +1,80 @@
+"""Divergences between next-token distributions, given as [positions, vocabulary] log-probs."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from reflectory.engine.scorer import Distribution
+from reflectory.engine.vocabulary import IMPOSSIBLE
+
+# exp(20) is far inside float32's range, so neither a value nor its gradient overflows.
+MAX_LOG_RATIO = 20.0
+
+SupportName = Literal["student", "teacher", "union", "intersection"]
+
+
+def kl(first: Tensor, second: Tensor) -> Tensor:
+    return (first.exp() * (first - second)).sum(-1)
+
+
+def generalised_jsd(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
+    """The formula tends to 0 at both ends, so they are defined as forward and reverse KL."""
+    if beta == 0:
+        return kl(teacher, student)
+    if beta == 1:
+        return kl(student, teacher)
+    mixture = torch.logaddexp(teacher + math.log(beta), student + math.log(1 - beta))
+    return beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture)
+
+
+def bounded_ratio(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+
+def k3(policy: Tensor, reference: Tensor) -> Tensor:
+    """Estimates KL(policy || reference) from the log-probabilities of sampled tokens."""
+    gap = (reference - policy).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return gap.exp() - gap - 1
+
+
+@dataclass(frozen=True)
+class Support:
+    """The tokens on which two distributions are compared."""
+
+    top_k: int | None = None  # None is the whole vocabulary
+    of: SupportName = "student"
+    # Keep the mass outside as one more outcome, rather than renormalise without it.
+    tail: bool = False
+
+    def restrict(self, student: Distribution, teacher: Distribution) -> tuple[Tensor, Tensor]:
+        pair = student.logprobs, teacher.logprobs
+        if teacher.known is not None:
+            pair = _renormalised(pair[0], teacher.known), _renormalised(pair[1], teacher.known)
+        if self.top_k is None:
+            return pair
+        ours, theirs = (_top_mask(logprobs, self.top_k) for logprobs in pair)
+        inside = {
+            "student": ours,
+            "teacher": theirs,
+            "union": ours | theirs,
+            "intersection": ours & theirs,
+        }[self.of]
+        restricted = _with_tail if self.tail else _renormalised
+        return restricted(pair[0], inside), restricted(pair[1], inside)
+
+
+def _top_mask(logprobs: Tensor, k: int) -> Tensor:
+    top = logprobs.detach().topk(min(k, logprobs.shape[-1])).indices
+    return torch.zeros_like(logprobs, dtype=torch.bool).scatter_(-1, top, True)
+
+
+def _renormalised(logprobs: Tensor, inside: Tensor) -> Tensor:
+    return logprobs.masked_fill(~inside, IMPOSSIBLE).log_softmax(-1)
+
+
+def _with_tail(logprobs: Tensor, inside: Tensor) -> Tensor:
+    tail = logprobs.masked_fill(inside, IMPOSSIBLE).logsumexp(-1, keepdim=True)
+    return torch.cat([logprobs.masked_fill(~inside, IMPOSSIBLE), tail], dim=-1)

@@ -1,0 +1,226 @@
+"""The one training loop. It knows phases, steps and checkpoints, and no method."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from reflectory.engine.model import TOKENS_SPENT, LanguageModel
+from reflectory.engine.resources import Resources
+from reflectory.engine.sampler import Sampling, attempt_problems
+from reflectory.errors import ReflectoryError
+from reflectory.progress import note, progress
+from reflectory.seeding import derive_seed
+from reflectory.tasks.problems import Problem
+from reflectory.training.batch import Batch, Step
+from reflectory.training.checkpoints import Checkpoints, Progress
+from reflectory.training.gradients import accumulate_gradients
+from reflectory.training.objective import Objective, Phase, Setup
+from reflectory.training.settings import Checkpointing, Training, Validation
+
+ACCURACY = "validation/accuracy"
+
+
+def make_optimiser(policy: LanguageModel, training: Training) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(
+        [parameter for parameter in policy.network.parameters() if parameter.requires_grad],
+        betas=training.betas,
+        weight_decay=training.weight_decay,
+        fused=True,
+    )
+
+
+def take_step(objective: Objective, step: Step, optimiser: torch.optim.Optimizer) -> None:
+    """Roll out, turn rewards and views into signals, and update."""
+    rate = optimiser.param_groups[0]["lr"] = step.training.learning_rate_at(step.number)
+    step.log("learning_rate", rate)
+    if not (trajectories := objective.collect(step)):
+        return
+    batch = Batch(step, trajectories)
+    signals = [term(batch) for term in objective.terms]
+    updates = min(step.training.updates_per_step, len(batch.groups))
+    for groups in np.array_split(range(len(batch.groups)), updates):
+        rows = [row for group in groups for row in batch.groups[group]]
+        values = accumulate_gradients(batch, signals, rows)
+        parameters = optimiser.param_groups[0]["params"]
+        norm = torch.nn.utils.clip_grad_norm_(parameters, step.training.max_grad_norm)
+        for name, value in {**values, "grad_norm": float(norm)}.items():
+            if not math.isfinite(value):
+                raise ReflectoryError(
+                    f"Training diverged: {name} is {value} at step {step.number + 1}. The update "
+                    "was not applied and checkpoints are intact. Try a lower learning_rate."
+                )
+            step.log(name, value)
+        optimiser.step()  # with no signal there are no gradients, and nothing moves
+        optimiser.zero_grad()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    history: list[dict[str, float]]
+    resumed_from: int
+    kept_step: int
+
+
+@dataclass
+class Trainer:
+    """Trains `policy` in place. Steps are counted across phases."""
+
+    policy: LanguageModel
+    phases: Sequence[Phase]
+    problems: Sequence[Problem]
+    resources: Resources
+    seed: int
+    checkpoints: Checkpoints
+    checkpointing: Checkpointing = field(default_factory=Checkpointing)
+    validation: Validation | None = None
+    validation_problems: Sequence[Problem] = ()
+    on_step: Callable[[list[dict[str, float]]], None] = lambda history: None
+
+    def run(self) -> Outcome:
+        state = self.checkpoints.latest()
+        resumed_from = state.step
+        if resumed_from:
+            note(f"Resuming from step {resumed_from}.")
+        first = 0
+        with _noting_termination() as terminated:
+            for index, phase in enumerate(self.phases):
+                if state.step < first + phase.training.steps:
+                    begun = self._begin_phase(phase, first, state, state.step == resumed_from)
+                    self._run_phase(index, first, state, *begun, terminated)
+                    del begun  # frees the optimiser and frozen models before the next phase's
+                    self.resources.release_models()
+                first += phase.training.steps
+        if state.best_step is not None:
+            self._restore(state, "best")
+        elif resumed_from == state.step:
+            self._restore(state, "weights")
+        return Outcome(state.history, resumed_from, state.best_step or state.step)
+
+    def _run_phase(
+        self,
+        index: int,
+        first: int,
+        state: Progress,
+        objective: Objective,
+        optimiser: torch.optim.Optimizer,
+        terminated: threading.Event,
+    ) -> None:
+        phase, training = self.phases[index], self.phases[index].training
+        saved_at = time.monotonic()
+        with progress(f"Training {phase.method}", training.steps, state.step - first) as advance:
+            for number in range(state.step - first, training.steps):
+                step = Step(
+                    number, derive_seed(self.seed, index), self.policy, training, state.memory
+                )
+                with _logging_cost(step):
+                    take_step(objective, step, optimiser)
+                    self._validate(step, state.step + 1)
+                state.history.append(step.metrics())
+                self._keep_if_best(state)
+                self.on_step(state.history)
+                advance(1)
+
+                stopping = terminated.is_set()
+                if stopping or self._checkpoint_is_due(state.step, saved_at):
+                    self.checkpoints.store(state, "weights", self.policy.network.state_dict())
+                    self.checkpoints.store(state, "optimiser", optimiser.state_dict())
+                    self.checkpoints.commit(state)
+                    saved_at = time.monotonic()
+                if stopping:
+                    raise ReflectoryError(
+                        f"Stopped on request, with step {state.step} saved. Run again to resume."
+                    )
+
+    def _begin_phase(
+        self, phase: Phase, first: int, state: Progress, resuming: bool
+    ) -> tuple[Objective, torch.optim.Optimizer]:
+        # An objective may freeze a copy of the policy, so it is built on the phase's first weights.
+        midway = state.step > first
+        if midway and first:
+            self._restore(state, "phase_start")
+        elif first:
+            if resuming:
+                self._restore(state, "weights")
+            self.checkpoints.store(state, "phase_start", self.policy.network.state_dict())
+        objective = phase.build(Setup(self.policy, self.problems, self.resources))
+        optimiser = make_optimiser(self.policy, phase.training)
+        if midway:
+            self._restore(state, "weights")
+            optimiser.load_state_dict(self.checkpoints.load(state, "optimiser"))
+        else:
+            state.memory = {}
+        return objective, optimiser
+
+    def _restore(self, state: Progress, role: str) -> None:
+        self.policy.network.load_state_dict(self.checkpoints.load(state, role))
+
+    def _checkpoint_is_due(self, step: int, saved_at: float) -> bool:
+        every = self.checkpointing.every_steps
+        overdue = time.monotonic() - saved_at > 60 * self.checkpointing.every_minutes
+        return step < self._total_steps and (overdue or bool(every and step % every == 0))
+
+    @property
+    def _total_steps(self) -> int:
+        return sum(phase.training.steps for phase in self.phases)
+
+    def _validate(self, step: Step, steps_done: int) -> None:
+        if self.validation is None:
+            return
+        if (
+            steps_done % (self.validation.every or self._total_steps)
+            and steps_done < self._total_steps
+        ):
+            return
+        sampling = Sampling(
+            temperature=0,
+            max_new_tokens=self.validation.max_new_tokens
+            or self.phases[-1].training.max_new_tokens,
+            batch_rows=step.training.batch_rows,
+        )
+        attempts = attempt_problems(
+            self.policy, self.validation_problems, 1, sampling, 0, "Validating"
+        )
+        accuracy = fmean(bool(attempt.correct) for attempt in attempts)
+        step.log(ACCURACY, accuracy)
+        step.log("validation/truncated", *(attempt.truncated for attempt in attempts))
+        note(f"Step {steps_done}: validation accuracy {accuracy:.1%}")
+
+    def _keep_if_best(self, state: Progress) -> None:
+        accuracy = state.history[-1].get(ACCURACY)
+        if accuracy is None or self.validation is None or self.validation.keep != "best":
+            return
+        if state.best_step is None or accuracy >= state.history[state.best_step - 1][ACCURACY]:
+            state.best_step = state.step
+            self.checkpoints.store(state, "best", self.policy.network.state_dict())
+            self.checkpoints.prune(state)
+
+
+@contextmanager
+def _logging_cost(step: Step) -> Iterator[None]:
+    started, spent = time.monotonic(), TOKENS_SPENT.copy()
+    yield
+    step.log("seconds", time.monotonic() - started)
+    for kind, count in (TOKENS_SPENT - spent).items():
+        step.log(f"tokens/{kind}", count)
+
+
+@contextmanager
+def _noting_termination() -> Iterator[threading.Event]:
+    """Turn SIGTERM into a flag, so that the step in hand is finished and saved."""
+    terminated = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield terminated
+        return
+    previous = signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    try:
+        yield terminated
+    finally:
+        signal.signal(signal.SIGTERM, previous)

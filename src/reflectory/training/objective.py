@@ -1,0 +1,93 @@
+"""The shape of a method: which parts the loop calls, and in what order."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from torch import Tensor
+
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.resources import Resources
+from reflectory.engine.scorer import Distribution
+from reflectory.engine.trajectory import Request, Trajectory
+from reflectory.errors import ReflectoryError
+from reflectory.tasks.problems import Problem
+from reflectory.training.aggregation import Aggregation, token_mean
+from reflectory.training.batch import Batch, Step
+from reflectory.training.rollouts import Source, choose_problems, on_policy
+from reflectory.training.settings import Training
+
+
+@dataclass(frozen=True)
+class Signal:
+    """One loss term, bound to a batch."""
+
+    name: str
+    # The policy's distributions at some of the batch's positions -> a loss for each.
+    loss: Callable[[Distribution, Tensor], Tensor]
+    mask: Tensor  # positions that count, in the sum and in its denominator
+    aggregation: Aggregation = token_mean
+    weight: float = 1.0
+    # Positions known to have no gradient. They still count, but need not be computed.
+    silent: Tensor | None = None
+
+
+Term = Callable[[Batch], Signal]
+Guide = Callable[[Step, list[Request]], list[Request]]
+Review = Callable[[Step, list[Trajectory]], list[Trajectory]]
+
+
+@dataclass(frozen=True)
+class Objective:
+    problems: Sequence[Problem]
+    terms: tuple[Term, ...]
+    rollouts: int = 1  # per prompt
+    guides: tuple[Guide, ...] = ()  # add private context before the rollout
+    source: Source = on_policy
+    reviews: tuple[Review, ...] = ()  # add hindsight after it
+
+    def collect(self, step: Step) -> list[Trajectory]:
+        def draw(round_number: int) -> list[Request]:
+            chosen = choose_problems(self.problems, step, round_number)
+            requests = [
+                Request(problem, group)
+                for group, problem in enumerate(chosen, round_number * len(chosen))
+                for _ in range(self.rollouts)
+            ]
+            for guide in self.guides:
+                requests = guide(step, requests)
+            return requests
+
+        trajectories = self.source(step, draw)
+        for review in self.reviews:
+            trajectories = review(step, trajectories)
+        return trajectories
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a method has to hand when a phase begins."""
+
+    policy: LanguageModel
+    problems: Sequence[Problem]
+    resources: Resources
+
+    @cached_property
+    def start(self) -> LanguageModel:
+        """The policy as it was when the phase began. Ask for it while building the objective."""
+        return self.policy.frozen_copy()
+
+    def answered_problems(self, needed_by: str) -> list[Problem]:
+        answered = [problem for problem in self.problems if problem.answer is not None]
+        if not answered:
+            raise ReflectoryError(f"{needed_by} needs answers, and no training problem has one.")
+        return answered
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stretch of training with one objective and a fresh optimiser."""
+
+    method: str
+    build: Callable[[Setup], Objective] = field(repr=False)
+    training: Training

@@ -1,0 +1,77 @@
+"""How long and how hard to train. What to train on is the method's business."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from reflectory.engine.sampler import Sampling
+from reflectory.settings import Settings
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Momentum = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Training(Settings):
+    steps: PositiveInt
+    prompts_per_step: PositiveInt = 8
+    learning_rate: PositiveFloat = 1e-6
+    warmup_steps: NonNegativeInt = 0
+    decay: Literal["none", "linear", "cosine"] = "none"
+    betas: tuple[Momentum, Momentum] = (0.9, 0.999)
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat = 1.0
+    updates_per_step: PositiveInt = 1
+    """Optimiser updates per batch of rollouts, each on its own share of the prompts."""
+    max_new_tokens: PositiveInt = 256
+    temperature: PositiveFloat = 1.0
+    """Of sampling and of every view's scores alike. There is no top-p: it would bias the loss."""
+    ignore_truncated: bool = False
+    """Leave replies that were cut off out of the loss and of its denominator."""
+    micro_batch_tokens: PositiveInt = 1024
+    """Distinct tokens in one forward pass. It bounds memory and does not change the update."""
+    batch_rows: PositiveInt = 64
+
+    @model_validator(mode="after")
+    def _has_prompts_for_each_update(self) -> Self:
+        if self.updates_per_step > self.prompts_per_step:
+            raise ValueError("updates_per_step cannot exceed prompts_per_step")
+        return self
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(
+            max_new_tokens=self.max_new_tokens,
+            temperature=self.temperature,
+            batch_rows=self.batch_rows,
+        )
+
+    def learning_rate_at(self, step: int) -> float:
+        if step < self.warmup_steps:
+            return self.learning_rate * (step + 1) / (self.warmup_steps + 1)
+        done = (step - self.warmup_steps) / (self.steps - self.warmup_steps)
+        scale = {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.learning_rate * scale[self.decay]
+
+
+class Validation(Settings):
+    every: PositiveInt | None = None
+    """Steps between greedy runs over the validation problems. The last step always has one."""
+    max_new_tokens: PositiveInt | None = None
+    """The default is that of training."""
+    keep: Literal["last", "best"] = "last"
+    """`best` keeps the weights with the highest validation accuracy; the later on a tie."""
+
+
+class Checkpointing(Settings):
+    """When to save unfinished training. It has no effect on the result."""
+
+    every_steps: PositiveInt | None = None
+    every_minutes: PositiveFloat = 10.0

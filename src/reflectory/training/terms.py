@@ -1,0 +1,94 @@
+"""Loss terms that several methods share."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from reflectory.engine.scorer import Distribution, View
+from reflectory.training.advantages import Advantage
+from reflectory.training.aggregation import Aggregation, token_mean
+from reflectory.training.batch import Batch
+from reflectory.training.divergences import Support, bounded_ratio, generalised_jsd, k3
+from reflectory.training.objective import Signal
+
+# A batch -> (some of its positions -> the distributions to match there)
+Target = Callable[[Batch], Callable[[Tensor], Distribution]]
+
+
+def likelihood(batch: Batch) -> Signal:
+    return Signal("likelihood", lambda policy, _: -policy.sampled, batch.mask)
+
+
+@dataclass(frozen=True)
+class PolicyGradient:
+    """PPO's clipped objective, against the probabilities that the sampler used."""
+
+    advantage: Advantage
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    aggregation: Aggregation = token_mean
+
+    def __call__(self, batch: Batch) -> Signal:
+        advantages = self.advantage(batch)
+
+        def loss(policy: Distribution, at: Tensor) -> Tensor:
+            ratio = bounded_ratio(policy.sampled - batch.sampler_logprobs[at])
+            clipped = ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
+            return -torch.minimum(ratio * advantages[at], clipped * advantages[at])
+
+        return Signal("policy", loss, batch.mask, self.aggregation, silent=advantages == 0)
+
+
+def view_target(view: View) -> Target:
+    return lambda batch: batch.scores(view).at
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """Differentiated directly. `beta` 1 is the reverse KL, 0 the forward KL, between is JSD."""
+
+    target: Target
+    beta: float = 1.0
+    support: Support = field(default_factory=Support)
+    aggregation: Aggregation = token_mean
+
+    def __call__(self, batch: Batch) -> Signal:
+        target_at = self.target(batch)
+
+        def loss(policy: Distribution, at: Tensor) -> Tensor:
+            return generalised_jsd(*self.support.restrict(policy, target_at(at)), self.beta)
+
+        return Signal("divergence", loss, batch.mask, self.aggregation)
+
+
+@dataclass(frozen=True)
+class SampledKl:
+    """The k3 penalty for leaving a reference."""
+
+    reference: View
+    weight: float
+    aggregation: Aggregation = token_mean
+    cap: float = math.inf
+
+    def __call__(self, batch: Batch) -> Signal:
+        reference = batch.scores(self.reference).sampled
+
+        def loss(policy: Distribution, at: Tensor) -> Tensor:
+            return k3(policy.sampled, reference[at]).clamp(max=self.cap)
+
+        return Signal("kl", loss, batch.mask, self.aggregation, self.weight)
+
+
+@dataclass(frozen=True)
+class EntropyBonus:
+    weight: float
+    aggregation: Aggregation = token_mean
+
+    def __call__(self, batch: Batch) -> Signal:
+        def entropy(policy: Distribution, at: Tensor) -> Tensor:
+            return policy.entropy()
+
+        return Signal("entropy", entropy, batch.mask, self.aggregation, -self.weight)
