@@ -1,0 +1,1 @@
+"""Turning stored attempts into golden negatives and hindsight skills."""

@@ -1,0 +1,135 @@
+"""Hindsight skills: a procedure drawn from a success, or a warning from a failure."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.resources import Resources
+from reflectory.engine.sampler import Sampling, sample
+from reflectory.engine.trajectory import Ending
+from reflectory.mining.text import MIN_WORDS, content_words, is_degenerate
+from reflectory.mining.traces import DEMONSTRATIONS, TracesName, read_attempts
+from reflectory.settings import ModelName, Settings
+from reflectory.storage import read_json, write_json
+from reflectory.tables import read_table, write_table
+from reflectory.tasks.grading import NUMBER, parse_number, visible_reply
+from reflectory.tasks.problems import Attempt, Problem
+from reflectory.tasks.wording import Context, in_context, with_placeholders
+
+SKILLS = "skills.parquet"
+ANALYSIS = "analysis.json"
+
+EpisodeWording = Annotated[str, with_placeholders("question", "attempt")]
+_LIST_MARKER = re.compile(r"^\s*(?:\d+[.)]|[-*])\s+", re.MULTILINE)
+_SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+|\s*\n\s*")
+
+
+@dataclass(frozen=True)
+class Skill:
+    problem_id: str
+    from_success: bool
+    text: str
+
+
+@dataclass(frozen=True)
+class Rejected:
+    reason: Literal["malformed", "leaks_answer"]
+
+
+class Analysis(Settings):
+    """How a model is asked for a skill. The annotator and SEED's policy are asked alike."""
+
+    success: EpisodeWording = (
+        "Problem: {question}\nAttempt: {attempt}\n\n"
+        "The attempt is right. In one sentence with no numbers, give its method."
+    )
+    failure: EpisodeWording = (
+        "Problem: {question}\nAttempt: {attempt}\n\n"
+        "The attempt is wrong. In one sentence with no numbers, say what to do differently."
+    )
+    opening: str = "In problems like this,"
+    """The first words of every skill, written for the model. They keep a small one on task."""
+    sampling: Sampling = Sampling(temperature=0, max_new_tokens=64)
+
+    def message(self, episode: Attempt) -> Context:
+        wording = self.success if episode.correct else self.failure
+        return in_context(wording, "attempt", episode.response, question=episode.question)
+
+    def write_skills(
+        self, model: LanguageModel, episodes: Sequence[Attempt], seed: int, label: str | None = None
+    ) -> list[Skill | Rejected]:
+        """One result per episode. Identical episodes are analysed once."""
+        distinct = list(dict.fromkeys(episodes))
+        limit = model.max_length - self.sampling.max_new_tokens
+        prompts = [model.chat.prompt(self.message(e), limit, self.opening) for e in distinct]
+        replies = sample(model, prompts, self.sampling, seed, label)
+        written = {
+            episode: self.parse(model.chat.decode(reply.tokens), reply.ending, episode)
+            for episode, reply in zip(distinct, replies, strict=True)
+        }
+        return [written[episode] for episode in episodes]
+
+    def parse(self, reply: str, ending: Ending, episode: Attempt) -> Skill | Rejected:
+        """Keep the reply's whole sentences that do not give the answer away."""
+        text = _LIST_MARKER.sub("", self.opening + visible_reply(reply))
+        sentences = _SENTENCE_BREAK.split(text.strip())
+        if ending is Ending.CUT_OFF and not re.search(r"\D[.!?]$", sentences[-1]):
+            sentences.pop()
+        if is_degenerate(" ".join(sentences)):
+            return Rejected("malformed")
+        safe = [sentence for sentence in sentences if not _states(episode.answer, sentence)]
+        skill = " ".join(safe)
+        if content_words(skill.removeprefix(self.opening)) < MIN_WORDS:
+            return Rejected("malformed" if safe == sentences else "leaks_answer")
+        return Skill(episode.problem_id, bool(episode.correct), skill)
+
+
+def _states(answer: str | None, sentence: str) -> bool:
+    if answer is None:
+        return False
+    if (value := parse_number(answer)) is not None:
+        return any(parse_number(number) == value for number in NUMBER.findall(sentence))
+    return bool(re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", sentence))
+
+
+class Skills(Settings):
+    kind: Literal["skills"]
+    traces: TracesName
+    """Episodes of the student's starting model."""
+    annotator: ModelName
+    analysis: Analysis = Field(default_factory=Analysis)
+    seed: int = 0
+
+    def run(self, resources: Resources, out: Path) -> Counter[str]:
+        attempts = read_attempts(resources.folder(self.traces))
+        episodes = [attempt for attempt in attempts if attempt.correct is not None]
+        annotator = resources.model(self.annotator)
+        results = self.analysis.write_skills(annotator, episodes, self.seed, "Writing skills")
+        kept = [(e, s) for e, s in zip(episodes, results, strict=True) if isinstance(s, Skill)]
+        write_table(out / SKILLS, Skill, [skill for _, skill in kept])
+        lessons = [Problem(str(self.analysis.message(e)), solution=skill.text) for e, skill in kept]
+        write_table(out / DEMONSTRATIONS, Problem, lessons)
+        write_json(out / ANALYSIS, self.analysis.model_dump())
+
+        counts = Counter(kept=len(kept), from_success=sum(skill.from_success for _, skill in kept))
+        counts.update(f"dropped/{r.reason}" for r in results if isinstance(r, Rejected))
+        counts.update("dropped/ungraded" for attempt in attempts if attempt.correct is None)
+        return counts
+
+
+def read_analysis(folder: Path) -> Analysis:
+    return Analysis.model_validate(read_json(folder / ANALYSIS))
+
+
+def read_skills(folder: Path) -> dict[str, list[str]]:
+    """The text of each skill, by problem id."""
+    texts = defaultdict(list)
+    for skill in read_table(folder / SKILLS, Skill):
+        texts[skill.problem_id].append(skill.text)
+    return dict(texts)
