@@ -1,0 +1,92 @@
+"""The ways to name a model in a recipe: as a start, a teacher or a student's arm."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from reflectory.engine.loading import save_model
+from reflectory.engine.origins import Origin
+from reflectory.methods.base import AnyMethod
+from reflectory.settings import ModelName, Names, Settings
+from reflectory.storage import write_json
+from reflectory.training.loop import Outcome, Trainer
+from reflectory.training.objective import Phase
+from reflectory.training.settings import Training, Validation
+
+
+class PhaseSettings(Settings):
+    method: AnyMethod
+    training: Training
+
+
+class Arm(Settings):
+    start: ModelName
+    method: AnyMethod | None = None
+    training: Training | None = None
+    phases: tuple[PhaseSettings, ...] = ()
+    """In place of `method` and `training`: several of them, run one after another."""
+    validation: Validation | None = None
+
+    @model_validator(mode="after")
+    def _says_how_to_train(self) -> Self:
+        given = [part is not None for part in (self.method, self.training)]
+        if any(given) if self.phases else not all(given):
+            raise ValueError("set either both `method` and `training`, or a list of `phases`")
+        return self
+
+    @property
+    def schedule(self) -> tuple[PhaseSettings, ...]:
+        if self.method is None or self.training is None:
+            return self.phases
+        return (PhaseSettings(method=self.method, training=self.training),)
+
+    @property
+    def last_method(self) -> str:
+        return self.schedule[-1].method.name
+
+    def expanded_phases(self) -> list[Phase]:
+        return [phase for part in self.schedule for phase in part.method.phases(part.training)]
+
+
+class TrainedTeacher(Arm):
+    """A pair made here: `start`, and the same model after training."""
+
+    seed: int = 0
+
+
+class NamedTeacher(Settings):
+    """A pair of two existing models."""
+
+    before: Annotated[str, Names("start")]
+    after: Annotated[str, Names("start")]
+
+
+def _teacher_of_its_kind(given: Any) -> Any:
+    named = isinstance(given, dict) and given.keys() & NamedTeacher.model_fields.keys()
+    return (NamedTeacher if named else TrainedTeacher).model_validate(given)
+
+
+Teacher = Annotated[TrainedTeacher | NamedTeacher, BeforeValidator(_teacher_of_its_kind)]
+
+
+class StartingModel(Origin):
+    warm_start: Training | None = None
+    """Supervised training on the training problems' solutions."""
+
+
+def train_and_save(trainer: Trainer, folder: Path) -> Outcome:
+    outcome = trainer.run()
+    save_model(trainer.policy, folder)
+    # Timings stay out of the folder, so that equal training gives equal files.
+    history = [{k: v for k, v in row.items() if k != "seconds"} for row in outcome.history]
+    description = {
+        "start": trainer.policy.name,
+        "seed": trainer.seed,
+        "phases": [{"method": p.method, "steps": p.training.steps} for p in trainer.phases],
+        "resumed_from": outcome.resumed_from,
+        "kept_step": outcome.kept_step,
+        "history": history,
+    }
+    write_json(folder / "training.json", description)
+    return outcome

@@ -1,0 +1,92 @@
+from dataclasses import dataclass
+from typing import ClassVar, Literal, Self
+
+import torch
+from pydantic import NonNegativeFloat, PositiveInt, model_validator
+from torch import Tensor
+
+from reflectory.engine.resources import before
+from reflectory.engine.scorer import Distribution, View, chunks
+from reflectory.methods.base import Method, register
+from reflectory.settings import PairName
+from reflectory.training.batch import Batch
+from reflectory.training.divergences import k3, kl
+from reflectory.training.objective import Objective, Setup, Signal
+from reflectory.training.settings import Share
+from reflectory.training.shifts import Shift
+
+K3_CAP = 10.0
+
+
+@register
+class DirectOpd(Method):
+    """Reward the student with what RL changed in a weak teacher, anchored to its own start."""
+
+    paper: ClassVar[str] = "arXiv:2607.05394"
+
+    name: str = "direct_opd"
+    teacher: PairName
+    rollouts: PositiveInt = 4
+    top_k: PositiveInt = 16
+    anchor: Literal["k3", "exact"] = "k3"
+    anchor_start: NonNegativeFloat = 2.5
+    anchor_min: NonNegativeFloat = 0.5
+    anchor_max: NonNegativeFloat = 2.5
+    anchor_rate: Share = 0.01
+    """How much the anchor's weight changes in a step; 0 fixes it."""
+
+    @model_validator(mode="after")
+    def _starts_within_bounds(self) -> Self:
+        if not self.anchor_min <= self.anchor_start <= self.anchor_max:
+            raise ValueError("anchor_start must lie between anchor_min and anchor_max")
+        return self
+
+    def objective(self, setup: Setup) -> Objective:
+        model = setup.resources.model
+        shift = Shift(View(model(self.teacher)), View(model(before(self.teacher))))
+        term = AnchoredShift(self, shift, View(setup.start))
+        return Objective(setup.problems, (term,), self.rollouts)
+
+
+@dataclass(frozen=True)
+class AnchoredShift:
+    settings: DirectOpd
+    shift: Shift
+    start: View
+
+    def __call__(self, batch: Batch) -> Signal:
+        candidates, advantages = self.candidate_advantages(batch)
+        weight = self._adapt_anchor(batch, float(advantages[batch.mask].sum()))
+        start = batch.scores(self.start)
+
+        def loss(policy: Distribution, at: Tensor) -> Tensor:
+            reward = (advantages[at] * policy.logprobs.gather(-1, candidates[at])).sum(-1)
+            if self.settings.anchor == "exact":
+                return weight * kl(policy.logprobs, start.at(at).logprobs) - reward
+            return weight * k3(policy.sampled, start.sampled[at]).clamp(max=K3_CAP) - reward
+
+        batch.step.log("teacher_reward", advantages.sum(-1).mean().item())
+        return Signal("anchored_shift", loss, batch.mask)
+
+    def candidate_advantages(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The student's top k and their advantages, both [positions, k]."""
+        student, shift_at = batch.scores(View(batch.step.policy)), self.shift(batch)
+        candidates, advantages = [], []
+        for at in chunks(len(batch.tokens), student.vocabulary_size):
+            predicted = student.at(at)
+            top = predicted.top(self.settings.top_k)
+            weights = predicted.logprobs.gather(-1, top).softmax(-1)
+            candidates.append(top)
+            advantages.append(weights * shift_at(at).gather(-1, top))
+        return torch.cat(candidates), torch.cat(advantages)
+
+    def _adapt_anchor(self, batch: Batch, total_advantage: float) -> float:
+        """A positive mean reward tightens the anchor, and a negative one loosens it."""
+        settings, memory = self.settings, batch.step.memory
+        sign = (total_advantage > 0) - (total_advantage < 0)
+        weight: float = memory.get("anchor", settings.anchor_start) * (
+            1 + settings.anchor_rate * sign
+        )
+        memory["anchor"] = weight = min(max(weight, settings.anchor_min), settings.anchor_max)
+        batch.step.log("anchor", weight)
+        return weight

@@ -1,0 +1,44 @@
+from typing import ClassVar, Literal
+
+from pydantic import Field, NonNegativeFloat
+
+from reflectory.engine.scorer import View
+from reflectory.engine.trajectory import POLICY
+from reflectory.methods.base import Method, register
+from reflectory.training.advantages import GroupRelative, Reward, outcome
+from reflectory.training.aggregation import AGGREGATIONS
+from reflectory.training.objective import Objective, Setup, Term
+from reflectory.training.settings import Share
+from reflectory.training.terms import EntropyBonus, PolicyGradient, SampledKl
+
+
+@register
+class Grpo(Method):
+    """Reinforce the attempts that beat the others at the same problem."""
+
+    paper: ClassVar[str] = "arXiv:2402.03300"
+    guided_reader: ClassVar[str | None] = POLICY
+
+    name: str = "grpo"
+    rollouts: int = Field(default=8, ge=2)
+    """Attempts per prompt."""
+    std: Literal["sample", "population"] = "sample"
+    aggregation: Literal["sequence_mean", "token_mean"] = "sequence_mean"
+    clip_low: Share = 0.2
+    clip_high: NonNegativeFloat = 0.2
+    kl: NonNegativeFloat = 0.0
+    """Weight of the k3 penalty for leaving the phase's starting model."""
+    entropy_bonus: NonNegativeFloat = 0.0
+
+    def reward(self) -> Reward:
+        return outcome
+
+    def objective(self, setup: Setup) -> Objective:
+        aggregation = AGGREGATIONS[self.aggregation]
+        advantage = GroupRelative(self.std, self.reward())
+        terms: list[Term] = [PolicyGradient(advantage, self.clip_low, self.clip_high, aggregation)]
+        if self.kl:
+            terms.append(SampledKl(View(setup.start, POLICY), self.kl, aggregation))
+        if self.entropy_bonus:
+            terms.append(EntropyBonus(self.entropy_bonus, aggregation))
+        return Objective(setup.answered_problems(self.name), tuple(terms), self.rollouts)

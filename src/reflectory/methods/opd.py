@@ -1,0 +1,74 @@
+from typing import ClassVar, Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from reflectory.engine.scorer import View
+from reflectory.engine.trajectory import TEACHER
+from reflectory.methods.base import Method, register
+from reflectory.methods.sft import DemonstrationsName, solved_problems
+from reflectory.settings import ScorerName
+from reflectory.training.advantages import TeacherLogRatio
+from reflectory.training.aggregation import AGGREGATIONS
+from reflectory.training.divergences import Support, SupportName
+from reflectory.training.objective import Objective, Setup, Term
+from reflectory.training.rollouts import Either, demonstrations, on_policy
+from reflectory.training.settings import Share
+from reflectory.training.terms import Divergence, PolicyGradient, view_target
+
+
+@register
+class Opd(Method):
+    """On-policy distillation: match a teacher at every position of the student's own replies."""
+
+    paper: ClassVar[str] = "arXiv:2604.13016, arXiv:2306.13649"
+    guided_reader: ClassVar[str | None] = TEACHER
+
+    name: str = "opd"
+    teacher: ScorerName
+    rollouts: PositiveInt = 4
+    tokens: Literal["full", "top_k", "sampled"] = "full"
+    """Which tokens the two are compared on."""
+    divergence: Literal["reverse_kl", "forward_kl", "jsd"] = "reverse_kl"
+    jsd_beta: float = Field(default=0.5, gt=0, lt=1)
+    """The teacher's share of the mixture."""
+    top_k: PositiveInt = 16
+    top_k_of: SupportName = "student"
+    tail: bool = False
+    """Compare the mass outside the top k as one more outcome, rather than renormalise."""
+    aggregation: Literal["token_mean", "sequence_mean"] = "token_mean"
+    fixed_share: Share = 0.0
+    """GKD's 1 - lambda: the share of steps that use written solutions in place of rollouts."""
+    data: DemonstrationsName = None
+    """Where those solutions come from, as in `sft`."""
+
+    @model_validator(mode="after")
+    def _settings_apply(self) -> Self:
+        if self.tokens == "sampled" and (self.divergence != "reverse_kl" or self.fixed_share):
+            raise ValueError(
+                "`tokens: sampled` estimates only the reverse KL, and only on the student's own "
+                "samples. Use `full` or `top_k`"
+            )
+        unused = {
+            "`tokens: top_k`": self.tokens != "top_k" and {"top_k", "top_k_of", "tail"},
+            "`divergence: jsd`": self.divergence != "jsd" and {"jsd_beta"},
+            "a `fixed_share` above 0": not self.fixed_share and {"data"},
+        }
+        for needed, keys in unused.items():
+            for key in sorted(keys or ()):
+                if getattr(self, key) != type(self).model_fields[key].default:
+                    raise ValueError(f"`{key}` has no effect without {needed}")
+        return self
+
+    def objective(self, setup: Setup) -> Objective:
+        term = self._term(View(setup.resources.model(self.teacher), TEACHER))
+        problems = solved_problems(setup, self.data) if self.fixed_share else setup.problems
+        source = Either(on_policy, demonstrations, self.fixed_share)
+        return Objective(problems, (term,), self.rollouts, source=source)
+
+    def _term(self, teacher: View) -> Term:
+        aggregation = AGGREGATIONS[self.aggregation]
+        if self.tokens == "sampled":
+            return PolicyGradient(TeacherLogRatio(teacher), aggregation=aggregation)
+        beta = {"reverse_kl": 1.0, "forward_kl": 0.0, "jsd": self.jsd_beta}[self.divergence]
+        support = Support(self.top_k if self.tokens == "top_k" else None, self.top_k_of, self.tail)
+        return Divergence(view_target(teacher), beta, support, aggregation)

@@ -1,0 +1,90 @@
+import math
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from reflectory.engine.resources import Resources
+from reflectory.engine.trajectory import POLICY, Request
+from reflectory.errors import ReflectoryError
+from reflectory.methods.base import METHODS, AnyMethod, Method, register
+from reflectory.methods.grpo import Grpo
+from reflectory.mining.golden_negatives import read_negatives
+from reflectory.settings import Names
+from reflectory.tasks.wording import ContextBank, with_placeholders
+from reflectory.training.batch import Step, rows_by_group
+from reflectory.training.objective import Objective, Setup
+from reflectory.training.settings import Share
+
+
+@register
+class ReflectRl(Method):
+    """Show an expert's failed attempt for a share of the rollouts, and wean the student off it."""
+
+    paper: ClassVar[str] = "arXiv:2608.03972"
+
+    name: str = "reflect_rl"
+    host: AnyMethod = Field(default_factory=Grpo)
+    negatives: Annotated[str, Names("golden_negatives")]
+    prompt: Annotated[str, with_placeholders("question", "attempt")] = (
+        "{question}\n\nThis earlier attempt is wrong:\n{attempt}\n\n"
+        "Find its mistake, put it right and give the answer."
+    )
+    share_high: Share = 0.5
+    share_low: Share = 0.0
+    transition_start: Share = 0.1
+    """The share of the steps after which the reflective share starts to fall."""
+    transition_end: Share = 0.8
+
+    @model_validator(mode="after")
+    def _can_attach(self) -> Self:
+        if self.host.guided_reader is None:
+            hosts = ", ".join(name for name, method in METHODS.items() if method.guided_reader)
+            raise ValueError(f"{self.host.name} has no place for a golden negative. Hosts: {hosts}")
+        if self.transition_start >= self.transition_end or self.share_low > self.share_high:
+            raise ValueError("needs transition_start < transition_end and share_low <= share_high")
+        return self
+
+    def share(self, training_done: float) -> float:
+        span = self.transition_end - self.transition_start
+        tau = min(max((training_done - self.transition_start) / span, 0), 1)
+        return (
+            self.share_low + (self.share_high - self.share_low) * (1 + math.cos(math.pi * tau)) / 2
+        )
+
+    def context_banks(self, resources: Resources) -> list[ContextBank]:
+        texts = read_negatives(resources.folder(self.negatives))
+        return [ContextBank("reflection_advantage", texts, self.prompt, "attempt")]
+
+    def objective(self, setup: Setup) -> Objective:
+        [bank] = self.context_banks(setup.resources)
+        if not bank.texts:
+            raise ReflectoryError(
+                f"'{self.negatives}' kept no golden negatives. See its counts.json for why, and "
+                "trace more problems or samples, or give the expert more tokens."
+            )
+        host = self.host.objective(setup)
+        return replace(host, guides=(*host.guides, ShowNegatives(self, bank)))
+
+
+@dataclass(frozen=True)
+class ShowNegatives:
+    settings: ReflectRl
+    bank: ContextBank
+
+    def __call__(self, step: Step, requests: list[Request]) -> list[Request]:
+        reader = self.settings.host.guided_reader
+        assert reader is not None
+        share = self.settings.share(step.number / step.training.steps)
+        # The policy reflects in a share of each group; a teacher, in a share of the whole batch.
+        pools = rows_by_group(r.group if reader == POLICY else 0 for r in requests)
+        shown = list(requests)
+        for pool in pools:
+            eligible = [row for row in pool if requests[row].problem.id in self.bank.texts]
+            for row in eligible[: math.floor(len(pool) * share + 0.5)]:
+                request = requests[row]
+                texts = self.bank.texts[request.problem.id]
+                text = texts[int(step.random("negative", request.group).integers(len(texts)))]
+                shown[row] = request.showing(reader, self.bank.show(request.problem.question, text))
+        step.log("reflective_share", *(reader in request.contexts for request in shown))
+        return shown

@@ -1,0 +1,94 @@
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from reflectory.engine.resources import Resources
+from reflectory.engine.sampler import as_attempt
+from reflectory.engine.scorer import Distribution, View
+from reflectory.engine.trajectory import Trajectory
+from reflectory.methods.base import register
+from reflectory.methods.grpo import Grpo
+from reflectory.methods.sft import Sft
+from reflectory.mining.skills import Analysis, Skill, read_analysis, read_skills
+from reflectory.settings import Names
+from reflectory.tasks.wording import ContextBank, with_placeholders
+from reflectory.training.batch import Batch, Step
+from reflectory.training.objective import Objective, Phase, Setup, Signal
+from reflectory.training.settings import Training
+
+HINDSIGHT = "hindsight"
+
+
+@register
+class Seed(Grpo):
+    """GRPO, plus a pull towards the tokens that the policy's own hindsight makes likelier."""
+
+    paper: ClassVar[str] = "arXiv:2607.14777"
+    guided_reader: ClassVar[str | None] = None
+
+    name: str = "seed"
+    skills: Annotated[str, Names("skills")]
+    analyser_training: Training | None = Training(steps=20, learning_rate=1e-5)
+    """Stage 1: fine-tuning to write the mined skills. Null leaves it out."""
+    prompt: Annotated[str, with_placeholders("question", "skill")] = "{question}\n\nTip: {skill}"
+    weight: NonNegativeFloat = 0.01
+    """The paper's lambda."""
+    sharpness: NonNegativeFloat = 5.0
+    """The paper's beta."""
+    kl: NonNegativeFloat = 0.01
+    std: Literal["sample", "population"] = "population"
+
+    def phases(self, training: Training) -> list[Phase]:
+        analyser = self.analyser_training
+        first = Sft(data=self.skills).phases(analyser) if analyser else []
+        return first + super().phases(training)
+
+    def context_banks(self, resources: Resources) -> list[ContextBank]:
+        texts = read_skills(resources.folder(self.skills))
+        return [ContextBank("skill_advantage", texts, self.prompt, "skill")]
+
+    def objective(self, setup: Setup) -> Objective:
+        host = super().objective(setup)
+        [bank] = self.context_banks(setup.resources)
+        review = WriteSkills(read_analysis(setup.resources.folder(self.skills)), bank)
+        term = GatedLikelihood(self.weight, self.sharpness)
+        return replace(host, reviews=(*host.reviews, review), terms=(*host.terms, term))
+
+
+@dataclass(frozen=True)
+class WriteSkills:
+    """The policy analyses each of its own episodes."""
+
+    analysis: Analysis
+    bank: ContextBank
+
+    def __call__(self, step: Step, trajectories: list[Trajectory]) -> list[Trajectory]:
+        episodes = [as_attempt(trajectory) for trajectory in trajectories]
+        skills = self.analysis.write_skills(step.policy, episodes, step.seed("skills"))
+        step.log("usable_skills", *(isinstance(skill, Skill) for skill in skills))
+        return [
+            self._with(skill, trajectory) if isinstance(skill, Skill) else trajectory
+            for skill, trajectory in zip(skills, trajectories, strict=True)
+        ]
+
+    def _with(self, skill: Skill, trajectory: Trajectory) -> Trajectory:
+        context = self.bank.show(trajectory.request.problem.question, skill.text)
+        return replace(trajectory, request=trajectory.request.showing(HINDSIGHT, context))
+
+
+@dataclass(frozen=True)
+class GatedLikelihood:
+    weight: float
+    sharpness: float
+
+    def __call__(self, batch: Batch) -> Signal:
+        with_skill = batch.scores(View(batch.step.policy, HINDSIGHT)).sampled
+        has_skill = batch.spread([HINDSIGHT in t.request.contexts for t in batch.trajectories])
+
+        def loss(policy: Distribution, at: Tensor) -> Tensor:
+            gap = with_skill[at] - policy.sampled
+            return (self.sharpness * gap.detach()).sigmoid() * gap
+
+        return Signal("hindsight", loss, batch.mask & has_skill, weight=self.weight)

@@ -1,0 +1,36 @@
+from typing import Annotated
+
+from reflectory.errors import ReflectoryError
+from reflectory.methods.base import Method, register
+from reflectory.mining.traces import DEMONSTRATIONS
+from reflectory.settings import Names
+from reflectory.tables import read_table
+from reflectory.tasks.problems import Problem
+from reflectory.training.objective import Objective, Setup
+from reflectory.training.rollouts import demonstrations
+from reflectory.training.terms import likelihood
+
+DemonstrationsName = Annotated[str | None, Names("demonstrations")]
+
+
+@register
+class Sft(Method):
+    """Supervised fine-tuning on written solutions."""
+
+    name: str = "sft"
+    data: DemonstrationsName = None
+    """Traces, whose right attempts are imitated, or skills. By default, the problems' solutions."""
+
+    def objective(self, setup: Setup) -> Objective:
+        return Objective(solved_problems(setup, self.data), (likelihood,), source=demonstrations)
+
+
+def solved_problems(setup: Setup, data: str | None) -> list[Problem]:
+    if data is None:
+        solved = [problem for problem in setup.problems if problem.solution]
+    else:
+        solved = read_table(setup.resources.folder(data) / DEMONSTRATIONS, Problem)
+    if not solved:
+        cause = f"'{data}' kept none" if data else "no training problem has a `solution`"
+        raise ReflectoryError(f"There are no solutions to imitate: {cause}.")
+    return solved

@@ -1,0 +1,99 @@
+"""Our gradients against those of TRL's own training step, on the batch that TRL sampled."""
+
+import pytest
+import tiny
+import trl
+from datasets import Dataset
+from transformers import TrainerCallback
+
+from reflectory.engine.scorer import Scores, View
+from reflectory.engine.trajectory import Author, Request, Trajectory
+from reflectory.methods.grpo import Grpo
+from reflectory.methods.opd import Opd
+
+PROBLEMS = tiny.PROBLEMS[:6]
+COMMON = {
+    "use_cpu": True,
+    "bf16": False,
+    "activation_checkpointing": False,
+    "disable_dropout": True,
+    "shuffle_dataset": False,
+    "save_strategy": "no",
+    "report_to": "none",
+    "max_steps": 1,
+    "max_grad_norm": 1e9,
+    "max_completion_length": 12,
+    "temperature": 0.8,
+}
+
+
+def reward(tokens):
+    return float(sum(tokens) % 2)
+
+
+def eager_to_stop(seed=0):
+    network = tiny.network(seed=seed, attention_dropout=0.0, pad_token_id=0)
+    network.model.embed_tokens.weight.data[:, 0] += 30
+    network.lm_head.weight.data[1, 0] = 0.6
+    return network
+
+
+def trl_step(kind, config, **arguments):
+    """The trajectories that TRL trained on, and its gradient."""
+    policy = tiny.wrap(eager_to_stop(), tiny.shared_tokenizer(), tiny.ChatSettings(), "ours")
+    asked = {tuple(policy.chat.prompt(p.question, 999)): p for p in PROBLEMS}
+    trajectories, gradients = [], []
+
+    class Watched(kind):
+        def compute_loss(self, model, inputs, **options):
+            keys = ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask")
+            for prompt, in_prompt, reply, in_reply in zip(*map(inputs.get, keys), strict=True):
+                prompt, reply = prompt[in_prompt.bool()].tolist(), reply[in_reply.bool()].tolist()
+                problem = asked[tuple(prompt)]
+                made = Trajectory(Request(problem, PROBLEMS.index(problem)), reward=reward(reply))
+                made = made.extended(prompt, Author.PROMPT)
+                unscored = made.extended(reply, Author.POLICY)
+                logprobs = Scores(View(policy), [unscored], policy.chat, 0.8, 999).sampled.tolist()
+                trajectories.append(made.extended(reply, Author.POLICY, logprobs))
+            return super().compute_loss(model, inputs, **options)
+
+    class Grab(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            gradients.append(tiny.flat_gradient(model.parameters()))
+
+    prompts = Dataset.from_list(
+        [{"prompt": [{"role": "user", "content": p.question}]} for p in PROBLEMS]
+    )
+    Watched(
+        model=eager_to_stop(),
+        args=config,
+        train_dataset=prompts,
+        processing_class=tiny.new_tokenizer(),
+        callbacks=[Grab()],
+        **arguments,
+    ).train()
+    assert len({len(t.trained_positions) for t in trajectories}) > 1
+    return policy, trajectories, gradients[0]
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("grpo", "sequence_mean"), ("dapo", "token_mean")])
+def test_grpo(theirs, ours, tmp_path):
+    config = trl.GRPOConfig(tmp_path, **COMMON, per_device_train_batch_size=16, loss_type=theirs)
+
+    def rewards(completion_ids, **_):
+        return list(map(reward, completion_ids))
+
+    policy, trajectories, expected = trl_step(trl.GRPOTrainer, config, reward_funcs=rewards)
+    terms = tiny.objective_of(Grpo(aggregation=ours), policy).terms
+    _, found = tiny.loss_and_gradient(terms, tiny.step_for(policy, temperature=0.8), trajectories)
+    tiny.assert_close(found, expected, 5e-4)  # TRL adds 1e-4 to the deviation, and we add 1e-6
+
+
+def test_reverse_kl(tmp_path):
+    config = trl.DistillationConfig(tmp_path, **COMMON, per_device_train_batch_size=6)
+    policy, trajectories, expected = trl_step(
+        trl.DistillationTrainer, config, teacher_model=tiny.network(seed=1)
+    )
+    terms = tiny.objective_of(Opd(teacher="t"), policy, t=tiny.model(seed=1)).terms
+    _, found = tiny.loss_and_gradient(terms, tiny.step_for(policy, temperature=0.8), trajectories)
+    tiny.assert_close(found, expected)
