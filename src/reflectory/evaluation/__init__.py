@@ -1,0 +1,1 @@
+"""Measuring models, before and after training, and reporting the verdict."""

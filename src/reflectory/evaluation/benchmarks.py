@@ -1,0 +1,68 @@
+"""Running a model on the test sets, and scoring what it wrote."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Self
+
+from pydantic import NonNegativeFloat, PositiveInt, model_validator
+
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.sampler import Sampling, attempt_problems
+from reflectory.evaluation.statistics import pass_at_k
+from reflectory.tables import read_table, write_table
+from reflectory.tasks.problems import Attempt, Problem, summarise
+
+
+class Evaluation(Sampling):
+    max_new_tokens: PositiveInt = 512
+    """Give starting models room: a reply that is cut off counts as wrong."""
+    temperature: NonNegativeFloat = 0.0
+    samples: PositiveInt = 1
+    """Attempts per problem: the k of avg@k, and the largest of pass@k."""
+    seed: int = 0
+
+    @model_validator(mode="after")
+    def _samples_differ(self) -> Self:
+        if self.samples > 1 and self.temperature == 0:
+            raise ValueError("greedy samples are all alike: set a temperature, or `samples: 1`")
+        return self
+
+    def run(
+        self, model: LanguageModel, benchmarks: Mapping[str, Sequence[Problem]], out: Path
+    ) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for name, problems in benchmarks.items():
+            label = f"Evaluating {model.name} on {name}"
+            attempts = attempt_problems(model, problems, self.samples, self, self.seed, label)
+            write_table(out / f"{name}.parquet", Attempt, attempts)
+            scores = summarise(attempts) | {
+                f"pass_at_{k}": v for k, v in pass_rates(attempts).items()
+            }
+            metrics |= {f"test/{name}/{metric}": value for metric, value in scores.items()}
+        return metrics
+
+
+def read_responses(folder: Path) -> dict[str, list[Attempt]]:
+    return {path.stem: read_table(path, Attempt) for path in sorted(folder.glob("*.parquet"))}
+
+
+def grades_by_problem(attempts: Sequence[Attempt]) -> list[list[bool]]:
+    """In order of problem id, so that any two models' lists pair up."""
+    grades = defaultdict(list)
+    for attempt in attempts:
+        grades[attempt.problem_id].append(bool(attempt.correct))
+    return [grades[problem_id] for problem_id in sorted(grades)]
+
+
+def problem_scores(attempts: Sequence[Attempt]) -> list[float]:
+    return [fmean(grades) for grades in grades_by_problem(attempts)]
+
+
+def pass_rates(attempts: Sequence[Attempt]) -> dict[int, float]:
+    """pass@k for the powers of two up to the number of samples, and for that number."""
+    grades = grades_by_problem(attempts)
+    samples = len(grades[0])
+    sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    return {k: fmean(pass_at_k(samples, sum(row), k) for row in grades) for k in sizes}

@@ -1,0 +1,72 @@
+"""From every model's responses to rows of results."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from reflectory.evaluation.benchmarks import pass_rates, problem_scores
+from reflectory.evaluation.statistics import accuracy, paired_gain
+from reflectory.tasks.problems import Attempt, summarise
+
+History = Sequence[Mapping[str, float]]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model, or an arm with all of its seeds."""
+
+    name: str
+    role: str  # "start", "teacher" or "student"
+    responses: Sequence[Mapping[str, Sequence[Attempt]]]  # per seed, by benchmark
+    method: str | None = None
+    start: str | None = None
+    histories: Mapping[str, History] = field(default_factory=dict)  # by run
+
+    def scores(self, benchmark: str) -> list[list[float]]:
+        return [problem_scores(responses[benchmark]) for responses in self.responses]
+
+
+def result_rows(subjects: Sequence[Subject]) -> list[dict[str, Any]]:
+    by_name = {subject.name: subject for subject in subjects}
+    return [
+        _row(subject, benchmark, by_name.get(subject.start or ""))
+        for subject in subjects
+        for benchmark in subject.responses[0]
+    ]
+
+
+def _row(subject: Subject, benchmark: str, start: Subject | None) -> dict[str, Any]:
+    runs = [responses[benchmark] for responses in subject.responses]
+    scores = subject.scores(benchmark)
+    estimate, overall = accuracy(scores), summarise([a for attempts in runs for a in attempts])
+    rates = [pass_rates(attempts) for attempts in runs]
+    row = {
+        "name": subject.name,
+        "role": subject.role,
+        "benchmark": benchmark,
+        "accuracy": estimate.value,
+        "low": estimate.low,
+        "high": estimate.high,
+        "truncated": overall["truncated"],
+        "length": overall["length"],
+        "seeds": len(runs),
+        "problems": len(scores[0]),
+        "samples": max(rates[0]),
+        "pass_at": {str(k): fmean(rate[k] for rate in rates) for k in rates[0]},
+    }
+    if start is None:
+        return row
+    gain = paired_gain(scores, start.scores(benchmark))
+    cost = {
+        name: fmean(sum(step.get(name, 0) for step in run) for run in subject.histories.values())
+        for name in ("seconds", "tokens/sampled", "tokens/scored", "tokens/trained")
+    }
+    return row | {
+        "method": subject.method,
+        "start": start.name,
+        "gain": gain.value,
+        "gain_low": gain.low,
+        "gain_high": gain.high,
+        "cost": cost,
+    }
