@@ -1,0 +1,1 @@
+"""Everything that knows about params.yaml, DVC, MLflow or Prefect."""

@@ -1,0 +1,101 @@
+"""Freeing disk: what the current recipe, git's commits and the sweeps no longer use."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from ruamel.yaml import YAML
+
+from reflectory.errors import ReflectoryError
+from reflectory.storage import written_aside
+from reflectory.workspace import layout
+from reflectory.workspace.disk import readable
+from reflectory.workspace.pipeline import (
+    clear_stale_path_locks,
+    declared_outputs,
+    open_repo,
+    stage_definitions,
+)
+from reflectory.workspace.recipe import load_recipe
+from reflectory.workspace.stage import Inputs
+
+LOCK_FILE = Path("dvc.lock")
+
+
+def clean_workspace(dry_run: bool) -> None:
+    load_recipe()  # with broken params, everything would look unused
+    definitions = stage_definitions()
+    clear_stale_path_locks(Path())
+    if Path(".dvc/tmp/rwlock").exists():
+        raise ReflectoryError("A stage is running in this workspace. Clean it when that has ended.")
+    free_before = shutil.disk_usage(".").free
+    for path in [*_old_checkpoints(definitions), *_unused_outputs(definitions)]:
+        print(f"{'Would remove' if dry_run else 'Removing'} {os.path.relpath(path)}")
+        if not dry_run:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    if dry_run:
+        print("Would remove what DVC's cache holds for no recipe, commit, experiment or sweep.")
+        return
+    _forget_removed_stages(definitions)
+    _collect_cache_garbage()
+    print(f"Freed {readable(max(shutil.disk_usage('.').free - free_before, 0))}.")
+
+
+def _old_checkpoints(definitions: dict[str, Any]) -> Iterator[Path]:
+    """Those that the recipe as it stands could not resume."""
+    for folder in sorted(layout.checkpoints().glob("*/*")):
+        stage = folder.parent.name
+        try:
+            with FileLock(layout.training_lock(stage), timeout=0):
+                if (
+                    stage in definitions
+                    and Inputs.declared(definitions[stage]).fingerprint() == folder.name
+                ):
+                    continue
+        except (Timeout, ReflectoryError):
+            continue  # an experiment is using it, or there is no telling until upstream has run
+        yield folder
+
+
+def _unused_outputs(definitions: dict[str, Any]) -> Iterator[Path]:
+    used = {Path(path) for stage in definitions.values() for path in declared_outputs(stage)}
+    folders = [*layout.LAYERS.values(), layout.STUDENTS, layout.PROBES, layout.RESPONSES]
+    # Only what DVC recorded as an output: a user's own files in these folders are not ours.
+    recorded = {
+        Path(out["path"]) for stage in _read_lock()["stages"].values() for out in stage["outs"]
+    }
+    for path in sorted(recorded - used):
+        if path.exists() and (path.parent in folders or path.is_relative_to(layout.RECORDS)):
+            yield path
+
+
+def _read_lock() -> Any:
+    return YAML().load(LOCK_FILE) if LOCK_FILE.exists() else {"stages": {}}
+
+
+def _forget_removed_stages(definitions: dict[str, Any]) -> None:
+    lock = _read_lock()
+    if removed := lock["stages"].keys() - definitions.keys():
+        for name in removed:
+            del lock["stages"][name]
+        with written_aside(LOCK_FILE) as scratch:
+            YAML().dump(lock, scratch)
+
+
+def _collect_cache_garbage() -> None:
+    with open_repo() as repo:
+        if not Path(repo.cache.local_cache_dir).resolve().is_relative_to(Path.cwd()):
+            print("DVC's cache is outside this workspace and may be shared, so it is left alone.")
+            return
+        versioned = not repo.config["core"].get("no_scm") and not repo.scm.no_commits
+        sweeps = [os.fspath(dvc.parent) for dvc in layout.SWEEPS.glob("*/*/.dvc")]
+        repo.gc(
+            workspace=True,
+            all_commits=versioned,
+            all_experiments=versioned,
+            repos=sweeps,
+            force=True,
+        )

@@ -1,0 +1,173 @@
+"""The `reflectory` command. Each subcommand imports what it needs, so that help is instant."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reflectory.errors import ReflectoryError
+from reflectory.workspace import layout
+from reflectory.workspace.commands import user_errors
+
+app = typer.Typer(
+    help="Post-train language models from failed attempts, policy shifts and hindsight.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+def init(
+    folder: Path,
+    recipe: Annotated[str, typer.Option(help="The params to start from.")] = "default",
+    update: Annotated[
+        bool, typer.Option("--update", help="Overwrite dvc.yaml, stages/ and flows/ only.")
+    ] = False,
+) -> None:
+    """Make a workspace in which `dvc repro` works at once."""
+    from reflectory.workspace.scaffold import create_workspace, update_workspace
+
+    if update:
+        update_workspace(folder)
+    else:
+        create_workspace(folder, recipe)
+    print(f"The workspace {folder} is ready. In it, edit params.yaml and run `dvc repro`.")
+
+
+@app.command()
+def check() -> None:
+    """Validate params.yaml and estimate the disk that it needs, loading no weights."""
+    from reflectory.workspace.checks import check_recipe
+    from reflectory.workspace.disk import describe_disk_need
+
+    recipe = check_recipe()
+    print(f"{layout.PARAMS} is valid.")
+    print(describe_disk_need(recipe))
+
+
+@app.command()
+def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """List the training methods."""
+    from reflectory.methods.base import METHODS
+
+    listed = [
+        {"name": name, "summary": method.__doc__, "paper": method.paper}
+        for name, method in sorted(METHODS.items())
+    ]
+    lines = (f"{method['name']:<12}{method['summary']}" for method in listed)
+    print(json.dumps(listed, indent=2) if as_json else "\n".join(lines))
+
+
+@app.command()
+def problems(file: Path) -> None:
+    """Print the problems that curation reads from a file, as JSON Lines."""
+    from reflectory.progress import note
+    from reflectory.tasks.readers import read_problems
+
+    found = read_problems(file)
+    for problem in found:
+        print(json.dumps({"question": problem.question, "answer": problem.answer or ""}))
+    unanswered = sum(problem.answer is None for problem in found)
+    note(f"Read {len(found)} problems, {unanswered} of them without an answer.")
+
+
+@app.command()
+def grade(file: Path) -> None:
+    """Grade JSON Lines that hold `answer` and `response`."""
+    from reflectory.tasks.grading import is_correct
+    from reflectory.tasks.readers import read_rows, text_field
+
+    pairs = []
+    for place, row in read_rows(file):
+        answer, response = (text_field(row, (key,), place) for key in ("answer", "response"))
+        if not answer or response is None:
+            raise ReflectoryError(f"{place} has no '{'response' if answer else 'answer'}'.")
+        pairs.append((answer, response))
+    for answer, response in pairs:
+        print(json.dumps({"correct": is_correct(answer, response)}))
+
+
+@app.command()
+def results() -> None:
+    """Print the verdict of the last run."""
+    from reflectory.workspace.results import print_results
+
+    print_results()
+
+
+@app.command()
+def lineage(
+    model: Annotated[str, typer.Argument(help="A model, a teacher, an arm, or ARM-SEED.")],
+) -> None:
+    """Show the data, teachers, mined files and code that made a model."""
+    from reflectory.workspace.lineage import print_lineage
+
+    print_lineage(model)
+
+
+@app.command()
+def sync() -> None:
+    """Send MLflow whatever it has missed."""
+    from reflectory.workspace.registry import sync_records
+
+    print(sync_records())
+
+
+@app.command()
+def register(
+    model: Annotated[str, typer.Argument(help="A model, a teacher, or ARM-SEED.")],
+    name: Annotated[
+        str | None, typer.Option(help="The registry's name; by default the arm's.")
+    ] = None,
+) -> None:
+    """Put a model in MLflow's model registry."""
+    from reflectory.workspace.registry import register_model
+
+    print(register_model(model, name))
+
+
+@app.command()
+def fetch(
+    uri: Annotated[str, typer.Argument(help="As in models:/NAME/VERSION.")], folder: Path
+) -> None:
+    """Copy a registered model into a folder that transformers loads."""
+    from reflectory.workspace.registry import fetch_model
+
+    fetch_model(uri, folder)
+    print(f"{uri} is in {folder}.")
+
+
+@app.command()
+def clean(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
+) -> None:
+    """Free old checkpoints, and results that no recipe uses."""
+    from reflectory.workspace.cleaning import clean_workspace
+
+    clean_workspace(dry_run)
+
+
+@app.command()
+def serve(
+    prefect_port: int = 4200,
+    mlflow_port: int = 5000,
+) -> None:
+    """Start the Prefect server, its deployments and the MLflow UI on this machine."""
+    from reflectory.workspace.scheduling.servers import serve_workspace
+
+    serve_workspace(prefect_port, mlflow_port)
+
+
+@app.command()
+def worker(pool: Annotated[str, typer.Argument(help="A Prefect work pool.")]) -> None:
+    """Run a pool's stages in this clone. Its params.yaml and dvc.lock get overwritten."""
+    from reflectory.workspace.scheduling.servers import become_worker
+
+    become_worker(pool)
+
+
+def main() -> None:
+    with user_errors():
+        app()

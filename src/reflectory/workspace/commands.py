@@ -1,0 +1,47 @@
+"""What every command and stage has in common."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from reflectory.errors import ReflectoryError
+
+QUIET = {
+    "DO_NOT_TRACK": "1",
+    "DVC_NO_ANALYTICS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+}
+
+
+@contextmanager
+def user_errors() -> Iterator[None]:
+    """Turn telemetry off, and end on a message rather than a traceback where one is enough."""
+    os.environ.update(QUIET)
+    try:
+        yield
+    except ReflectoryError as error:
+        sys.exit(f"Error: {error}")
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the reader has left
+        sys.exit(1)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        sys.exit(f"Error: {error.strerror}{f': {error.filename}' if error.filename else ''}.")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def tool(name: str) -> list[str]:
+    """The command of a tool that is installed beside Reflectory, whatever PATH holds."""
+    return [sys.executable, "-m", name]
+
+
+def tool_environment() -> dict[str, str]:
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    return {**os.environ, **QUIET, "PATH": path}

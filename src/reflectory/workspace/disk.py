@@ -1,0 +1,50 @@
+"""How much disk a recipe needs, from its models' shapes."""
+
+import shutil
+
+import torch
+
+from reflectory.engine.origins import Origin
+from reflectory.training.checkpoints import KEPT
+from reflectory.workspace.recipe import Recipe
+
+WEIGHT_BYTES = 4
+CHECKPOINT_BYTES = 3 * WEIGHT_BYTES  # the weights, and Adam's two moments
+
+
+def parameter_count(origin: Origin) -> int:
+    from transformers import AutoModelForCausalLM
+
+    with torch.device("meta"):
+        return int(AutoModelForCausalLM.from_config(origin.architecture()).num_parameters())
+
+
+def disk_need(recipe: Recipe) -> tuple[int, int]:
+    """Bytes for the models that stay, and for the checkpoints of the largest training run."""
+    sizes = {name: parameter_count(model) for name, model in recipe.models.items()}
+    # Published weights are counted at full precision, which also covers the hub's own copy.
+    kept = WEIGHT_BYTES * sum(sizes.values())
+    runs = [(sizes[name], 0) for name, model in recipe.models.items() if model.warm_start]
+    for key, arm in recipe.arms().items():
+        size = sizes[recipe.origin(arm.start)]
+        kept += WEIGHT_BYTES * size * (len(recipe.seeds) if key.startswith("students.") else 1)
+        keeps_best = arm.validation is not None and arm.validation.keep == "best"
+        runs.append((size, keeps_best + (len(arm.expanded_phases()) > 1)))
+    # One more checkpoint exists while it is being written.
+    passing = (
+        (KEPT + 1) * size * (CHECKPOINT_BYTES + WEIGHT_BYTES * extra) for size, extra in runs
+    )
+    return kept, max(passing, default=0)
+
+
+def describe_disk_need(recipe: Recipe) -> str:
+    (kept, passing), free = disk_need(recipe), shutil.disk_usage(".").free
+    advice = " That may not be enough: see `reflectory clean`." if kept + passing > free else ""
+    return (
+        f"Disk: about {readable(kept)} for models, and up to {readable(passing)} more for the "
+        f"checkpoints of each stage in training. {readable(free)} is free.{advice}"
+    )
+
+
+def readable(size: int) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

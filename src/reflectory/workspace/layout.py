@@ -1,0 +1,61 @@
+"""Where things are in a workspace, relative to its root. dvc.yaml names the same paths."""
+
+import os
+from pathlib import Path
+
+from reflectory.errors import ReflectoryError
+
+PARAMS = Path("params.yaml")
+CURATED = Path("data/curated")
+STUDENTS = Path("models/students")
+REPORTS = Path("reports")
+PROBES = REPORTS / "probes"
+RESPONSES = REPORTS / "responses"
+RECORDS = Path("records")
+PLANS = Path(".plans")
+INPUTS = PLANS / "inputs"
+SWEEPS = Path("sweeps")
+# All that is in the folder of a teacher which only names two other models.
+NAMED_PAIR = "pair.json"
+
+# The folder of each layer whose entries other entries can name, from the top down.
+LAYERS = {
+    "models": Path("models/start"),
+    "teachers": Path("models/teachers"),
+    "traces": Path("data/traces"),
+    "mined": Path("data/mined"),
+}
+
+# Environment variables by which a work pool's flow speaks to its workers and to stages.
+WORKER_CLONE = "REFLECTORY_WORKER_CLONE"
+RESTORE_ONLY = "REFLECTORY_RESTORE_ONLY"
+
+
+def is_model(path: str) -> bool:
+    return Path(path).parent in (LAYERS["models"], LAYERS["teachers"], STUDENTS)
+
+
+def lasting_root() -> Path:
+    """The real workspace, also when DVC runs an experiment in a copy that it then deletes."""
+    return Path(os.environ.get("DVC_ROOT", ".")).resolve()
+
+
+def checkpoints() -> Path:
+    return lasting_root() / ".checkpoints"
+
+
+def local_state() -> Path:
+    """What belongs to this machine alone: the MLflow store, Prefect's, and locks."""
+    return Path(os.environ.get("REFLECTORY_STATE") or lasting_root() / ".reflectory")
+
+
+def require_workspace() -> None:
+    if not PARAMS.is_file():
+        raise ReflectoryError(
+            f"There is no {PARAMS} in {Path.cwd()}. Run this in a workspace, or make one with "
+            "`reflectory init DIR`."
+        )
+
+
+def training_lock(stage: str) -> Path:
+    return lasting_root() / ".reflectory" / "locks" / stage

@@ -1,0 +1,30 @@
+"""What stages that run a model add to the common frame."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from reflectory.engine.chat import ChatSettings
+from reflectory.engine.loading import keep_freed_memory
+from reflectory.engine.model import TOKENS_SPENT
+from reflectory.engine.resources import Resources
+from reflectory.workspace.stage import Stage, running_stage
+
+
+@contextmanager
+def model_stage() -> Iterator[tuple[Stage, Resources]]:
+    keep_freed_memory()
+    with running_stage() as stage:
+        if gpus := os.environ.get("CUDA_VISIBLE_DEVICES"):
+            stage.record.tags["gpus"] = gpus
+        folders = {name: Path(folder) for name, folder in stage.inputs.folders.items()}
+        yield stage, Resources(folders, stage.settings(ChatSettings, "chat"))
+        metrics = stage.record.metrics
+        for kind in ("sampled", "scored", "trained"):
+            name = f"cost/tokens/{kind}"
+            metrics[name] = metrics.get(name, 0) + TOKENS_SPENT[kind]
+        if torch.cuda.is_initialized():
+            metrics["cost/peak_gpu_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9

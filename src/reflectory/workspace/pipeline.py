@@ -1,0 +1,90 @@
+"""What DVC knows about a workspace. The only module that uses DVC as a library."""
+
+import json
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from reflectory.errors import ReflectoryError
+
+
+def open_repo(root: Path = Path()) -> Any:
+    from dvc.exceptions import DvcException
+    from dvc.repo import Repo
+
+    try:
+        return Repo(os.fspath(root.resolve()), _wait_for_lock=True)
+    except DvcException as error:
+        raise ReflectoryError(f"DVC cannot open {root.resolve()}: {error}") from error
+
+
+_kept_open = cache(open_repo)
+
+
+def dvc_hash(path: Path) -> str:
+    """The hash that dvc.lock would hold. DVC remembers it, so large files are read only once."""
+    from dvc_data.hashfile.build import build
+
+    repo = _kept_open(Path.cwd())
+    location = os.fspath(path.expanduser().resolve())
+    built = build(repo.cache.local, location, repo.fs, "md5", dry_run=True, ignore=repo.dvcignore)
+    return str(built[2].hash_info.value)
+
+
+def stage_definitions() -> dict[str, Any]:
+    """dvc.yaml with its loops unrolled. Unlike DVC's own stages, this never reads dvc.lock,
+    which a stage that runs alongside may be halfway through writing."""
+    from dvc.dvcfile import ProjectFile
+
+    stages: dict[str, Any] = ProjectFile(_kept_open(Path.cwd()), "dvc.yaml").resolver.resolve()[
+        "stages"
+    ]
+    return stages
+
+
+def declared_outputs(definition: dict[str, Any]) -> list[str]:
+    return [*definition["outs"], *definition.get("metrics", [])]
+
+
+def stage_graph(root: Path) -> dict[str, tuple[list[str], int]]:
+    """Each stage, after those that it waits for: their names, and how many GPUs it wants."""
+    import networkx
+    from dvc.exceptions import DvcException
+
+    try:
+        with open_repo(root) as repo:
+            graph = repo.index.graph  # edges point upstream
+    except DvcException as error:
+        raise ReflectoryError(f"DVC cannot read the pipeline: {error}") from error
+    return {
+        stage.addressing.rpartition(":")[2]: (
+            [upstream.addressing.rpartition(":")[2] for upstream in graph.successors(stage)],
+            (stage.meta or {}).get("gpus", 0),
+        )
+        for stage in networkx.dfs_postorder_nodes(graph)
+        if stage.cmd  # the others are files that the user gave to `dvc add`
+    }
+
+
+def clear_stale_path_locks(root: Path) -> None:
+    """After a crash, DVC's lock file can be empty or name a reused process id, and blocks it."""
+    path = root / ".dvc" / "tmp" / "rwlock"
+    with open_repo(root).lock:
+        try:
+            locks = json.loads(path.read_text())
+            readers = [holder for holders in locks.get("read", {}).values() for holder in holders]
+            holders = [*readers, *locks.get("write", {}).values()]
+        except (OSError, ValueError):
+            holders = []
+        if not any(_is_dvc(holder["pid"]) for holder in holders):
+            path.unlink(missing_ok=True)
+
+
+def _is_dvc(pid: int) -> bool:
+    try:
+        return any(Path(word).name == "dvc" for word in psutil.Process(pid).cmdline())
+    except psutil.Error:
+        return False

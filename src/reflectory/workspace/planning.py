@@ -1,0 +1,54 @@
+"""Small files that tell DVC exactly when a stage is stale.
+
+dvc.yaml cannot follow a name from one entry to another, nor see into an installed library. So
+`inputs` writes down what each stage uses, and a layer's `plan` adds the hashes of what its
+entries read. A stage depends on those files, and they change only when its own inputs do.
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from reflectory.storage import read_json, write_json
+from reflectory.workspace import layout
+from reflectory.workspace.fingerprints import PACKAGE, code_hashes, digest, user_files
+from reflectory.workspace.params import read_params
+from reflectory.workspace.pipeline import dvc_hash
+
+CHECKS = "reflectory.workspace.checks"
+
+
+def write_inputs() -> None:
+    params = read_params()
+    for layer, entries in _checked_wiring(params).items():
+        write_json(layout.INPUTS / "wiring" / f"{layer}.json", {"entries": entries})
+    for script in sorted(Path("stages").glob("*.py")):
+        write_json(layout.INPUTS / "code" / f"{script.stem}.json", {"code": code_hashes(script)})
+    for block, paths in user_files(params).items():
+        hashes = {path: dvc_hash(Path(path)) for path in paths}
+        write_json(layout.INPUTS / "files" / f"{block}.json", {"files": hashes})
+    # DVC refuses a dependency on a missing folder, and an empty layer would leave one.
+    for folder in (
+        *layout.LAYERS.values(),
+        layout.PROBES,
+        *(layout.RECORDS / s for s in ("teach", "distill")),
+    ):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def _checked_wiring(params: dict[str, Any]) -> dict[str, Any]:
+    """Validation needs torch, so it runs in a process of its own, and only after a change."""
+    key = digest([repr(params), code_hashes(PACKAGE / "workspace" / "checks.py")])
+    result = layout.local_state() / "checked" / f"{key}.json"
+    if not result.exists() and subprocess.run([sys.executable, "-m", CHECKS, result]).returncode:
+        sys.exit(1)  # the check has said why
+    wiring: dict[str, Any] = read_json(result)["wiring"]
+    return wiring
+
+
+def write_plans(layer: str) -> None:
+    (layout.PLANS / layer).mkdir(parents=True, exist_ok=True)
+    for name, folders in read_json(layout.INPUTS / "wiring" / f"{layer}.json")["entries"].items():
+        hashes = {folder: dvc_hash(Path(folder)) for folder in sorted(folders.values())}
+        write_json(layout.PLANS / layer / f"{name}.json", {"folders": folders, "files": hashes})

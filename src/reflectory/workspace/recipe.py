@@ -1,0 +1,151 @@
+"""The whole of params.yaml, and how its entries name each other."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+
+from reflectory.engine.chat import ChatSettings
+from reflectory.engine.resources import before
+from reflectory.errors import suggest
+from reflectory.evaluation.benchmarks import Evaluation
+from reflectory.evaluation.probes import Probe
+from reflectory.methods.arms import Arm, NamedTeacher, StartingModel, Teacher
+from reflectory.mining.kinds import Miner
+from reflectory.mining.traces import Trace
+from reflectory.settings import EntryKind, Reference, Settings
+from reflectory.tasks.curation import DataSettings, Name
+from reflectory.training.settings import Checkpointing
+from reflectory.workspace import layout
+from reflectory.workspace.params import mistakes, parse, read_params
+from reflectory.workspace.schedule import Schedule
+
+ORDER = (*layout.LAYERS, "students")
+_WANTED: dict[EntryKind, str] = {
+    "start": "entry of `models`",
+    "model": "model or teacher",
+    "pair": "teacher",
+    "traces": "entry of `traces`",
+    "golden_negatives": "`mined` entry of kind golden_negatives",
+    "skills": "`mined` entry of kind skills",
+    "demonstrations": "entry of `traces` or mined skills",
+}
+
+
+class Recipe(Settings):
+    format: int = 1
+    # DVC needs each of these keys to exist, even if it is empty.
+    seeds: tuple[Annotated[int, Field(strict=True, ge=0)], ...] = Field(min_length=1)
+    chat: ChatSettings
+    data: DataSettings
+    models: dict[Name, StartingModel] = Field(min_length=1)
+    teachers: dict[Name, Teacher]
+    traces: dict[Name, Trace]
+    mined: dict[Name, Miner]
+    students: dict[Name, Arm]
+    probe: Probe
+    evaluation: Evaluation
+    # No stage depends on these.
+    checkpoints: Checkpointing = Field(default_factory=Checkpointing)
+    schedule: Schedule | None = None
+    shared: Any = None
+    """A place to define YAML anchors."""
+
+    @field_validator("seeds")
+    @classmethod
+    def _seeds_differ(cls, seeds: tuple[int, ...]) -> tuple[int, ...]:
+        if len(set(seeds)) < len(seeds):
+            raise ValueError("each seed may appear only once")
+        return seeds
+
+    def layer(self, name: str) -> Mapping[str, Settings]:
+        entries: Mapping[str, Settings] = getattr(self, name)
+        return entries
+
+    def arms(self) -> dict[str, Arm]:
+        """Every teacher and student that is trained here, by its key in params.yaml."""
+        return {
+            f"{layer}.{name}": entry
+            for layer in ("teachers", "students")
+            for name, entry in self.layer(layer).items()
+            if isinstance(entry, Arm)
+        }
+
+    def pair(self, teacher: str) -> tuple[str, str]:
+        """The names of a teacher's models before and after."""
+        entry = self.teachers[teacher]
+        return (
+            (entry.before, entry.after)
+            if isinstance(entry, NamedTeacher)
+            else (entry.start, teacher)
+        )
+
+    def folder(self, name: str) -> Path:
+        if name in self.teachers:
+            name = self.pair(name)[1]
+        return next(
+            path / name for layer, path in layout.LAYERS.items() if name in self.layer(layer)
+        )
+
+    def origin(self, name: str) -> str:
+        """The entry of `models` that a model or teacher has its tokenizer from."""
+        if name in self.models:
+            return name
+        earlier, later = self.pair(name)
+        return earlier if later == name else later
+
+    def reads(self, entry: Settings) -> dict[str, Path]:
+        """The folders that an entry's stage reads, by the names that it knows them by."""
+        folders = {}
+        for reference in entry.references():
+            folders[reference.name] = self.folder(reference.name)
+            if reference.target.kind == "pair":
+                folders[before(reference.name)] = self.folder(self.pair(reference.name)[0])
+        return folders
+
+    def find_mistakes(self) -> Iterator[str]:
+        seen: dict[str, str] = {}
+        for layer in ORDER:
+            for name, entry in self.layer(layer).items():
+                if seen.setdefault(name, layer) != layer:
+                    yield f"{layer}.{name}: the name is also used in `{seen[name]}`. Rename one."
+                for reference in entry.references(f"{layer}.{name}."):
+                    yield from self._reference_mistakes(reference, layer)
+        if not self.data.train and (self.arms() or self.traces):
+            yield "data.train: it is empty, but the recipe trains or traces a model."
+        for key, arm in self.arms().items():
+            if arm.validation and not self.data.validation_problems:
+                yield f"{key}.validation: there are no problems; set data.validation_problems."
+
+    def _reference_mistakes(self, reference: Reference, layer: str) -> Iterator[str]:
+        key, name, kind = reference.key, reference.name, reference.target.kind
+        available = self._names_of(kind)
+        if name not in available:
+            yield f"{key}: there is no {_WANTED[kind]} named '{name}'. {suggest(name, available)}"
+        elif not any(name in self.layer(above) for above in ORDER[: ORDER.index(layer)]):
+            yield (
+                f"{key}: `{layer}` can read only the layers above it, and '{name}' is not in one. "
+                "To chain training, use `phases` in a student."
+            )
+
+    def _names_of(self, kind: EntryKind) -> list[str]:
+        skills = [name for name, miner in self.mined.items() if miner.kind == "skills"]
+        return {
+            "start": [*self.models],
+            "model": [*self.models, *self.teachers],
+            "pair": [*self.teachers],
+            "traces": [*self.traces],
+            "demonstrations": [*self.traces, *skills],
+        }.get(kind, [name for name, miner in self.mined.items() if miner.kind == kind])
+
+
+def load_recipe(path: Path = layout.PARAMS) -> Recipe:
+    return validated_recipe(read_params(path))
+
+
+def validated_recipe(params: dict[str, Any]) -> Recipe:
+    recipe: Recipe = parse(Recipe, params)
+    if found := list(recipe.find_mistakes()):
+        raise mistakes(found)
+    return recipe

@@ -1,0 +1,50 @@
+"""What a stage did: stored beside its outputs, so that it comes back from the cache with them."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from reflectory.storage import read_json, write_json
+from reflectory.workspace import layout
+
+
+@dataclass
+class Record:
+    stage: str  # as DVC names it
+    attempt: str  # unique to one execution
+    fingerprint: str  # equal for executions with the same params, inputs and code
+    started: float
+    params: dict[str, Any]
+    code: dict[str, str]
+    inputs: dict[str, str]  # path -> DVC hash
+    status: Literal["RUNNING", "FINISHED", "FAILED", "KILLED"] = "RUNNING"
+    ended: float | None = None
+    outputs: dict[str, str] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    history: list[dict[str, float]] = field(default_factory=list)
+
+    def save(self, path: Path) -> None:
+        write_json(path, asdict(self))
+
+    @classmethod
+    def load(cls, path: Path) -> "Record":
+        return cls(**read_json(path))
+
+
+def record_path(stage: str) -> Path:
+    return layout.RECORDS / f"{stage.replace('@', '/')}.json"
+
+
+def outbox() -> Path:
+    """Records that MLflow has not yet received in full."""
+    return layout.local_state() / "outbox"
+
+
+def workspace_records() -> list[Record]:
+    return sorted(map(Record.load, layout.RECORDS.rglob("*.json")), key=lambda r: r.started)
+
+
+def producer(records: list[Record], path: str, dvc_hash: str) -> Record | None:
+    """The stage that wrote exactly this content at this path."""
+    return next((record for record in records if record.outputs.get(path) == dvc_hash), None)

@@ -1,0 +1,31 @@
+"""The last run's results, in the terminal."""
+
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from reflectory.errors import ReflectoryError
+from reflectory.evaluation.verdict import Row, table, verdicts
+from reflectory.storage import read_json
+from reflectory.workspace import layout
+
+
+def read_results(root: Path = Path()) -> list[Row]:
+    path = root / layout.REPORTS / "summary.json"
+    if not path.exists():
+        raise ReflectoryError(f"There is no {path} yet. Run `dvc repro` in a workspace first.")
+    rows: list[Row] = read_json(path)["results"]
+    return rows
+
+
+def print_results() -> None:
+    rows = read_results()
+    cells = table(rows)
+    shown = Table(*cells[0], box=box.SIMPLE_HEAD)
+    for row in cells:
+        shown.add_row(*row.values())
+    Console(width=160, markup=False).print(shown)
+    print(*verdicts(rows), sep="\n")
+    print(f"\nReport: {(layout.REPORTS / 'index.html').absolute()}")

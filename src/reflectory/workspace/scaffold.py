@@ -1,0 +1,76 @@
+"""Laying out a new workspace."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from reflectory.errors import ReflectoryError, suggest
+from reflectory.workspace import layout
+from reflectory.workspace.fingerprints import PACKAGE
+
+# A wheel carries these files inside the package; a checkout has them at its root.
+TEMPLATE = PACKAGE / "template" if (PACKAGE / "template").is_dir() else PACKAGE.parents[1]
+MACHINERY = ("dvc.yaml", "stages", "flows")
+SETTINGS = (".gitignore", ".dvcignore", ".dvc/config", ".dvc/.gitignore")
+
+
+def recipes() -> dict[str, Path]:
+    named = {path.stem: path for path in sorted((TEMPLATE / "recipes").glob("*.yaml"))}
+    return {"default": TEMPLATE / layout.PARAMS, **named}
+
+
+def create_workspace(folder: Path, recipe: str) -> None:
+    if recipe not in recipes():
+        raise ReflectoryError(f"There is no recipe '{recipe}'. {suggest(recipe, recipes())}")
+    if taken := [
+        name for name in (layout.PARAMS.name, ".dvc", *MACHINERY) if (folder / name).exists()
+    ]:
+        raise ReflectoryError(
+            f"{folder} already has {', '.join(taken)}; nothing was changed. Choose another folder, "
+            "or add --update to renew a workspace's stages and keep its params."
+        )
+    (folder / ".dvc").mkdir(parents=True)
+    for name in SETTINGS:
+        with (folder / name).open("a", encoding="utf-8") as file:  # the user may have ignore rules
+            file.write("\n" * bool(file.tell()) + (TEMPLATE / name).read_text(encoding="utf-8"))
+    shutil.copyfile(recipes()[recipe], folder / layout.PARAMS)
+    update_workspace(folder)
+    _put_under_git(folder)
+
+
+def update_workspace(folder: Path) -> None:
+    if not (folder / layout.PARAMS).is_file():
+        raise ReflectoryError(f"{folder} is not a workspace: it has no {layout.PARAMS}.")
+    if folder.resolve() != TEMPLATE:
+        copy_machinery(TEMPLATE, folder)
+    (folder / ".reflectory").mkdir(exist_ok=True)
+    (folder / ".reflectory" / "python").write_text(sys.executable, encoding="utf-8")
+
+
+def copy_machinery(source: Path, folder: Path) -> None:
+    for name in MACHINERY:
+        if (source / name).is_dir():
+            skipped = shutil.ignore_patterns("__pycache__")
+            shutil.copytree(source / name, folder / name, ignore=skipped, dirs_exist_ok=True)
+        else:
+            shutil.copyfile(source / name, folder / name)
+
+
+def _put_under_git(folder: Path) -> None:
+    """`dvc exp` needs a commit. A repository that the user already has is left alone."""
+
+    def git(*arguments: str) -> bool:
+        return not subprocess.run(["git", *arguments], cwd=folder, capture_output=True).returncode
+
+    if not shutil.which("git"):
+        (folder / ".dvc" / "config.local").write_text("[core]\n    no_scm = true\n")
+    elif not git("rev-parse", "--git-dir") or git("check-ignore", "dvc.yaml"):
+        git("init")
+        git("add", layout.PARAMS.name, *MACHINERY, *SETTINGS)
+        identity = (
+            ()
+            if git("var", "GIT_COMMITTER_IDENT")
+            else ("-c", "user.name=Reflectory", "-c", "user.email=")
+        )
+        git(*identity, "commit", "--message", "Start a Reflectory workspace")

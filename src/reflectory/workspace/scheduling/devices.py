@@ -1,0 +1,53 @@
+"""Giving each stage GPUs of its own, across all of a user's runs on one machine."""
+
+import fcntl
+import os
+import shutil
+import socket
+import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from reflectory.errors import ReflectoryError
+
+
+def visible_gpus() -> list[str]:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None and shutil.which("nvidia-smi"):
+        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+        answer = subprocess.run(query, capture_output=True, text=True)
+        listed = "" if answer.returncode else answer.stdout
+    return [gpu for gpu in (listed or "").replace(",", " ").split() if gpu != "-1"]
+
+
+@contextmanager
+def reserved_gpus(count: int, stopping: threading.Event) -> Iterator[dict[str, int]]:
+    """Wait for free GPUs, and yield the descriptor of each one's lock. None on a CPU machine.
+
+    A child that inherits the descriptors keeps the GPUs reserved for as long as it lives.
+    """
+    gpus = visible_gpus()
+    if gpus and count > len(gpus):
+        raise ReflectoryError(f"A stage wants {count} GPUs, and this machine has {len(gpus)}.")
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "reflectory"
+    folder.mkdir(parents=True, exist_ok=True)
+    while not stopping.is_set():
+        # All or nothing, so that two stages never hold half of what each needs.
+        with ExitStack() as files:
+            held: dict[str, int] = {}
+            for gpu in gpus:
+                if len(held) < count:
+                    name = f"{socket.gethostname()}-gpu-{gpu.replace('/', '-')}"
+                    file = files.enter_context((folder / name).open("w"))
+                    try:
+                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    except BlockingIOError:
+                        continue
+                    held[gpu] = file.fileno()
+            if len(held) == count or not gpus:
+                yield held
+                return
+        stopping.wait(0.5)
+    raise ReflectoryError("The run was stopped.")

@@ -1,0 +1,118 @@
+"""Starting Prefect and MLflow for a workspace. Everything listens on loopback only."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NoReturn
+from urllib.request import ProxyHandler, build_opener
+
+from reflectory.errors import ReflectoryError
+from reflectory.workspace import layout
+from reflectory.workspace.commands import tool, tool_environment
+from reflectory.workspace.scheduling.lifeline import tethered
+
+HOST = "127.0.0.1"
+STARTUP_SECONDS = 180
+
+
+def serve_workspace(prefect_port: int, mlflow_port: int) -> NoReturn:
+    from reflectory.workspace.schedule import read_schedule
+    from reflectory.workspace.tracking import Tracker, tracking_uri
+
+    read_schedule()
+    own_mlflow = not tracking_uri().startswith("http")
+    _require_free(prefect_port, "--prefect-port")
+    if own_mlflow:
+        _require_free(mlflow_port, "--mlflow-port")
+        Tracker()  # makes the database, under the lock that stages also take
+    prefect_url = f"http://{HOST}:{prefect_port}"
+    mlflow_url = f"http://{HOST}:{mlflow_port}" if own_mlflow else tracking_uri()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+
+    with ExitStack() as stack:
+        servers = _Servers(stack, f"{prefect_url}/api")
+        address = ["--host", HOST, "--port"]
+        servers.start("prefect", [*tool("prefect"), "server", "start", *address, str(prefect_port)])
+        if own_mlflow:
+            store = [
+                "--backend-store-uri",
+                tracking_uri(),
+                "--no-serve-artifacts",
+                "--workers",
+                "1",
+            ]
+            store += [
+                "--default-artifact-root",
+                (layout.local_state() / "mlflow-artifacts").as_uri(),
+            ]
+            servers.start("mlflow", [*tool("mlflow"), "server", *store, *address, str(mlflow_port)])
+            servers.wait_for(f"{mlflow_url}/health")
+        servers.wait_for(f"{prefect_url}/api/health")
+        servers.start("deployments", [sys.executable, "flows/deployments.py"])
+        servers.wait_for(f"{prefect_url}/api/deployments/name/sweep/sweep")
+        print(f"Prefect: {prefect_url}\nMLflow:  {mlflow_url}\nCtrl-C stops both.", flush=True)
+        while True:
+            servers.require_running()
+            time.sleep(1)
+
+
+class _Servers:
+    def __init__(self, stack: ExitStack, api_url: str) -> None:
+        self.stack = stack
+        self.logs = layout.local_state() / "logs"
+        self.processes: dict[str, subprocess.Popen[bytes]] = {}
+        self.environment = {
+            "PREFECT_HOME": str(layout.local_state() / "prefect"),
+            "PREFECT_RUNNER_POLL_FREQUENCY": "2",
+            "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+            **tool_environment(),
+            "PREFECT_API_URL": api_url,
+        }
+
+    def start(self, name: str, command: Sequence[str]) -> None:
+        self.logs.mkdir(parents=True, exist_ok=True)
+        log = self.stack.enter_context((self.logs / f"{name}.log").open("wb"))
+        self.processes[name] = self.stack.enter_context(
+            tethered(command, env=self.environment, stdout=log, stderr=subprocess.STDOUT)
+        )
+
+    def require_running(self) -> None:
+        for name, process in self.processes.items():
+            if process.poll() is not None:
+                raise ReflectoryError(f"The {name} process ended. See {self.logs / name}.log.")
+
+    def wait_for(self, url: str) -> None:
+        deadline = time.monotonic() + STARTUP_SECONDS
+        while time.monotonic() < deadline:
+            self.require_running()
+            try:
+                with build_opener(ProxyHandler({})).open(url, timeout=5):
+                    return
+            except OSError:
+                time.sleep(0.5)
+        raise ReflectoryError(f"{url} did not answer in {STARTUP_SECONDS} s. See {self.logs}.")
+
+
+def _require_free(port: int, option: str) -> None:
+    try:
+        socket.create_server((HOST, port)).close()
+    except (OSError, OverflowError) as error:
+        raise ReflectoryError(f"Port {port} is not free. Choose another with {option}.") from error
+
+
+def become_worker(pool: str) -> NoReturn:
+    layout.require_workspace()
+    if not os.environ.get("PREFECT_API_URL"):
+        raise ReflectoryError(
+            "Set PREFECT_API_URL to the Prefect server's address, ending in /api."
+        )
+    # A clone has one params.yaml, so it runs one stage at a time.
+    options = ["--pool", pool, "--type", "process", "--limit", "1"]
+    environment = {**tool_environment(), layout.WORKER_CLONE: str(Path.cwd())}
+    os.execve(sys.executable, [*tool("prefect"), "worker", "start", *options], environment)

@@ -1,0 +1,203 @@
+"""The frame around every stage: its inputs, its record, and a guard against edits."""
+
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+import reflectory
+from reflectory.errors import ReflectoryError
+from reflectory.progress import note
+from reflectory.storage import read_json
+from reflectory.workspace import layout
+from reflectory.workspace.commands import user_errors
+from reflectory.workspace.fingerprints import code_hashes, digest
+from reflectory.workspace.params import parse, read_params
+from reflectory.workspace.pipeline import declared_outputs, dvc_hash, stage_definitions
+from reflectory.workspace.records import Record, outbox, record_path
+
+# Named, not imported: a change to how runs are logged must not make any stage stale.
+COURIER = "reflectory.workspace.courier"
+COURIER_PATIENCE_SECONDS = 60
+SECONDS_BETWEEN_UPDATES = 5
+
+Kind = TypeVar("Kind")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """All that a stage's outputs may depend on, as dvc.yaml declares it."""
+
+    params: dict[str, Any]  # by dotted key
+    code: dict[str, str]
+    files: dict[str, str]  # path -> DVC hash
+    folders: dict[str, str]  # the recipe's name for some of those paths
+
+    @classmethod
+    def declared(cls, definition: dict[str, Any]) -> "Inputs":
+        """What the stage's plans say. `changes` tells whether that is still so."""
+        params = read_params()
+        inputs = cls({key: _look_up(params, key) for key in definition["params"]}, {}, {}, {})
+        for path in map(Path, definition["deps"]):
+            if not path.exists():
+                raise ReflectoryError(f"{path} is missing. Run `dvc repro` to make it.")
+            if path.is_relative_to(layout.PLANS):
+                for part, content in read_json(path).items():
+                    getattr(inputs, part).update(content)
+            else:
+                inputs.files[path.as_posix()] = dvc_hash(path)
+        return inputs
+
+    def changes(self) -> list[str]:
+        script = next(Path(name) for name in self.code if name.startswith("stages/"))
+        params, code = read_params(), code_hashes(script)
+        return [
+            *(key for key, value in self.params.items() if _look_up(params, key) != value),
+            *(name for name in {**code, **self.code} if code.get(name) != self.code.get(name)),
+            *(
+                path
+                for path, known in self.files.items()
+                if not Path(path).expanduser().exists() or dvc_hash(Path(path)) != known
+            ),
+        ]
+
+    def fingerprint(self) -> str:
+        return digest([self.params, self.code, self.files])
+
+
+def _look_up(params: Any, key: str) -> Any:
+    for part in key.split("."):
+        params = params.get(part) if isinstance(params, dict) else None
+    return params
+
+
+class Stage:
+    def __init__(self, name: str) -> None:
+        self.name, self.key = name, name.partition("@")[2]
+        self._definition = stage_definitions()[name]
+        self.inputs = Inputs.declared(self._definition)
+        self.require_unchanged("since the `inputs` stage ran")
+        fingerprint = self.inputs.fingerprint()
+        self.checkpoint_folder = layout.checkpoints() / name / fingerprint
+        self.record = Record(
+            stage=name,
+            attempt=uuid.uuid4().hex,
+            fingerprint=fingerprint,
+            started=time.time(),
+            params=dict(self.inputs.params),
+            code=_code_version(self.inputs.code),
+            inputs=self.inputs.files,
+            tags={"workspace": Path.cwd().name},
+        )
+        self._posted_at = 0.0
+
+    @overload
+    def settings(self, kind: type[Kind], key: str) -> Kind: ...
+    @overload
+    def settings(self, kind: object, key: str) -> Any: ...
+    def settings(self, kind: object, key: str) -> Any:
+        """Typed params. Only those that dvc.yaml declares for the stage can be read."""
+        settings = parse(kind, self.inputs.params[key], key)
+        # With the defaults filled in, two arms' records differ only where the arms do.
+        self.record.params[key] = settings.model_dump(mode="json", exclude_none=True)
+        for reference in settings.references(f"{key}."):
+            if reference.name not in self.inputs.folders:
+                raise ReflectoryError(_edited([reference.key], "since the `inputs` stage ran"))
+        return settings
+
+    def show_history(self, history: list[dict[str, float]]) -> None:
+        self.record.history = history
+        if time.monotonic() - self._posted_at > SECONDS_BETWEEN_UPDATES:
+            self.post()
+
+    def post(self) -> None:
+        self._posted_at = time.monotonic()
+        with suppress(OSError):  # tracking never stops the work
+            self.record.save(outbox() / f"{self.record.attempt}.json")
+
+    def require_unchanged(self, when: str) -> None:
+        # DVC notes a stage's inputs after it ends, so it would file the outputs under the edit.
+        if changes := self.inputs.changes():
+            raise ReflectoryError(_edited(changes, when))
+
+    def finish(self) -> None:
+        record, own_record = self.record, record_path(self.name)
+        written = map(Path, declared_outputs(self._definition))
+        record.outputs = {path.as_posix(): dvc_hash(path) for path in written if path != own_record}
+        self.require_unchanged(f"while {self.name} ran, so its result was not kept")
+        record.status, record.ended = "FINISHED", time.time()
+        seconds = record.metrics.get("cost/seconds", 0) + record.ended - record.started
+        record.metrics |= {"cost/seconds": seconds, "cost/peak_memory_gb": _peak_memory_gb()}
+        record.save(own_record)
+        shutil.rmtree(self.checkpoint_folder, ignore_errors=True)
+        with suppress(OSError):
+            self.checkpoint_folder.parent.rmdir()
+
+
+def _edited(changes: list[str], when: str) -> str:
+    return f"{', '.join(changes)} changed {when}. Run `dvc repro` again."
+
+
+@contextmanager
+def running_stage() -> Iterator[Stage]:
+    with user_errors():
+        if "DVC_STAGE" not in os.environ:
+            raise ReflectoryError("Stages are run by DVC: use `dvc repro` or `dvc repro STAGE`.")
+        if layout.RESTORE_ONLY in os.environ:
+            raise ReflectoryError("The worker's result for this stage is not in DVC's remote.")
+        stage = Stage(os.environ["DVC_STAGE"])
+        stage.post()
+        threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
+        # In its own session, the courier outlives a kill of the stage for long enough to log it.
+        courier = subprocess.Popen(
+            [sys.executable, "-m", COURIER, stage.record.attempt],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+        try:
+            yield stage
+            stage.finish()
+        except BaseException as error:
+            stage.record.status, stage.record.ended = "FAILED", time.time()
+            stage.record.tags["error"] = str(error)
+            raise
+        finally:
+            stage.post()
+            try:
+                courier.communicate(timeout=COURIER_PATIENCE_SECONDS)
+            except subprocess.TimeoutExpired:
+                courier.kill()
+                note("MLflow is slow to answer. `reflectory sync` sends what it missed.")
+
+
+def _end_with_parent(parent: int) -> None:
+    """A stage outlives a killed DVC, and nothing would record its result. So it saves and ends."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _code_version(hashes: dict[str, str]) -> dict[str, str]:
+    code = {"hash": digest(hashes), "reflectory": reflectory.__version__}
+    with suppress(OSError, subprocess.CalledProcessError):
+        described = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        code["git"] = subprocess.check_output(
+            described, text=True, stderr=subprocess.DEVNULL
+        ).strip()
+    return code | {library: version(library) for library in ("torch", "transformers")}
+
+
+def _peak_memory_gb() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9

@@ -1,0 +1,21 @@
+"""Test one model on every benchmark."""
+
+import shutil
+import sys
+from pathlib import Path
+
+from reflectory.engine.loading import load_model
+from reflectory.evaluation.benchmarks import Evaluation
+from reflectory.tasks.curation import read_benchmarks
+from reflectory.workspace import layout
+from reflectory.workspace.model_stage import model_stage
+
+with model_stage() as (stage, resources):
+    folder, out = Path(sys.argv[1]), layout.RESPONSES / stage.key
+    evaluation = stage.settings(Evaluation, "evaluation")
+    if (folder / layout.NAMED_PAIR).exists():
+        # Both of a named pair's models are tested as starting models already.
+        shutil.copytree(folder, out, copy_function=shutil.copyfile)
+    else:
+        model = load_model(folder, resources.chat)
+        stage.record.metrics |= evaluation.run(model, read_benchmarks(layout.CURATED), out)

@@ -1,0 +1,224 @@
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+from workspaces import CHECKOUT, Workspace, smoke_params
+
+from reflectory.engine.loading import save_folder
+from reflectory.errors import ReflectoryError
+from reflectory.workspace.checks import check_recipe
+from reflectory.workspace.cli import main
+from reflectory.workspace.disk import disk_need
+from reflectory.workspace.fingerprints import code_hashes
+from reflectory.workspace.params import read_params
+from reflectory.workspace.recipe import load_recipe, validated_recipe
+from reflectory.workspace.scaffold import create_workspace, recipes
+from reflectory.workspace.scheduling.sweeps import overridden
+from reflectory.workspace.tracking import legal_name
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def checked(**changes):
+    Workspace(Path()).write_params(overridden(smoke_params(), changes))
+    return check_recipe()
+
+
+@pytest.mark.parametrize("recipe", recipes())
+def test_shipped_recipes_are_valid(recipe):
+    assert load_recipe(recipes()[recipe]).students
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("studnets", {}, "top level: unknown key 'studnets'. Did you mean 'students'?"),
+        (
+            "students.direct.training.learning_rat",
+            1,
+            "students.direct.training: unknown key 'learning_rat'",
+        ),
+        (
+            "students.direct.method.teacher",
+            "waek",
+            "students.direct.method.teacher: there is no teacher named 'waek'. Did you mean 'weak'",
+        ),
+        ("students.direct.method", "direct_opd", "students.direct.method: `teacher` is missing"),
+        ("students.direct.method", "gpro", "there is no method 'gpro'. Did you mean 'grpo'?"),
+        (
+            "students.direct.training.steps",
+            0,
+            "students.direct.training.steps: Input should be greater than 0",
+        ),
+        ("students.direct.training.steps", True, "`steps` cannot be true"),
+        ("students.direct.training", None, "set either both `method` and `training`"),
+        (
+            "students.reflective.method.negatives",
+            "lessons",
+            "no `mined` entry of kind golden_negatives named 'lessons'",
+        ),
+        ("students.reflective.method.host", "sft", "sft has no place for a golden negative"),
+        (
+            "students.reflective.method.prompt",
+            "{question}",
+            "students.reflective.method.prompt: the wording must contain {attempt}",
+        ),
+        (
+            "students.direct.method",
+            {"name": "opd", "teacher": "weak", "tokens": "sampled", "divergence": "jsd"},
+            "only the reverse KL",
+        ),
+        (
+            "students.direct.method",
+            {"name": "opd", "teacher": "weak", "top_k": 4},
+            "`top_k` has no effect",
+        ),
+        (
+            "teachers.weak.start",
+            "weak",
+            "teachers.weak.start: `teachers` can read only the layers above",
+        ),
+        ("teachers.weak", {"before": "tiny"}, "teachers.weak: `after` is missing"),
+        ("teachers.weak.method.rollouts", 1, "teachers.weak.method.rollouts: "),
+        ("teachers.tiny", {"before": "tiny", "after": "tiny"}, "also used in `models`"),
+        ("teachers", None, "teachers: must be a map"),
+        ("students", {"my.arm": {}}, "students.my.arm: a name is"),
+        ("mined.lessons.annotator", None, "mined.lessons.annotator: "),
+        ("mined.lessons.kind", "skill", "mined.lessons: "),
+        ("seeds", 3, "seeds: must be a list"),
+        ("seeds", [1, 1], "each seed may appear only once"),
+        ("data.validation_problems", 0, "students.direct.validation: there are no problems"),
+        (
+            "data.train.arithmetic",
+            {"file": "gone.jsonl"},
+            "data.train.arithmetic.file: there is no file 'gone.jsonl'",
+        ),
+        ("models.tiny", {"folder": "gone"}, "models.tiny.folder: 'gone' is not a folder"),
+        (
+            "models.tiny.config.hiden_size",
+            8,
+            "models.tiny: its config cannot be used: llama has no 'hiden_size'",
+        ),
+        ("evaluation.temperature", 0, "greedy samples are all alike"),
+        ("schedule", {"cron": "daily"}, "schedule: 'daily' is not a cron line"),
+        ("format", 2, "has format 2"),
+    ],
+)
+def test_a_mistake_is_refused_by_name(key, value, message):
+    with pytest.raises(ReflectoryError, match=re.escape(message)):
+        checked(**{key: value})
+
+
+def test_a_missing_layer_is_named():
+    params = smoke_params()
+    del params["traces"]
+    with pytest.raises(ReflectoryError, match="`traces` is missing"):
+        validated_recipe(params)
+
+
+def test_a_teacher_with_another_tokenizer_is_refused_without_its_weights():
+    for name, size in {"a": 300, "b": 300, "c": 280}.items():
+        save_folder(tiny.network(), tiny.new_tokenizer(size), Path(name))
+        Path(name, "model.safetensors").unlink()
+    models = {"tiny": {"folder": "a"}, "same": {"folder": "b"}, "other": {"folder": "c"}}
+    recipe = checked(**{"models": models, "teachers.weak": {"before": "tiny", "after": "same"}})
+    folders = {name: str(path) for name, path in recipe.reads(recipe.students["direct"]).items()}
+    assert folders == {
+        "tiny": "models/start/tiny",
+        "weak": "models/start/same",
+        "weak.before": "models/start/tiny",
+    }
+    with pytest.raises(
+        ReflectoryError, match=r"students\.direct\.method\.teacher: 'weak' cannot score"
+    ):
+        checked(**{"models": models, "teachers.weak": {"before": "other", "after": "same"}})
+
+
+def test_params_are_read_as_dvc_reads_them():
+    Path("params.yaml").write_text("\ufeffa: 1e-5\r\nb: no\r\nc: 010\r\n")
+    assert read_params() == {"a": 1e-5, "b": "no", "c": 10}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"a: 1\na: 2", "duplicate key"),
+        (b"a: [", "not valid YAML"),
+        (b"", "must be a map"),
+        ("a: 1".encode("utf-16"), "not UTF-8"),
+        (b"a: &a [*a]", "expands to more than"),
+    ],
+)
+def test_broken_yaml_is_refused(content, cause):
+    Path("params.yaml").write_bytes(content)
+    with pytest.raises(ReflectoryError, match=cause):
+        read_params()
+
+
+def test_the_disk_estimate_counts_each_model_and_seed():
+    recipe = checked(seeds=[0, 1])
+    size = recipe.models["tiny"].load(tiny.generate_problems(200, 0, False))[0].num_parameters()
+    assert disk_need(recipe) == (4 * size * (1 + 1 + 3 * 2), 3 * 16 * size)
+
+
+def test_a_stage_depends_on_the_code_that_it_reaches_and_no_other():
+    used = {
+        script.stem: code_hashes(script).keys() for script in (CHECKOUT / "stages").glob("*.py")
+    }
+
+    def users(file):
+        return {stage for stage, files in used.items() if f"reflectory/{file}" in files}
+
+    assert users("evaluation/report.py") == users("evaluation/report.html") == {"report"}
+    assert users("methods/seed.py") == {"prepare", "teach", "probe", "distill", "report"}
+    assert users("engine/attention.py") == used.keys() - {"inputs", "plan", "curate"}
+    assert users("workspace/tracking.py") == set()
+
+
+@pytest.mark.parametrize(
+    ("given", "legal"), [("pass@1", "pass_at_1"), ("kl(s|t)", "kl_s_t_"), ("a//b", "a/_/b")]
+)
+def test_names_are_made_legal_for_mlflow(given, legal):
+    assert legal_name(given) == legal
+
+
+def test_init_keeps_what_is_there():
+    Path(".gitignore").write_text("mine")
+    create_workspace(Path(), "smoke")
+    assert Path(".gitignore").read_text().startswith("mine\n")
+    with pytest.raises(ReflectoryError, match=r"already has params\.yaml"):
+        create_workspace(Path(), "default")
+    assert read_params() == smoke_params()
+
+
+def command(*arguments):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
+        patch.setattr(sys, "argv", ["reflectory", *arguments])
+        main()
+    return ended.value.code
+
+
+def test_the_commands_that_users_script_against(capsys):
+    Path("rows").write_text(
+        '{"question": "Q", "answer": 4, "response": "4"}\n'
+        '{"question": "R", "answer": 5, "response": ""}'
+    )
+    assert command("methods", "--json") == 0
+    names = {method["name"] for method in json.loads(capsys.readouterr().out)}
+    assert names == {"sft", "grpo", "dapo", "opd", "reflect_rl", "direct_opd", "w2s_opd", "seed"}
+    assert command("problems", "rows") == command("grade", "rows") == 0
+    assert list(map(json.loads, capsys.readouterr().out.splitlines())) == [
+        {"question": "Q", "answer": "4"},
+        {"question": "R", "answer": "5"},
+        {"correct": True},
+        {"correct": False},
+    ]
+    assert "Cannot read gone" in command("grade", "gone")
+    assert "no params.yaml" in command("check")
+    assert "Did you mean 'smoke'" in command("init", "new", "--recipe", "smok")

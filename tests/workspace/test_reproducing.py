@@ -1,0 +1,199 @@
+"""What reruns, what resumes and what survives, under real DVC."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+
+import pytest
+import tiny
+from workspaces import CHECKOUT, Workspace, small_params, wait_until
+
+from reflectory.engine.loading import save_folder
+
+pytestmark = pytest.mark.slow
+
+LONG = 500  # steps: long enough to be interrupted
+
+
+def test_only_what_an_edit_touches_is_rerun_and_undoing_it_restores(smoke, tmp_path):
+    workspace = smoke.copy(tmp_path / "copy")
+    with workspace.editing() as params:
+        params["students"]["direct"]["training"]["steps"] = 2
+        params["checkpoints"]["every_steps"] = 1
+    assert workspace.repro() == {"probe@direct", "distill@direct-0", "evaluate@direct-0", "report"}
+    lineage = workspace.run("reflectory", "lineage", "direct-0")
+
+    workspace.run("git", "checkout", "params.yaml")
+    assert workspace.repro() == set()
+    assert workspace.weights("direct-0") == smoke.weights("direct-0")
+    assert (
+        workspace.run("reflectory", "lineage", "direct-0")
+        == smoke.run("reflectory", "lineage", "direct-0")
+        != lineage
+    )
+
+    with workspace.editing() as params:
+        params["mined"]["failures"]["per_problem"] = 1  # changes nothing that is mined
+        params["mined"]["lessons"]["seed"] = 1
+    ran = workspace.repro("distill") - {"plan_students"}
+    assert ran == {"mine@failures", "mine@lessons", "distill@hindsight-0"}
+
+
+def test_a_new_seed_runs_its_own_stages_and_cleaning_removes_them_again(small):
+    with small.editing() as params:
+        params["seeds"].append(5)
+    new = {f"{stage}@{arm}-5" for stage in ("distill", "evaluate") for arm in ("one", "two")}
+    assert small.repro() == {*new, "report"}
+    assert small.json("reports/summary.json")["results"][1]["seeds"] == 2
+
+    small.run("git", "checkout", "params.yaml")
+    small.repro()
+    assert small.json("reports/summary.json")["results"][1]["seeds"] == 1
+    for folder in (".checkpoints/distill@one-0/stale", "models/students/mine"):
+        (small.root / folder).mkdir(parents=True)
+    cached = len(list(small.root.glob(".dvc/cache/files/*/*/*")))
+    assert "Would remove models/students/one-5" in small.run("reflectory", "clean", "--dry-run")
+    assert (small.root / "models/students/one-5").exists()
+    small.run("reflectory", "clean")
+    assert sorted(path.name for path in small.root.glob("models/students/*")) == [
+        "mine",
+        "one-0",
+        "two-0",
+    ]
+    assert not list(small.root.glob(".checkpoints/*/*"))
+    assert len(list(small.root.glob(".dvc/cache/files/*/*/*"))) < cached
+    assert small.repro() <= {"report"}
+
+
+def test_library_code_makes_its_own_stages_stale(small, tmp_path):
+    library = tmp_path / "library"
+    shutil.copytree(CHECKOUT / "src", library)
+    small.environment["PYTHONPATH"] = str(library)
+    assert small.repro() == set()
+    for file, stale in {
+        "evaluation/report.html": {"report"},
+        "evaluation/probes.py": {"probe@one", "probe@two", "report"},
+    }.items():
+        with (library / "reflectory" / file).open("a") as source:
+            source.write("\n# changed\n")
+        assert small.repro() == stale
+
+
+def test_the_smoke_recipe_killed_in_training_ends_with_the_same_weights(smoke, tmp_path):
+    workspace = Workspace.create(tmp_path / "killed")
+    with workspace.started("dvc", "repro") as dvc:
+        wait_until(lambda: len(workspace.checkpoints("distill@hindsight-0")) > 1, 900)
+        os.killpg(dvc.pid, signal.SIGKILL)
+    wait_until(lambda: not workspace.processes())
+    assert workspace.mlflow()[1]["distill@hindsight-0"].info.status == "KILLED"
+    workspace.run("reflectory", "clean")  # must spare a checkpoint that can be resumed
+    workspace.repro()
+    assert workspace.json("models/students/hindsight-0/training.json")["resumed_from"] > 0
+    for arm in ("direct", "reflective", "hindsight"):
+        assert workspace.weights(f"{arm}-0") == smoke.weights(f"{arm}-0")
+
+
+def test_a_stage_saves_when_dvc_dies_and_changed_params_start_afresh(small):
+    small.write_params(small_params(LONG))
+    with small.started("dvc", "repro", "distill@one-0") as dvc:
+        wait_until(lambda: small.checkpoints("distill@one-0"))
+        dvc.kill()
+        wait_until(lambda: not small.processes())
+    assert "Stopped on request" in small.log("dvc").read_text()
+
+    def resumed_from(steps):
+        small.write_params(small_params(steps))
+        small.repro("distill@one-0")
+        return small.json("models/students/one-0/training.json")["resumed_from"]
+
+    assert resumed_from(LONG + 1) == 0
+    assert resumed_from(LONG) > 0
+
+
+@pytest.mark.parametrize("edited", ["students.one", "stages/distill.py"])
+def test_an_edit_during_a_stage_is_caught(edited, small):
+    small.write_params(small_params(LONG))
+    with small.started("dvc", "repro", "distill@one-0") as dvc:
+        wait_until(lambda: small.checkpoints("distill@one-0"))
+        if edited == "students.one":
+            small.write_params(small_params(2))
+        else:
+            with (small.root / edited).open("a") as script:
+                script.write("# changed\n")
+        assert dvc.wait() != 0
+    assert f"{edited} changed while distill@one-0 ran" in small.log("dvc").read_text()
+    assert small.repro("distill@one-0") == {"distill@one-0"}
+    assert small.json("models/students/one-0/training.json")["resumed_from"] == 0
+
+
+def test_dvcs_own_commands_work(small, tmp_path):
+    small.environment |= {
+        f"GIT_{role}_{part}": "test"
+        for role in ("AUTHOR", "COMMITTER")
+        for part in ("NAME", "EMAIL")
+    }
+    small.run("dvc", "remote", "add", "-d", "store", tmp_path / "remote")
+    small.run("git", "commit", "-am", "Add a remote")
+    small.run("dvc", "push")
+    small.run("git", "clone", ".", tmp_path / "clone")
+    clone = Workspace(tmp_path / "clone")
+    clone.run("dvc", "pull")
+    assert clone.repro() == set()
+    assert clone.weights("one-0") == small.weights("one-0")
+    clone.run("reflectory", "sync")
+    assert "test/arithmetic/accuracy" in clone.mlflow()[1]["distill@one-0"].data.metrics
+
+    small.run("dvc", "exp", "run", "-n", "longer", "-S", "students.one.training.steps=150")
+    assert "longer" in small.run("dvc", "exp", "show", "--csv")
+    assert json.loads(small.run("dvc", "metrics", "diff", "--json"))[
+        "reports/metrics.json"
+    ].keys() >= {"one.arithmetic.truncated"}
+    small.run("dvc", "plots", "show")
+    page = (small.root / "dvc_plots/index.html").read_text()
+    assert "Training curves" in page and "one on arithmetic" in page
+
+    small.run("dvc", "exp", "run", "--temp", "-S", "students.two.training.steps=7")
+    assert small.mlflow()[1]["distill@two-0"].data.params["training.steps"] == "7"
+
+
+def test_a_server_that_never_answers_delays_nothing_and_gets_the_runs_later(small):
+    small.write_params(small_params(4))
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        small.environment["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        assert "reflectory sync" in small.run("dvc", "repro", "distill@one-0")
+    assert small.json("records/distill/one-0.json")["metrics"]["cost/seconds"] < 30
+    assert "MLflow" in small.refused("reflectory", "sync")
+    del small.environment["MLFLOW_TRACKING_URI"]
+    for _ in range(2):
+        small.run("reflectory", "sync")
+    client, runs = small.mlflow()
+    assert len(client.get_metric_history(runs["distill@one-0"].info.run_id, "loss")) == 4
+
+
+def test_a_recipe_may_only_evaluate_and_follows_the_users_files(tmp_path):
+    params = small_params() | {"students": {}, "teachers": {"pair": {"before": "a", "after": "b"}}}
+    params |= {
+        "data": {"test": {"exam": {"file": "my exam.jsonl"}}},
+        "models": {n: {"folder": n} for n in "ab"},
+    }
+    workspace = Workspace.create(tmp_path / "workspace", params)
+    assert "there is no file 'my exam.jsonl'" in workspace.refused("dvc", "repro")
+    (workspace.root / "my exam.jsonl").write_text('{"question": "One?", "answer": 1}')
+    for seed, name in enumerate("ab"):
+        save_folder(tiny.network(seed=seed), tiny.shared_tokenizer(), workspace.root / name)
+    workspace.repro()
+    assert [row["name"] for row in workspace.json("reports/summary.json")["results"]] == [
+        "a",
+        "b",
+        "pair",
+    ]
+    save_folder(tiny.network(seed=2), tiny.shared_tokenizer(), workspace.root / "b")
+    assert {s for s in workspace.repro() if "@" in s} == {
+        "prepare@b",
+        "teach@pair",
+        "evaluate_start@b",
+    }
+    (workspace.root / "my exam.jsonl").write_text('{"question": "Two?", "answer": 2}')
+    assert {"curate", "evaluate_start@a"} < workspace.repro()

@@ -1,0 +1,231 @@
+"""The flows, against real Prefect and MLflow servers."""
+
+import os
+import shutil
+import socket
+from contextlib import ExitStack, contextmanager
+from itertools import combinations
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from workspaces import Workspace, small_params, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Served:
+    def __init__(self, workspace, process, prefect_port, mlflow_port):
+        self.workspace, self.process = workspace, process
+        self.prefect, self.mlflow = (
+            f"http://127.0.0.1:{port}" for port in (prefect_port, mlflow_port)
+        )
+
+    def api(self, path, body=None):
+        method = "GET" if body is None else "POST"
+        reply = httpx.request(
+            method, f"{self.prefect}/api/{path}", json=body, timeout=60, trust_env=False
+        )
+        return reply.raise_for_status().json()
+
+    def deployment(self, name="recipe"):
+        return self.api(f"deployments/name/{name}/{name}")
+
+    def state(self, run):
+        return self.api(f"flow_runs/{run}")["state"]
+
+    def run(self, name="recipe", **parameters):
+        """Run a deployment to its end, and return its id and last state."""
+        run = self.api(
+            f"deployments/{self.deployment(name)['id']}/create_flow_run", {"parameters": parameters}
+        )["id"]
+        return run, self.ending(run)
+
+    def ending(self, run):
+        final = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+        wait_until(lambda: self.state(run)["type"] in final, 900, pause=1)
+        return self.state(run)
+
+    def tasks(self, run):
+        def settled():
+            found = self.api("task_runs/filter", {"flow_runs": {"id": {"any_": [run]}}})
+            return all(task["state_type"] != "RUNNING" for task in found) and found
+
+        return {task["name"]: task for task in wait_until(settled, pause=1)}
+
+
+@contextmanager
+def serving(workspace):
+    ports = free_port(), free_port()
+    command = (
+        "reflectory",
+        "serve",
+        "--prefect-port",
+        str(ports[0]),
+        "--mlflow-port",
+        str(ports[1]),
+    )
+    with workspace.started(*command) as process:
+        log = workspace.log("reflectory")
+        wait_until(lambda: "Ctrl-C" in log.read_text() or process.poll() is not None)
+        served = Served(workspace, process, *ports)
+        assert served.prefect in log.read_text() and served.mlflow in log.read_text()
+        yield served
+    wait_until(lambda: not workspace.processes(), 60)
+
+
+@pytest.fixture(scope="module")
+def server(finished_small, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    environment = {"CUDA_VISIBLE_DEVICES": "0,1", "XDG_CACHE_HOME": str(folder)}
+    with serving(finished_small.copy(folder / "workspace", **environment)) as served:
+        yield served
+
+
+@pytest.fixture
+def served(server):
+    server.workspace.write_params(small_params())
+    return server
+
+
+def test_servers_listen_on_loopback_only(served):
+    children = psutil.Process(served.process.pid).children(recursive=True)
+    listening = [c for child in children for c in child.net_connections() if c.status == "LISTEN"]
+    assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+
+
+def test_stale_stages_run_side_by_side_and_current_ones_are_skipped(served, finished_small):
+    with served.workspace.editing() as params:
+        params["seeds"] = [0, 1]
+    run, state = served.run()
+    tasks = served.tasks(run)
+    assert state["type"] == "COMPLETED"
+    ran = {name for name, task in tasks.items() if task["state_name"] == "Ran"}
+    assert ran == {
+        "inputs",
+        "report",
+        *(f"{stage}@{arm}-1" for stage in ("distill", "evaluate") for arm in ("one", "two")),
+    }
+    assert tasks["distill@one-0"]["state_name"] == "Current"
+
+    records = [
+        served.workspace.json(f"records/{name.replace('@', '/')}.json")
+        for name in ran
+        if "@" in name
+    ]
+    together = [
+        (a, b)
+        for a, b in combinations(records, 2)
+        if a["started"] < b["ended"] and b["started"] < a["ended"]
+    ]
+    assert together
+    assert all({a["tags"]["gpus"], b["tags"]["gpus"]} == {"0", "1"} for a, b in together)
+
+    logs = served.api("logs/filter", {"logs": {"task_run_id": {"any_": [tasks["report"]["id"]]}}})
+    assert any("one (sft)" in log["message"] for log in logs)
+    [table] = served.api("artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [run]}}})
+    assert "Accuracy" in table["data"]
+    assert served.workspace.repro() == set()
+
+
+def test_a_failing_stage_is_retried_and_fails_the_flow_but_not_its_siblings(served):
+    with served.workspace.editing() as params:
+        params["students"]["one"]["training"]["learning_rate"] = 1e30
+    run, state = served.run(stages=["evaluate@one-0", "evaluate@two-0"])
+    tasks = served.tasks(run)
+    assert state["type"] == "FAILED" and "distill@one-0" in state["message"]
+    assert tasks["distill@one-0"]["run_count"] == 2
+    assert "diverged" in tasks["distill@one-0"]["state"]["message"]
+    assert tasks["evaluate@two-0"]["state_type"] == "COMPLETED"
+    assert "report" not in tasks
+
+
+def test_a_sweep_reuses_shared_stages_and_leaves_the_workspace_alone(served):
+    workspace = served.workspace
+    workspace.repro()
+    before = [
+        (workspace.root / name).read_bytes()
+        for name in ("params.yaml", "dvc.lock", "reports/summary.json")
+    ]
+    assert served.run("sweep", grid={"students.one.trainig.steps": [5]})[1]["type"] == "FAILED"
+    assert (
+        served.run("sweep", grid={"students.one.training.steps": [5, 6]}, name="steps")[1]["type"]
+        == "COMPLETED"
+    )
+    assert before == [
+        (workspace.root / name).read_bytes()
+        for name in ("params.yaml", "dvc.lock", "reports/summary.json")
+    ]
+    rows = [
+        row
+        for row in workspace.json("sweeps/steps/summary.json")["results"]
+        if row["name"] == "one"
+    ]
+    assert [row["overrides"]["students.one.training.steps"] for row in rows] == [5, 6]
+    point = Workspace(workspace.root / "sweeps/steps" / rows[1]["point"])
+    assert len(point.json("models/students/one-0/training.json")["history"]) == 6
+    assert point.json("records/distill/two-0.json") == workspace.json("records/distill/two-0.json")
+    assert workspace.mlflow()[1]["distill@one-0"].data.params["training.steps"] == "6"
+
+
+def test_two_workers_that_share_only_the_remote(served, finished_small, tmp_path):
+    workspace = served.workspace
+    workspace.run("dvc", "remote", "add", "--local", "-d", "store", tmp_path / "remote")
+    with workspace.editing() as params:
+        params["seeds"] = [0, 7]
+    workers = []
+    with ExitStack() as stack:
+        for name in ("first", "second"):
+            workspace.run("git", "clone", ".", tmp_path / name)
+            shutil.copy(workspace.root / ".dvc/config.local", tmp_path / name / ".dvc")
+            addresses = {
+                "PREFECT_API_URL": f"{served.prefect}/api",
+                "MLFLOW_TRACKING_URI": served.mlflow,
+            }
+            home = {
+                "PREFECT_HOME": str(tmp_path / name / ".reflectory"),
+                "PREFECT_WORKER_QUERY_SECONDS": "1",
+            }
+            workers.append(Workspace(tmp_path / name, **addresses, **home))
+            stack.enter_context(workers[-1].started("reflectory", "worker", "gpus"))
+            wait_until(lambda: "started" in workers[-1].log("reflectory").read_text())
+        assert served.run(pool="gpus")[1]["type"] == "COMPLETED"
+
+    records = [
+        workspace.json(f"records/{stage}/{arm}-7.json")
+        for stage in ("distill", "evaluate")
+        for arm in ("one", "two")
+    ]
+    assert {record["tags"]["workspace"] for record in records} == {"first", "second"}
+    assert workspace.json("reports/summary.json")["results"][1]["seeds"] == 2
+    assert workspace.repro() == set()
+    assert "test/arithmetic/accuracy" in workspace.mlflow()[1]["distill@one-7"].data.metrics
+
+
+@pytest.fixture
+def page():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        page = browser.new_page(viewport={"width": 1500, "height": 1100})
+        page.route(
+            lambda url: not url.startswith(("http://127.0.0.1", "file:")),
+            lambda route: route.abort(),
+        )
+        page.set_default_timeout(90_000)
+        expect.set_options(timeout=90_000)
+        yield page
+        browser.close()
+
+
+def screenshot(page, name):
+    if folder := os.environ.get("REFLECTORY_SCREENSHOTS"):
+        page.screenshot(path=Path(folder) / f"{name}.png")
