@@ -12,6 +12,10 @@ from reflectory.tasks.grading import is_correct, parse_number
     ("answer", "response"),
     [
         ("12", "3 * 4 = 12 pens."),
+        ("30", "He collects 6 * 5 = 30 stamps in 5 days."),
+        ("15", "Gus will be 15 years old in 5 years."),
+        ("7", "Adding 3 and 4 results in 7 pens."),
+        ("12", "She sells the 3 pens for 12 dollars."),
         ("12", "The answer is 12. She needs 3 boxes."),
         ("12", "The answer is 3 * 4 = 12 pens in 2 boxes."),
         ("12", "To answer: first take 3.\nThen 3 * 4 = 12"),
@@ -38,6 +42,7 @@ def test_right_answers(answer, response):
     [
         ("12", "12 pens, less 2, is 10."),
         ("12", "112"),
+        ("8", "Eli paid 64 + 8 = 72 dollars for 8 tickets."),
         ("12", "-12"),
         ("12", "12.5"),
         ("12", ""),

@@ -116,4 +116,4 @@ def _draw_numbers(operations: str, random: np.random.Generator) -> tuple[int, in
     if operations[0] == "/":
         divisor = between(2, 9)
         return divisor * between(2, 10), divisor, last
-    return between(5, 30), between(2, 15), last
+    return between(4, 20), between(2, 10), last

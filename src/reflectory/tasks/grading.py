@@ -15,6 +15,8 @@ _MARKER = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _DECORATION = re.compile(r"\\[!,$%]|[$%*]|\\text\{[a-zA-Z .]*\}$|\^\{?\\circ\}?")
+_LEADS_TO_CIRCUMSTANCE = re.compile(r"(?: (?!result)[a-z]+){0,3} (?:in|after|over|within|among|for) ")
+_COUNTED = re.compile(r" (?!dollar|cent|euro|pound)[a-z]")
 _SENTENCE_END = re.compile(r"\n|(?<=[.!?])\s")
 
 
@@ -76,8 +78,16 @@ def _final_number(stated: str, reply: str) -> Fraction | None:
     # In "the answer is 3 + 4 = 7 pens in 2 boxes", the answer follows the last equals sign.
     if first := NUMBER.search(stated.rpartition("=")[2]):
         return parse_number(first[0])
-    numbers = NUMBER.findall(reply)
-    return parse_number(numbers[-1]) if numbers else None
+    numbers = list(NUMBER.finditer(reply))
+    while len(numbers) > 1 and _is_circumstance(reply, numbers[-2], numbers[-1]):
+        numbers.pop()
+    return parse_number(numbers[-1][0]) if numbers else None
+
+
+def _is_circumstance(reply: str, earlier: re.Match[str], later: re.Match[str]) -> bool:
+    """Like the 5 of "30 stamps in 5 days", which only qualifies the number before it."""
+    between = reply[earlier.end() : later.start()]
+    return bool(_LEADS_TO_CIRCUMSTANCE.fullmatch(between) and _COUNTED.match(reply, later.end()))
 
 
 def _same_number(answer: str, expected: Fraction, given: Fraction) -> bool:
