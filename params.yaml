@@ -1,78 +1,112 @@
-# Every stage and the headline methods on tiny models, with no download.
-# It shows that the machinery works. Its accuracies mean nothing.
+# The default recipe. RL teaches a 135M model, and what RL changed in it is passed to a 360M
+# student. The 360M model's failures and advice then help two more 135M students.
+# docs/params.md describes every key.
 format: 1
 seeds: [0]
 
-chat: {}
+chat:
+  system: Solve it briefly.
 
 data:
   train:
-    arithmetic: {generator: arithmetic, problems: 200}
+    arithmetic: {generator: arithmetic, problems: 288, max_operations: 1}
   test:
-    arithmetic: {generator: arithmetic, problems: 40}
-  validation_problems: 16
+    arithmetic: {generator: arithmetic, problems: 300, max_operations: 1}
+  validation_problems: 160
 
 shared:
-  training: &training
-    steps: 24
-    prompts_per_step: 4
-    learning_rate: 3.0e-4
-    max_new_tokens: 40
+  # One budget for the weak teacher and the 135M students, so that its GRPO run is their baseline.
+  small_budget: &small_budget
+    steps: 18
+    prompts_per_step: 6
+    learning_rate: 2.0e-5
+    max_new_tokens: 32
 
 models:
-  tiny:
-    config:
-      model_type: llama
-      hidden_size: 64
-      intermediate_size: 128
-      num_hidden_layers: 2
-      num_attention_heads: 4
-      num_key_value_heads: 2
-    warm_start: {steps: 250, prompts_per_step: 16, learning_rate: 5.0e-3, warmup_steps: 10}
+  small:
+    hub: HuggingFaceTB/SmolLM2-135M-Instruct
+    revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
+  large:
+    hub: HuggingFaceTB/SmolLM2-360M-Instruct
+    revision: a10cc1512eabd3dde888204e902eca88bddb4951
 
 teachers:
   weak:
-    start: tiny
-    method: grpo
-    training: *training
+    start: small
+    method: {name: grpo, rollouts: 8}
+    training: {<<: *small_budget}
 
 traces:
-  attempts:
-    model: tiny
-    sampling: {max_new_tokens: 40}
+  expert_attempts:
+    model: large
+    sampling: {max_new_tokens: 48}
+  own_episodes:
+    model: small
+    problems: 48
+    sampling: {max_new_tokens: 48}
 
 mined:
   failures:
     kind: golden_negatives
-    traces: attempts
+    traces: expert_attempts
   lessons:
     kind: skills
-    traces: attempts
-    annotator: weak
+    traces: own_episodes
+    annotator: large
     analysis:
-      # The tiny model writes only sums, so the opening has to supply a skill's words.
-      sampling: {max_new_tokens: 24, temperature: 1.0}
+      success: |-
+        Problem: {question}
+        Attempt: {attempt}
+
+        Right. Give the method, without numbers.
+      failure: |-
+        Problem: {question}
+        Attempt: {attempt}
+
+        Wrong. Give advice, without numbers.
+      opening: In problems like this,
+      sampling: {max_new_tokens: 28, temperature: 0}
 
 students:
-  direct:
-    start: tiny
-    method: {name: direct_opd, teacher: weak}
-    training: *training
-    validation: {every: 12, keep: best}
+  weak_to_strong:
+    start: large
+    method:
+      name: w2s_opd
+      contrasts: [{teacher: weak, alpha: 0.5}]
+      rollouts: 1
+    training:
+      steps: 8
+      prompts_per_step: 12
+      learning_rate: 2.0e-5
+      max_new_tokens: 40
+      micro_batch_tokens: 512
   reflective:
-    start: tiny
-    method: {name: reflect_rl, negatives: failures}
-    training: *training
+    start: small
+    method:
+      name: reflect_rl
+      host: {name: grpo, rollouts: 8}
+      negatives: failures
+      prompt: |-
+        {question}
+
+        This earlier attempt is wrong:
+        {attempt}
+
+        Find its mistake, put it right and give the answer.
+    training: {<<: *small_budget}
   hindsight:
-    start: tiny
+    start: small
     method:
       name: seed
+      rollouts: 8
       skills: lessons
-      analyser_training: {steps: 6, learning_rate: 3.0e-4}
-    training: *training
+      analyser_training: {steps: 4, prompts_per_step: 6, learning_rate: 2.0e-5}
+      prompt: |-
+        {question}
 
-probe: {problems: 16, max_new_tokens: 40}
+        Tip: {skill}
+    training: {<<: *small_budget}
 
-evaluation: {max_new_tokens: 48, samples: 4, temperature: 0.7}
+probe: {problems: 32, max_new_tokens: 48}
 
-checkpoints: {every_steps: 4}
+evaluation: {max_new_tokens: 160}

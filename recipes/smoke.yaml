@@ -17,7 +17,7 @@ shared:
     steps: 24
     prompts_per_step: 4
     learning_rate: 3.0e-4
-    max_new_tokens: 40
+    max_new_tokens: 44
 
 models:
   tiny:
@@ -34,12 +34,12 @@ teachers:
   weak:
     start: tiny
     method: grpo
-    training: *training
+    training: {<<: *training}
 
 traces:
   attempts:
     model: tiny
-    sampling: {max_new_tokens: 40}
+    sampling: {max_new_tokens: 44}
 
 mined:
   failures:
@@ -50,29 +50,30 @@ mined:
     traces: attempts
     annotator: weak
     analysis:
-      # The tiny model writes only sums, so the opening has to supply a skill's words.
-      sampling: {max_new_tokens: 24, temperature: 1.0}
+      # The tiny model cannot go on from an opening, but each of its replies starts with a method.
+      opening: ""
+      sampling: {max_new_tokens: 16, temperature: 0}
 
 students:
   direct:
     start: tiny
     method: {name: direct_opd, teacher: weak}
-    training: *training
+    training: {<<: *training}
     validation: {every: 12, keep: best}
   reflective:
     start: tiny
     method: {name: reflect_rl, negatives: failures}
-    training: *training
+    training: {<<: *training}
   hindsight:
     start: tiny
     method:
       name: seed
       skills: lessons
       analyser_training: {steps: 6, learning_rate: 3.0e-4}
-    training: *training
+    training: {<<: *training}
 
-probe: {problems: 16, max_new_tokens: 40}
+probe: {problems: 16, max_new_tokens: 44}
 
-evaluation: {max_new_tokens: 48, samples: 4, temperature: 0.7}
+evaluation: {max_new_tokens: 56, samples: 4, temperature: 0.7}
 
 checkpoints: {every_steps: 4}

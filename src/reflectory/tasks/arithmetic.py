@@ -17,6 +17,12 @@ THINGS = (
     "buttons", "oranges", "crayons", "balloons", "coins", "beads", "plums",
 )  # fmt: skip
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
+_METHODS = {
+    "+": "add up both amounts",
+    "-": "take one amount away",
+    "*": "multiply size by count",
+    "/": "divide into equal shares",
+}
 
 
 @dataclass(frozen=True)
@@ -101,7 +107,8 @@ def _instantiate(template: Template, random: np.random.Generator) -> Problem:
     x, y = random.choice(NAMES, size=2, replace=False)
     a, b, c = numbers
     question = template.text.format(x=x, y=y, things=random.choice(THINGS), a=a, b=b, c=c)
-    solution = " ".join(line for line, _ in working) + f" The answer is {value}."
+    method = ", then ".join(_METHODS[sign] for sign in template.operations).capitalize()
+    solution = f"{method}. {' '.join(line for line, _ in working)} The answer is {value}."
     return Problem(question, str(value), solution)
 
 
