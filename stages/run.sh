@@ -13,4 +13,4 @@ else
 fi
 script=$1
 shift
-exec "$python" -P "stages/$script.py" "$@"
+exec "$python" -P -m reflectory.workspace.launch "stages/$script.py" "$@"

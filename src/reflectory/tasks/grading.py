@@ -15,7 +15,9 @@ _MARKER = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _DECORATION = re.compile(r"\\[!,$%]|[$%*]|\\text\{[a-zA-Z .]*\}$|\^\{?\\circ\}?")
-_LEADS_TO_CIRCUMSTANCE = re.compile(r"(?: (?!result)[a-z]+){0,3} (?:in|after|over|within|among|for) ")
+_LEADS_TO_CIRCUMSTANCE = re.compile(
+    r"(?: (?!result)[a-z]+){0,3} (?:in|after|over|within|among|for) "
+)
 _COUNTED = re.compile(r" (?!dollar|cent|euro|pound)[a-z]")
 _SENTENCE_END = re.compile(r"\n|(?<=[.!?])\s")
 

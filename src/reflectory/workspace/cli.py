@@ -8,7 +8,7 @@ import typer
 
 from reflectory.errors import ReflectoryError
 from reflectory.workspace import layout
-from reflectory.workspace.commands import user_errors
+from reflectory.workspace.commands import collect_garbage_rarely, user_errors
 
 app = typer.Typer(
     help="Post-train language models from failed attempts, policy shifts and hindsight.",
@@ -169,5 +169,6 @@ def worker(pool: Annotated[str, typer.Argument(help="A Prefect work pool.")]) ->
 
 
 def main() -> None:
+    collect_garbage_rarely()
     with user_errors():
         app()

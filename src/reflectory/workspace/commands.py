@@ -1,5 +1,7 @@
 """What every command and stage has in common."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -35,6 +37,12 @@ def user_errors() -> Iterator[None]:
         sys.exit(f"Error: {error.strerror}{f': {error.filename}' if error.filename else ''}.")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def collect_garbage_rarely() -> None:
+    """Torch and MLflow import a million lasting objects. Walking them slows a start by a fifth."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 def tool(name: str) -> list[str]:

@@ -10,21 +10,21 @@ import sys
 import time
 
 from reflectory.progress import note
+from reflectory.workspace.commands import collect_garbage_rarely
 from reflectory.workspace.records import Record, outbox, workspace_records
-from reflectory.workspace.tracking import Tracker
 
 SECONDS_BETWEEN_TRIPS = 10
 
 
 def carry(attempt: str) -> None:
+    from reflectory.workspace.tracking import Tracker
+
+    logging.getLogger("mlflow").setLevel(logging.ERROR)
     path = outbox() / f"{attempt}.json"
     tracker, failure, over = None, None, False
     while not over:
-        over = bool(
-            select.select([sys.stdin], [], [], SECONDS_BETWEEN_TRIPS if tracker or failure else 0)[
-                0
-            ]
-        )
+        pause = SECONDS_BETWEEN_TRIPS if tracker or failure else 0
+        over = bool(select.select([sys.stdin], [], [], pause)[0])
         try:
             record = Record.load(path)
         except FileNotFoundError:
@@ -48,5 +48,5 @@ def carry(attempt: str) -> None:
 
 
 if __name__ == "__main__":
-    logging.getLogger("mlflow").setLevel(logging.ERROR)
+    collect_garbage_rarely()
     carry(sys.argv[1])
