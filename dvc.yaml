@@ -2,15 +2,16 @@
 #
 # A stage depends on small files under .plans/ rather than on whole layers: they hold the hashes
 # of just the code, files and models that it uses. See docs/architecture.md.
-# `meta.gpus` is how many GPUs the Prefect flow reserves for a stage.
+# `meta.gpus` is how many GPUs the Prefect flow reserves for a stage, unless its `compute` has more.
+# `exec` makes DVC the parent of a stage, which can then tell when DVC has died.
 stages:
   inputs:
-    cmd: sh stages/run.sh inputs
+    cmd: exec sh stages/run.sh inputs
     always_changed: true
     outs: [.plans/inputs]
 
   curate:
-    cmd: sh stages/run.sh curate
+    cmd: exec sh stages/run.sh curate
     deps: [.plans/inputs/code/curate.json, .plans/inputs/files/data.json]
     params: [data]
     outs:
@@ -23,9 +24,10 @@ stages:
   prepare:
     foreach: ${models}
     do:
-      cmd: sh stages/run.sh prepare
+      cmd: exec sh stages/run.sh prepare
       deps:
         - .plans/inputs/code/prepare.json
+        - .plans/inputs/precision.json
         - .plans/inputs/files/models/${key}.json
         - data/curated/train.parquet
       params: [chat, "models.${key}"]
@@ -33,16 +35,17 @@ stages:
       meta: {gpus: 1}
 
   plan_teachers:
-    cmd: sh stages/run.sh plan teachers
+    cmd: exec sh stages/run.sh plan teachers
     deps: [.plans/inputs/code/plan.json, .plans/inputs/wiring/teachers.json, models/start]
     outs: [.plans/teachers]
 
   teach:
     foreach: ${teachers}
     do:
-      cmd: sh stages/run.sh teach
+      cmd: exec sh stages/run.sh teach
       deps:
         - .plans/inputs/code/teach.json
+        - .plans/inputs/precision.json
         - .plans/teachers/${key}.json
         - data/curated/train.parquet
         - data/curated/validation.parquet
@@ -51,7 +54,7 @@ stages:
       meta: {gpus: 1}
 
   plan_traces:
-    cmd: sh stages/run.sh plan traces
+    cmd: exec sh stages/run.sh plan traces
     deps:
       - .plans/inputs/code/plan.json
       - .plans/inputs/wiring/traces.json
@@ -62,14 +65,18 @@ stages:
   trace:
     foreach: ${traces}
     do:
-      cmd: sh stages/run.sh trace
-      deps: [.plans/inputs/code/trace.json, ".plans/traces/${key}.json", data/curated/train.parquet]
+      cmd: exec sh stages/run.sh trace
+      deps:
+        - .plans/inputs/code/trace.json
+        - .plans/inputs/precision.json
+        - .plans/traces/${key}.json
+        - data/curated/train.parquet
       params: [chat, "traces.${key}"]
       outs: ["data/traces/${key}", "records/trace/${key}.json"]
       meta: {gpus: 1}
 
   plan_mined:
-    cmd: sh stages/run.sh plan mined
+    cmd: exec sh stages/run.sh plan mined
     deps:
       - .plans/inputs/code/plan.json
       - .plans/inputs/wiring/mined.json
@@ -81,14 +88,17 @@ stages:
   mine:
     foreach: ${mined}
     do:
-      cmd: sh stages/run.sh mine
-      deps: [.plans/inputs/code/mine.json, ".plans/mined/${key}.json"]
+      cmd: exec sh stages/run.sh mine
+      deps:
+        - .plans/inputs/code/mine.json
+        - .plans/inputs/precision.json
+        - .plans/mined/${key}.json
       params: [chat, "mined.${key}"]
       outs: ["data/mined/${key}", "records/mine/${key}.json"]
       meta: {gpus: 1}
 
   plan_students:
-    cmd: sh stages/run.sh plan students
+    cmd: exec sh stages/run.sh plan students
     deps:
       - .plans/inputs/code/plan.json
       - .plans/inputs/wiring/students.json
@@ -101,9 +111,10 @@ stages:
   probe:
     foreach: ${students}
     do:
-      cmd: sh stages/run.sh probe
+      cmd: exec sh stages/run.sh probe
       deps:
         - .plans/inputs/code/probe.json
+        - .plans/inputs/precision.json
         - .plans/students/${key}.json
         - data/curated/train.parquet
       params: [chat, probe, "students.${key}"]
@@ -112,9 +123,10 @@ stages:
 
   distill:
     matrix: {arm: "${students}", seed: "${seeds}"}
-    cmd: sh stages/run.sh distill
+    cmd: exec sh stages/run.sh distill
     deps:
       - .plans/inputs/code/distill.json
+      - .plans/inputs/precision.json
       - .plans/students/${item.arm}.json
       - data/curated/train.parquet
       - data/curated/validation.parquet
@@ -125,8 +137,12 @@ stages:
   evaluate_start:
     foreach: ${models}
     do:
-      cmd: sh stages/run.sh evaluate models/start/${key}
-      deps: [.plans/inputs/code/evaluate.json, data/curated/test, "models/start/${key}"]
+      cmd: exec sh stages/run.sh evaluate models/start/${key}
+      deps:
+        - .plans/inputs/code/evaluate.json
+        - .plans/inputs/precision.json
+        - data/curated/test
+        - models/start/${key}
       params: [chat, evaluation]
       outs: ["reports/responses/${key}", "records/evaluate_start/${key}.json"]
       meta: {gpus: 1}
@@ -134,22 +150,30 @@ stages:
   evaluate_teacher:
     foreach: ${teachers}
     do:
-      cmd: sh stages/run.sh evaluate models/teachers/${key}
-      deps: [.plans/inputs/code/evaluate.json, data/curated/test, "models/teachers/${key}"]
+      cmd: exec sh stages/run.sh evaluate models/teachers/${key}
+      deps:
+        - .plans/inputs/code/evaluate.json
+        - .plans/inputs/precision.json
+        - data/curated/test
+        - models/teachers/${key}
       params: [chat, evaluation]
       outs: ["reports/responses/${key}", "records/evaluate_teacher/${key}.json"]
       meta: {gpus: 1}
 
   evaluate:
     matrix: {arm: "${students}", seed: "${seeds}"}
-    cmd: sh stages/run.sh evaluate models/students/${key}
-    deps: [.plans/inputs/code/evaluate.json, data/curated/test, "models/students/${key}"]
+    cmd: exec sh stages/run.sh evaluate models/students/${key}
+    deps:
+      - .plans/inputs/code/evaluate.json
+      - .plans/inputs/precision.json
+      - data/curated/test
+      - models/students/${key}
     params: [chat, evaluation]
     outs: ["reports/responses/${key}", "records/evaluate/${key}.json"]
     meta: {gpus: 1}
 
   report:
-    cmd: sh stages/run.sh report
+    cmd: exec sh stages/run.sh report
     deps:
       - .plans/inputs/code/report.json
       - data/curated/curation.json

@@ -39,6 +39,7 @@ teachers:
 traces:
   expert_attempts:
     model: large
+    samples: 2
     sampling: {max_new_tokens: 48}
   own_episodes:
     model: small

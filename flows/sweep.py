@@ -21,7 +21,10 @@ from reflectory.workspace.scheduling.runner import Runner
 
 @flow(name="sweep-point", task_runner=ThreadPoolTaskRunner(max_workers=MAX_STAGES))
 def run_point(folder: Path, overrides: dict[str, Any]) -> None:
-    runner = Runner(folder, {"REFLECTORY_STATE": str(layout.local_state())})
+    point = f"{folder.parent.name}/{folder.name}"
+    runner = Runner(
+        folder, {"REFLECTORY_STATE": str(layout.local_state()), layout.SWEEP_POINT: point}
+    )
     run_graph(runner, runner.reproduce)
 
 

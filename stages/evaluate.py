@@ -4,7 +4,6 @@ import shutil
 import sys
 from pathlib import Path
 
-from reflectory.engine.loading import load_model
 from reflectory.evaluation.benchmarks import Evaluation
 from reflectory.tasks.curation import read_benchmarks
 from reflectory.workspace import layout
@@ -17,5 +16,5 @@ with model_stage() as (stage, resources):
         # Both of a named pair's models are tested as starting models already.
         shutil.copytree(folder, out, copy_function=shutil.copyfile)
     else:
-        model = load_model(folder, resources.chat)
+        model = resources.frozen(folder, folder.name)
         stage.record.metrics |= evaluation.run(model, read_benchmarks(layout.CURATED), out)

@@ -15,7 +15,7 @@ with model_stage() as (stage, resources):
     out = layout.LAYERS["models"] / stage.key
     network, tokenizer, source = start.load(read_split(layout.CURATED, "train"))
     if start.warm_start:
-        policy = wrap(network.float(), tokenizer, resources.chat, stage.key)
+        policy = wrap(network.float(), tokenizer, resources.chat, stage.key, resources.dtype)
         train(stage, resources, policy, Sft().phases(start.warm_start), start.seed, out)
     else:
         save_folder(network, tokenizer, out)

@@ -24,3 +24,8 @@ def public_data():
     if not folder.is_dir():
         pytest.skip("the public data sets are not here; set REFLECTORY_TEST_DATA to their folder")
     return folder
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA GPU")

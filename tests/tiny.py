@@ -16,6 +16,7 @@ from reflectory.tasks.arithmetic import generate_problems
 from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Batch, Step
 from reflectory.training.gradients import accumulate_gradients
+from reflectory.training.learner import Learner
 from reflectory.training.objective import Setup
 from reflectory.training.settings import Training
 
@@ -77,11 +78,17 @@ def plain_logprobs(built, tokens, temperature=1.0):
     return (logits / temperature).log_softmax(-1)
 
 
+def word_tokenizer(words, size):
+    """These words, then a stop token, then fillers."""
+    tokens = [*words, "c", *(f"w{index}" for index in range(size - len(words) - 1))]
+    core = Tokenizer(models.WordLevel({token: i for i, token in enumerate(tokens)}, words[0]))
+    core.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="c")
+
+
 def constant_model(probabilities):
     """Predicts these probabilities of a, b and the stop token. Only its head's bias trains."""
-    core = Tokenizer(models.WordLevel({"a": 0, "b": 1, "c": 2}, unk_token="a"))
-    core.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="c")
+    tokenizer = word_tokenizer(["a", "b"], 3)
     config = AutoConfig.for_model("phi", **SHAPE, vocab_size=16, eos_token_id=2, bos_token_id=None)
     built = AutoModelForCausalLM.from_config(config).requires_grad_(False)
     built.lm_head.weight.zero_()
@@ -126,7 +133,8 @@ def loss_and_gradient(terms, step, trajectories):
     parameters = [p for p in step.policy.network.parameters() if p.requires_grad]
     step.policy.network.zero_grad()
     batch = Batch(step, trajectories)
-    values = accumulate_gradients(batch, [term(batch) for term in terms], range(len(trajectories)))
+    signals = [term(batch) for term in terms]
+    values = accumulate_gradients(Learner(step.policy), batch, signals, range(len(trajectories)))
     return values["loss"], flat_gradient(parameters)
 
 

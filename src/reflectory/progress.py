@@ -22,7 +22,7 @@ def note_counts(counts: Mapping[str, int]) -> None:
 
 
 @contextmanager
-def progress(label: str | None, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+def progress(label: str | None, total: int, done: int = 0) -> Iterator[Callable[[float], None]]:
     """Yield a function that takes how many more units have finished. No label, no output."""
     if label is None:
         yield lambda _: None
@@ -42,14 +42,14 @@ _CONSOLE = Console(stderr=True)
 class _LogLines:
     def __init__(self, label: str, total: int, done: int) -> None:
         self.label, self.total = label, total
-        self.done = self.done_at_start = done
+        self.done = self.done_at_start = float(done)
         self.started = self.printed = time.monotonic()
 
-    def advance(self, count: int) -> None:
+    def advance(self, count: float) -> None:
         self.done += count
         now = time.monotonic()
         if count and now - self.printed >= SECONDS_BETWEEN_LINES:
             self.printed = now
             pace = (now - self.started) / (self.done - self.done_at_start)
-            left = timedelta(seconds=round(pace * (self.total - self.done)))
-            note(f"{self.label}: {self.done}/{self.total}, about {left} left")
+            left = timedelta(seconds=round(pace * max(self.total - self.done, 0)))
+            note(f"{self.label}: {self.done:.0f}/{self.total}, about {left} left")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
@@ -22,6 +22,11 @@ class Names:
     scores_tokens: bool = False
 
 
+class NamesDomains:
+    """Marks a field whose values are names of training sources."""
+
+
+Mark = TypeVar("Mark")
 ModelName = Annotated[str, Names("model")]
 ScorerName = Annotated[str, Names("model", scores_tokens=True)]
 PairName = Annotated[str, Names("pair", scores_tokens=True)]
@@ -57,19 +62,28 @@ class Settings(BaseModel):
                     raise ValueError(f"`{key}` cannot be {str(value).lower()}")
         return given
 
-    def references(self, prefix: str = "") -> Iterator[Reference]:
-        """Every entry that these settings name, at any depth."""
-        for field, info in type(self).model_fields.items():
-            value = getattr(self, field)
-            target = next((mark for mark in info.metadata if isinstance(mark, Names)), None)
-            if target and value is not None:
-                yield Reference(prefix + field, value, target)
-            elif isinstance(value, Settings):
-                yield from value.references(f"{prefix}{field}.")
+    def blocks(self, prefix: str = "") -> Iterator[tuple[str, "Settings"]]:
+        """These settings and all within them, each with the start of its keys."""
+        yield prefix, self
+        for field, value in self:
+            if isinstance(value, Settings):
+                yield from value.blocks(f"{prefix}{field}.")
             elif isinstance(value, tuple):
                 for index, item in enumerate(value):
                     if isinstance(item, Settings):
-                        yield from item.references(f"{prefix}{field}.{index}.")
+                        yield from item.blocks(f"{prefix}{field}.{index}.")
+
+    def marked(self, kind: type[Mark], prefix: str = "") -> Iterator[tuple[str, Any, Mark]]:
+        """The key, value and mark of each field that is set and has such a mark, at any depth."""
+        for start, block in self.blocks(prefix):
+            for field, info in type(block).model_fields.items():
+                for mark in info.metadata:
+                    if isinstance(mark, kind) and (value := getattr(block, field)) is not None:
+                        yield start + field, value, mark
+
+    def references(self, prefix: str = "") -> Iterator[Reference]:
+        """Every entry that these settings name."""
+        return (Reference(*found) for found in self.marked(Names, prefix))
 
 
 def require_one_of(settings: Settings, *fields: str) -> None:

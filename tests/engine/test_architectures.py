@@ -45,7 +45,7 @@ def test_sampler_agrees_with_transformers(case):
 @pytest.mark.parametrize("micro_batch_tokens", [1, 4096])
 def test_scores_agree_with_transformers_whatever_the_batch_mates(case, micro_batch_tokens):
     _, model, _, trajectories, expected = case
-    scores = Scores(View(model), trajectories, model.chat, 0.7, micro_batch_tokens)
+    scores = Scores(View(model), trajectories, model, 0.7, micro_batch_tokens)
     tiny.assert_close(scores.sampled, expected)
 
 

@@ -88,3 +88,13 @@ def test_braces_in_wording_and_in_values_are_text():
         fill(r"{question} \boxed{} {x}", question="{answer}", answer="no")
         == r"{answer} \boxed{} {x}"
     )
+
+
+@pytest.mark.parametrize("solution", ["It is 7.", "<think>3 + 4</think>It is 7."])
+def test_a_demonstration_closes_the_thinking_block_that_the_template_opens(solution):
+    tokenizer = tiny.new_tokenizer()
+    tokenizer.chat_template += "{% if add_generation_prompt %}<think>\n{% endif %}"
+    chat = Chat(tokenizer, ChatSettings())
+    text = chat.decode(chat.prompt("3 + 4?", 99) + chat.reply(solution))
+    assert (text.count("<think>"), text.count("</think>")) == (1, 1)
+    assert text.endswith("It is 7.")

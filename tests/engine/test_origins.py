@@ -6,8 +6,9 @@ import tiny
 import torch
 
 from reflectory.engine.chat import ChatSettings
-from reflectory.engine.loading import load_model, save_folder
+from reflectory.engine.loading import save_folder
 from reflectory.engine.origins import Origin
+from reflectory.engine.resources import Resources
 from reflectory.errors import ReflectoryError
 
 SCRATCH = {"model_type": "llama", **tiny.SHAPE}
@@ -62,7 +63,7 @@ def test_a_damaged_folder_is_refused(damage, tmp_path):
     save_folder(tiny.network(), tiny.shared_tokenizer(), tmp_path)
     (tmp_path / damage).write_text("{")
     with pytest.raises(ReflectoryError, match="Cannot load"):
-        load_model(tmp_path, ChatSettings())
+        Resources({"a": tmp_path}, ChatSettings()).model("a")
 
 
 def test_missing_weights_are_not_filled_in_at_random(tmp_path):
@@ -70,4 +71,4 @@ def test_missing_weights_are_not_filled_in_at_random(tmp_path):
     network.config.num_hidden_layers = 3
     save_folder(network, tiny.shared_tokenizer(), tmp_path)
     with pytest.raises(ReflectoryError, match="weights are missing"):
-        load_model(tmp_path, ChatSettings())
+        Resources({"a": tmp_path}, ChatSettings()).model("a")

@@ -5,7 +5,8 @@ import tiny
 import torch
 
 from reflectory.engine.chat import ChatSettings
-from reflectory.engine.loading import load_model, save_folder, wrap
+from reflectory.engine.loading import save_folder, wrap
+from reflectory.engine.resources import Resources
 from reflectory.engine.sampler import Sampling, roll_out, sample
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import Ending, Request
@@ -73,7 +74,7 @@ def test_rows_that_pad_the_head_are_never_sampled_or_scored():
     replies = roll_out(model, REQUESTS, Sampling(max_new_tokens=8), 0)
     assert max(max(t.tokens) for t in replies) < len(model.chat.tokenizer)
     sampled = [t.sampler_logprobs[p] for t in replies for p in t.trained_positions]
-    tiny.assert_close(Scores(View(model), replies, model.chat, 1.0, 512).sampled, sampled)
+    tiny.assert_close(Scores(View(model), replies, model, 1.0, 512).sampled, sampled)
 
 
 def test_a_cut_off_reply_earns_nothing_and_an_unanswered_problem_no_reward():
@@ -108,4 +109,7 @@ def test_a_diverged_model_is_reported():
 
 def test_half_precision_weights_are_trained_in_full_precision(tmp_path):
     save_folder(tiny.network().bfloat16(), tiny.shared_tokenizer(), tmp_path)
-    assert load_model(tmp_path, ChatSettings()).network.dtype == torch.float32
+    assert (
+        Resources({"a": tmp_path}, ChatSettings(), "bf16").trainable("a").network.dtype
+        == torch.float32
+    )

@@ -2,7 +2,7 @@ import pytest
 import tiny
 import torch
 
-from reflectory.engine import scorer
+from reflectory.engine import shares
 from reflectory.engine.sampler import Sampling, roll_out
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import Author, Request, Trajectory
@@ -21,7 +21,7 @@ def reply(student, tokens):
 
 
 def scores(teacher, student, trajectory, reader=None):
-    return Scores(View(teacher, reader), [trajectory], student.chat, 1.0, 512)
+    return Scores(View(teacher, reader), [trajectory], student, 1.0, 512)
 
 
 def expected(teacher_network, prompt, tokens):
@@ -120,7 +120,7 @@ def test_the_teachers_wish_to_stop_becomes_the_students_stop_token():
 
 
 def test_only_trained_positions_are_projected_and_in_chunks(monkeypatch):
-    monkeypatch.setattr(scorer, "CHUNK_ENTRIES", 5 * 300)
+    monkeypatch.setattr(shares, "CHUNK_ENTRIES", 5 * 300)
     student, teacher, rows = tiny.model(), tiny.model(seed=1), []
     objective, step = (
         tiny.objective_of(Opd(teacher="t"), student, t=teacher),

@@ -53,7 +53,7 @@ def trl_step(kind, config, **arguments):
                 made = Trajectory(Request(problem, PROBLEMS.index(problem)), reward=reward(reply))
                 made = made.extended(prompt, Author.PROMPT)
                 unscored = made.extended(reply, Author.POLICY)
-                logprobs = Scores(View(policy), [unscored], policy.chat, 0.8, 999).sampled.tolist()
+                logprobs = Scores(View(policy), [unscored], policy, 0.8, 999).sampled.tolist()
                 trajectories.append(made.extended(reply, Author.POLICY, logprobs))
             return super().compute_loss(model, inputs, **options)
 

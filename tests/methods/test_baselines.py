@@ -41,9 +41,9 @@ def test_the_sampled_token_gradient_is_the_reverse_kls_in_expectation():
     tiny.assert_close(P @ torch.stack(gradients), opd_gradient()[1])
 
 
-def test_top_k_of_everything_is_the_full_loss_and_of_one_token_is_nothing():
+def test_top_k_of_everything_is_the_full_loss_and_one_token_needs_a_tail():
     tiny.assert_close(opd_gradient(tokens="top_k", top_k=3)[1], opd_gradient()[1])
-    assert opd_gradient(tokens="top_k", top_k=1)[0] == 0
+    assert opd_gradient(tokens="top_k", top_k=1, tail=True)[0] > 0
 
 
 @pytest.mark.parametrize(("share", "least", "most"), [(0, 0, 0), (0.25, 4, 16), (1, 40, 40)])

@@ -25,6 +25,7 @@ def test_only_complete_wrong_attempts_become_golden_negatives(tmp_path):
         attempt("so we add 3 and " * 9),
         attempt("9" * 200),
         attempt(" "),
+        attempt("The total number of apples is 7."),
         attempt(r"The final answer is \boxed{7}."),
     ]
     write_table(tmp_path / ATTEMPTS, Attempt, attempts)
@@ -39,7 +40,7 @@ def test_only_complete_wrong_attempts_become_golden_negatives(tmp_path):
         "ungraded": 1,
         "cut_off": 1,
         "degenerate": 3,
-        "answer_only": 1,
+        "answer_only": 2,
     }
     assert counts == {"kept": 2, **{f"dropped/{reason}": n for reason, n in dropped.items()}}
 
@@ -77,7 +78,7 @@ def test_the_annotator_reads_successes_and_failures_differently_and_never_the_go
     analysis = Analysis(
         success="GOOD {question} {attempt}",
         failure="BAD {question} {attempt}",
-        sampling={"max_new_tokens": 9},
+        sampling={"max_new_tokens": 9, "temperature": 1},
     )
     annotator = tiny.constant_model([0.4, 0.4, 0.2])
     annotator.chat.decode = lambda tokens: " ".join(
@@ -113,3 +114,7 @@ def test_a_trace_stores_every_attempt_and_offers_the_right_ones_for_imitation(tm
     right = sum(attempt.correct for attempt in attempts)
     assert 0 < right < len(attempts) == 50
     assert read_table(tmp_path / DEMONSTRATIONS, Problem) == [Problem("a", "a", "a")] * right
+
+
+def test_skills_stay_greedy_when_only_their_length_is_set():
+    assert Analysis(sampling={"max_new_tokens": 16}).sampling.temperature == 0

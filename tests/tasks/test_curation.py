@@ -157,3 +157,31 @@ def test_gsm8k_reads_whole(public_data):
     problems = read_problems(public_data / "gsm8k/test.jsonl")
     assert (len(problems), problems[146].answer, problems[489].answer) == (1319, "2125", "-10")
     assert all(is_correct(problem.answer, problem.solution) for problem in problems)
+
+
+def test_sources_are_curated_together(tmp_path):
+    first = [{"question": "A?", "answer": 1}, {"question": "B?"}, {"question": "C?", "answer": "{"}]
+    second = [{"question": "A?", "answer": 9}, {"question": "B?", "answer": 2}]
+    settings = DataSettings(
+        train={
+            "first": {"file": jsonl(tmp_path / "first.jsonl", *first)},
+            "second": {"file": jsonl(tmp_path / "second.jsonl", *second)},
+        },
+        test={"exam": {"generator": "arithmetic", "problems": 2}},
+    )
+    counts = curate(settings, tmp_path)
+    assert read_split(tmp_path, "train") == [Problem("B?", "2", domain="second")]
+    assert (counts["dropped/conflicting_answers"], counts["dropped/unreadable_answer"]) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("row", "answer"),
+    [
+        ({"answer": "0,125"}, "0,125"),
+        ({"answer": "", "target": "4"}, "4"),
+        ({"solution": "2 + 2 = 4\n#### 4"}, "4"),
+    ],
+)
+def test_an_answer_is_neither_lost_nor_changed(row, answer, tmp_path):
+    jsonl(tmp_path / "one.jsonl", {"question": "A?", **row})
+    assert read_problems(tmp_path / "one.jsonl")[0].answer == answer

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectory.tasks.grading import is_correct, parse_number
+from reflectory.tasks.grading import is_correct
+from reflectory.tasks.numbers import parse_number
 
 
 @pytest.mark.parametrize(
@@ -31,6 +32,22 @@ from reflectory.tasks.grading import is_correct, parse_number
         ("0.6666666667", "2/3"),
         (r"\sqrt{8}", r"\boxed{2\sqrt{2}}"),
         ("Paris", "The answer is paris."),
+        ("Paris", "The answer is **Paris**."),
+        (r"\text{Paris}", r"\boxed{Paris}"),
+        (r"\frac{1}{2}", r"The answer is $\frac{1}{2}$."),
+        ("2.5", r"So she needs $2\frac12$ cups."),
+        ("1000", "The answer is $1{,}000$."),
+        ("1024", "The answer is $2^{10}$."),
+        ("12", "The area is 12 cm^2."),
+        ("90", r"It is $90^\circ$."),
+        ("12", "The answer is 12, since 12 - 5 = 7."),
+        ("12", "The answer is $x = 3 + 9 = 12$."),
+        ("12", "#### 1. Find the total\n3+9=12\n#### 2. Conclude\nShe has 12 apples."),
+        ("12", "Answer: Ben starts with 3 apples. He gets 9 more. So he has 12."),
+        ("12", "Answer:\n1. Add them.\n2. That makes 12."),
+        ("12", "**Answer:** After 3 days, Ben has 12 apples."),
+        ("12", "The answer isn't 5; it's 12."),
+        ("12", "The answer is not 10, it is 12."),
     ],
 )
 def test_right_answers(answer, response):
@@ -53,6 +70,15 @@ def test_right_answers(answer, response):
         ("0.00000001", "0.00000002"),
         ("1", "9" * 9000),
         ("Paris", "The answer is Rome."),
+        ("1", r"The answer is $\frac{1}{2}$."),
+        ("2", r"The answer is $2\sqrt{3}$."),
+        ("3", r"So it is $2\sqrt{3}$."),
+        ("2", "The answer is 2^10."),
+        ("12", "The answer is 12:30."),
+        ("7", "The answer is 12, since 12 - 5 = 7."),
+        (r"\frac{1}{2^{99}}", r"\boxed{\frac{1}{2^{98}}}"),
+        ("2:30", r"\boxed{1:15}"),
+        ("no", r"\boxed{on}"),
         (r"\sqrt{8}", r"\boxed{2}"),
     ],
 )

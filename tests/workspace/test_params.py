@@ -9,7 +9,7 @@ from workspaces import CHECKOUT, Workspace, smoke_params
 
 from reflectory.engine.loading import save_folder
 from reflectory.errors import ReflectoryError
-from reflectory.workspace.checks import check_recipe
+from reflectory.workspace.checks import check_recipe, wiring
 from reflectory.workspace.cli import main
 from reflectory.workspace.disk import disk_need
 from reflectory.workspace.fingerprints import code_hashes
@@ -38,6 +38,23 @@ def test_shipped_recipes_are_valid(recipe):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
+        ("models.tiny.config.hidden_act", "foo", "its config makes no causal language model"),
+        ("chat.template_options", {"tokenize": True}, "'tokenize' is not a template variable"),
+        ("chat.template_options", {"enable_thinking": "no"}, "Write true or false"),
+        ("evaluation.max_new_tokens", 10**6, "leaves no room for a prompt"),
+        ("precision", "fp8", "precision: Input should be 'fp32' or 'bf16'"),
+        ("students.direct.compute", {"strategy": "fsdp2"}, "needs more than one process"),
+        ("teachers.weak.adapter", {"merge": False}, "its adapter must be merged"),
+        (
+            "students.direct.method",
+            {"name": "w2s_opd", "contrasts": [{"teacher": "weak", "domains": ["arithmetc"]}]},
+            "contrasts.0.domains: there is no training source 'arithmetc'. Did you mean",
+        ),
+        (
+            "students.direct.method",
+            {"name": "opd", "teacher": "weak", "tokens": "top_k", "top_k": 1},
+            "the loss is always 0",
+        ),
         ("studnets", {}, "top level: unknown key 'studnets'. Did you mean 'students'?"),
         (
             "students.direct.training.learning_rat",
@@ -176,7 +193,10 @@ def test_a_stage_depends_on_the_code_that_it_reaches_and_no_other():
         return {stage for stage, files in used.items() if f"reflectory/{file}" in files}
 
     assert users("evaluation/report.py") == users("evaluation/report.html") == {"report"}
-    assert users("methods/seed.py") == {"prepare", "teach", "probe", "distill", "report"}
+    assert users("methods/seed.py") == set()  # it comes in with the arms that name it
+    arms = wiring(load_recipe(recipes()["smoke"]))["students"]
+    for file, expected in {"seed": ["hindsight"], "grpo": ["reflective", "hindsight"]}.items():
+        assert [a for a in arms if f"reflectory/methods/{file}.py" in arms[a]["code"]] == expected
     assert users("engine/attention.py") == used.keys() - {"inputs", "plan", "curate"}
     assert users("workspace/tracking.py") == set()
 

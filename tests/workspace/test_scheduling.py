@@ -41,7 +41,7 @@ class Served:
     def state(self, run):
         return self.api(f"flow_runs/{run}")["state"]
 
-    def run(self, name="recipe", **parameters):
+    def run(self, name="recipe", /, **parameters):
         """Run a deployment to its end, and return its id and last state."""
         run = self.api(
             f"deployments/{self.deployment(name)['id']}/create_flow_run", {"parameters": parameters}

@@ -18,6 +18,8 @@ IMPLEMENTATION = "reflectory"
 # Arguments with which a model asks for more than softmax attention in a window.
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 
+OnKeys = Callable[[nn.Module, Tensor, Tensor], None]
+
 
 class Layout(Protocol):
     def attend(
@@ -46,6 +48,8 @@ def attention_forward(
 ) -> tuple[Tensor, None]:
     if attention_mask is not None or any(options.get(name) is not None for name in _UNSUPPORTED):
         raise NotImplementedError("this model's attention needs transformers' own implementation")
+    # Under autocast, rotating them has promoted queries and keys to float32.
+    query, key = query.to(value.dtype), key.to(value.dtype)
     return layout.attend(layer, query, key, value, scaling, sliding_window), None
 
 
@@ -56,7 +60,7 @@ class TreeLayout:
         self,
         tree: PrefixTree,
         device: torch.device,
-        on_keys: Callable[[nn.Module, Tensor, Tensor], None] | None = None,
+        on_keys: OnKeys | None = None,
     ) -> None:
         self.tree, self.device, self.on_keys = tree, device, on_keys
         self.blocks = list(tree.blocks())
@@ -126,11 +130,10 @@ class SlotCache:
             for tensor in stored:
                 tensor[target, :, :length] = tensor[source, :, :length]
 
-    def begin_step(self, positions: list[int]) -> None:
-        """Prepare to attend from one new token per live row, at these positions."""
-        self._length = max(positions) + 1
-        self.reserve(self._length)
-        self._positions = torch.tensor(positions, device=self.device)
+    def begin_step(self, positions: Tensor, length: int) -> None:
+        """Prepare to attend from one new token per row, at these positions below `length`."""
+        self.reserve(length)
+        self._positions, self._length = positions, length
         self._rows = torch.arange(len(positions), device=self.device)
         self._masks = {}
 

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from reflectory.errors import ReflectoryError
 from reflectory.settings import Settings
@@ -14,6 +15,9 @@ from reflectory.tasks.wording import Context
 
 _SLOT = "\ue000slot\ue000"  # private-use characters, which no template contains
 _ELLIPSIS = " [...] "
+_RESERVED_OPTIONS = {"add_generation_prompt", "conversation", "messages", "tokenize"}
+_LOOKS_BOOLEAN = {"true", "false", "yes", "no", "on", "off"}
+THINK, END_THINK = "<think>", "</think>"
 
 
 class ChatSettings(Settings):
@@ -21,6 +25,16 @@ class ChatSettings(Settings):
     """The system prompt. Without one, a model's template may insert its own."""
     template_options: dict[str, bool | int | str] = Field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`."""
+
+    @field_validator("template_options")
+    @classmethod
+    def _reach_the_template(cls, options: dict[str, Any]) -> dict[str, Any]:
+        for key, value in options.items():
+            if key in _RESERVED_OPTIONS:
+                raise ValueError(f"'{key}' is not a template variable, and cannot be set")
+            if isinstance(value, str) and value.lower() in _LOOKS_BOOLEAN:
+                raise ValueError(f"'{key}' is the text '{value}'. Write true or false, unquoted")
+        return options
 
 
 class Chat:
@@ -63,7 +77,14 @@ class Chat:
             )
         return tokens
 
+    @cached_property
+    def opens_thinking(self) -> bool:
+        """Whether the template starts each reply inside a thinking block."""
+        return self._render("?").rstrip().endswith(THINK)
+
     def reply(self, text: str) -> list[int]:
+        if self.opens_thinking:  # the reply must close that block, and not open a second
+            text = text.removeprefix(THINK) if END_THINK in text else f"{END_THINK}\n\n{text}"
         return [*self._encode_text(text), self.stop_ids[0]]
 
     def decode(self, tokens: Sequence[int]) -> str:

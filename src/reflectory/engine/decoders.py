@@ -1,6 +1,6 @@
 """Advancing a changing set of rows by one token at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reflectory.engine.attention import SlotCache, TreeLayout
+from reflectory.engine.attention import SlotCache
+from reflectory.engine.cuda_graphs import GraphRecorder, Step
+from reflectory.engine.linears import prepared_for_decoding
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.prefix_tree import PrefixTree, Tokens, cut_by_tokens
 
 PREFILL_TOKENS = 1024
-FEW_ROWS = 192
+SHORTEST_SPAN = 256
 
 
 class Decoder(Protocol):
@@ -59,20 +61,55 @@ class SharedPrefixDecoder:
         def store(layer: nn.Module, key: Tensor, value: Tensor) -> None:
             self.cache.write(layer, owners, positions, key[:, :, nodes], value[:, :, nodes])
 
-        layout = TreeLayout(tree, self.model.device, on_keys=store)
+        layout = self.model.layout(tree, on_keys=store)
         hidden = self.model.run_trunk(tree.tokens, tree.positions, layout)
         return hidden[[int(path[-1]) for path in tree.paths]]
 
     def advance(self, tokens: list[int]) -> Tensor:
-        self.cache.begin_step(self.lengths)
-        hidden = self.model.run_trunk(tokens, self.lengths, self.cache)
+        logits = self._next_logits(tokens)
         self.lengths = [length + 1 for length in self.lengths]
-        return self.model.logits(hidden)
+        return logits
+
+    def _next_logits(self, tokens: list[int]) -> Tensor:
+        inputs = torch.tensor([tokens, self.lengths], device=self.model.device)
+        return self._step(inputs, max(self.lengths) + 1)
+
+    def _step(self, inputs: Tensor, span: int) -> Tensor:
+        tokens, positions = inputs  # each [rows]
+        self.cache.begin_step(positions, span)
+        return self.model.logits(self.model.run_trunk(tokens, positions, self.cache))
 
     def remove(self, row: int) -> None:
         if row != len(self.lengths) - 1:
             self.cache.move(len(self.lengths) - 1, row, self.lengths[-1])
         remove_by_swap(self.lengths, row)
+
+
+class StaticDecoder(SharedPrefixDecoder):
+    """Keeps every tensor in place and pads steps to a few shapes, so that they can be replayed."""
+
+    def __init__(
+        self, model: LanguageModel, slots: int, longest: int, record: Callable[[Step], Step]
+    ) -> None:
+        super().__init__(model, slots)
+        self.cache.reserve(longest)
+        self.record = record
+        self.inputs = torch.zeros(2, slots, dtype=torch.long, device=model.device)
+        self.steps: dict[tuple[int, int], Step] = {}
+
+    def _next_logits(self, tokens: list[int]) -> Tensor:
+        rows = min(_next_power(len(tokens), 4), self.cache.slots)
+        span = min(_next_power(max(*self.lengths, SHORTEST_SPAN - 1) + 1, 2), self.cache.capacity)
+        # Padding rows write into free slots, which the next prompt to come there overwrites.
+        padding = [0] * (rows - len(tokens))
+        self.inputs[:, :rows] = torch.tensor([tokens + padding, self.lengths + padding])
+        if (rows, span) not in self.steps:
+            self.steps[rows, span] = self.record(partial(self._step, self.inputs[:, :rows], span))
+        return self.steps[rows, span]()[: len(tokens)]
+
+
+def _next_power(number: int, base: int) -> int:
+    return next(power for exponent in range(64) if (power := int(base**exponent)) >= number)
 
 
 class PlainDecoder:
@@ -99,34 +136,22 @@ class PlainDecoder:
         # A model that hands back no cache reads its whole row again.
         ids = torch.tensor([seen if cache is None else fresh], device=self.model.device)
         options = {} if cache is None else {"cache": cache}
-        output = self.model.network(input_ids=ids, use_cache=True, **options)
+        with self.model.autocast():
+            output = self.model.network(input_ids=ids, use_cache=True, **options)
         self.rows[row] = seen, getattr(output, "cache", None)
         return self.model.real_tokens(output.logits[:, -1])
 
 
 @contextmanager
-def decoding(model: LanguageModel, slots: int) -> Iterator[Decoder]:
-    linears = [
-        module
-        for module in model.network.modules()
-        if type(module) is nn.Linear and model.device.type == "cpu"
-    ]
-    for linear in linears:
-        linear.forward = partial(_linear_for_few_rows, linear)  # type: ignore[method-assign]
-    try:
-        with torch.no_grad():
-            yield (
-                SharedPrefixDecoder(model, slots) if model.shares_prefixes else PlainDecoder(model)
-            )
-    finally:
-        for linear in linears:
-            del linear.forward
-
-
-def _linear_for_few_rows(linear: nn.Linear, input: Tensor) -> Tensor:
-    # On a CPU, `x @ W.T` repacks W on every call, which outweighs the product for few rows.
-    rows = input.reshape(-1, linear.in_features)
-    if len(rows) > FEW_ROWS:
-        return nn.functional.linear(input, linear.weight, linear.bias)
-    output = (linear.weight @ rows.T).T.contiguous().view(*input.shape[:-1], -1)
-    return output if linear.bias is None else output.add_(linear.bias)
+def decoding(model: LanguageModel, slots: int, longest: int) -> Iterator[Decoder]:
+    """For up to `slots` rows at once, none of more than `longest` tokens."""
+    with torch.no_grad(), prepared_for_decoding(model.network, model.dtype):
+        if not model.shares_prefixes:
+            yield PlainDecoder(model)
+        elif model.device.type == "cuda":
+            with torch.cuda.device(model.device):
+                decoder = StaticDecoder(model, slots, longest, GraphRecorder())
+                yield decoder
+                decoder.steps.clear()  # they refer to the decoder, and would keep its cache alive
+        else:
+            yield SharedPrefixDecoder(model, slots)

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from reflectory.engine.adapters import adapter_base, merged
 from reflectory.engine.chat import Chat, ChatSettings
 from reflectory.engine.model import LanguageModel
+from reflectory.engine.precision import lower_weights
 from reflectory.errors import ReflectoryError
 
 
@@ -60,6 +62,9 @@ def load_tokenizer(folder: Path) -> Any:
 
 def load_network(folder: Path, dtype: torch.dtype | str) -> Any:
     with _loading("a causal language model", folder) as transformers:
+        if base := adapter_base(folder):
+            # In bfloat16, most of a small adapter would be rounded away.
+            return merged(load_network(base, torch.float32), folder)
         network, report = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
@@ -68,24 +73,33 @@ def load_network(folder: Path, dtype: torch.dtype | str) -> Any:
         return network
 
 
-def wrap(network: Any, tokenizer: Any, chat: ChatSettings, name: str) -> LanguageModel:
+def wrap(
+    network: Any,
+    tokenizer: Any,
+    chat: ChatSettings,
+    name: str,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | None = None,
+) -> LanguageModel:
     stop_ids: list[int] = []
     for config in (network.generation_config, network.config.get_text_config()):
         declared = getattr(config, "eos_token_id", None)
         stop_ids += [declared] if isinstance(declared, int) else declared or []
-    return LanguageModel(network.to(pick_device()), Chat(tokenizer, chat, stop_ids), name)
+    lower_weights(network, dtype)
+    network = network.to(device or pick_device())
+    return LanguageModel(network, Chat(tokenizer, chat, stop_ids), name, dtype)
 
 
-def load_model(folder: Path, chat: ChatSettings, name: str | None = None) -> LanguageModel:
-    # In bfloat16, a step at a usual learning rate would be rounded away.
-    network = load_network(folder, torch.float32)
-    return wrap(network, load_tokenizer(folder), chat, name or folder.name)
-
-
-def save_model(model: LanguageModel, folder: Path) -> None:
-    """Write a folder that plain transformers loads, and that stops where training did."""
-    model.network.generation_config.eos_token_id = list(model.chat.stop_ids)
-    save_folder(model.network, model.chat.tokenizer, folder)
+def save_model(model: LanguageModel, folder: Path, merge: bool = True) -> None:
+    """Write a folder that transformers loads, or peft if it is an adapter left unmerged."""
+    network, tokenizer = model.network, model.chat.tokenizer
+    if model.adapter:
+        save_folder(model.adapter, tokenizer, folder / "adapter" if merge else folder)
+        if not merge:
+            return
+        network = load_network(folder / "adapter", torch.float32)
+    network.generation_config.eos_token_id = list(model.chat.stop_ids)  # stop where training did
+    save_folder(network, tokenizer, folder)
 
 
 def save_folder(network: Any, tokenizer: Any, folder: Path) -> None:

@@ -8,11 +8,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from reflectory.engine.attention import IMPLEMENTATION, Layout, TreeLayout, attention_forward
+from reflectory.engine.attention import (
+    IMPLEMENTATION,
+    Layout,
+    OnKeys,
+    TreeLayout,
+    attention_forward,
+)
 from reflectory.engine.chat import Chat
+from reflectory.engine.fused_attention import PathLayout
 from reflectory.engine.prefix_tree import PrefixTree, Tokens
 from reflectory.engine.vocabulary import TokenMap
 from reflectory.progress import note
@@ -30,20 +37,27 @@ class LanguageModel:
     is used only if the two agree.
     """
 
-    def __init__(self, network: Any, chat: Chat, name: str = "model") -> None:
+    def __init__(
+        self, network: Any, chat: Chat, name: str = "model", dtype: torch.dtype = torch.float32
+    ) -> None:
         self.network = network.eval()  # dropout stays off: sampler and trainer must agree
         self.chat, self.name = chat, name
+        self.dtype = dtype  # of computing; trained weights are float32 whatever it is
+        self.adapter: Any = None  # peft's wrapper, when only an adapter is trained
         self.config = network.config.get_text_config()
         self.device: torch.device = network.device
         self.max_length: int = getattr(self.config, "max_position_embeddings", None) or 2**31
         self._token_maps: dict[Chat, TokenMap] = {}
 
-        self.has_separate_head = self.shares_prefixes = False
+        self.has_separate_head = self.shares_prefixes = self.fuses_attention = False
         with torch.no_grad():
             expected = self._trial()
             self.has_separate_head = True
             self.has_separate_head = self._reproduces(expected)
             self.shares_prefixes = self.has_separate_head and self._switch_attention(expected)
+            if self.shares_prefixes and self.device.type == "cuda" and dtype != torch.float32:
+                self.fuses_attention = True
+                self.fuses_attention = self._reproduces(expected)
         if not self.shares_prefixes:
             note(f"{name}: this architecture runs on the plain path, without prefix sharing.")
 
@@ -51,23 +65,32 @@ class LanguageModel:
         """[wanted positions of each sequence in turn, width]: what `logits` takes."""
         if self.shares_prefixes:
             tree = PrefixTree(sequences)
-            hidden = self.run_trunk(tree.tokens, tree.positions, TreeLayout(tree, self.device))
+            hidden = self.run_trunk(tree.tokens, tree.positions, self.layout(tree))
             nodes = [path[list(chosen)] for path, chosen in zip(tree.paths, wanted, strict=True)]
             return hidden.index_select(0, torch.from_numpy(np.concatenate(nodes)).to(self.device))
         # Padding on the right cannot reach earlier tokens, so it needs no mask or positions.
         padded = pad_sequence([torch.tensor(tokens) for tokens in sequences], batch_first=True)
         body = self.network.base_model if self.has_separate_head else self.network
-        output = body(input_ids=padded.to(self.device), use_cache=False)[0]
+        with self.autocast():
+            output = body(input_ids=padded.to(self.device), use_cache=False)[0]
         return torch.cat([output[row, list(chosen)] for row, chosen in enumerate(wanted)])
+
+    def layout(self, tree: PrefixTree, on_keys: OnKeys | None = None) -> Layout:
+        return (PathLayout if self.fuses_attention else TreeLayout)(tree, self.device, on_keys)
+
+    def autocast(self) -> torch.autocast:
+        lowered = self.dtype != torch.float32
+        return torch.autocast(self.device.type, torch.bfloat16, lowered, cache_enabled=False)
 
     def run_trunk(self, tokens: Any, positions: Any, layout: Layout) -> Tensor:
         """[tokens, hidden size] for one flat row of tokens."""
-        output = self.network.base_model(
-            input_ids=torch.as_tensor(tokens, device=self.device)[None],
-            position_ids=torch.as_tensor(positions, device=self.device)[None],
-            use_cache=False,
-            layout=layout,
-        )
+        with self.autocast():
+            output = self.network.base_model(
+                input_ids=torch.as_tensor(tokens, device=self.device)[None],
+                position_ids=torch.as_tensor(positions, device=self.device)[None],
+                use_cache=False,
+                layout=layout,
+            )
         hidden: Tensor = output[0][0]
         return hidden
 
@@ -75,7 +98,8 @@ class LanguageModel:
         """[positions, vocabulary]. Rows that only pad the head to a round size are cut off."""
         logits = features
         if self.has_separate_head:
-            logits = self.network.get_output_embeddings()(features)
+            with self.autocast():
+                logits = self.network.get_output_embeddings()(features)
             if cap := getattr(self.config, "final_logit_softcapping", None):
                 logits = (logits / cap).tanh() * cap
         return self.real_tokens(logits)
@@ -86,15 +110,24 @@ class LanguageModel:
             return torch.nn.functional.pad(logits.float(), (0, size - logits.shape[-1]), value=-1e4)
         return (logits if logits.shape[-1] == size else logits[:, :size]).float()
 
-    def token_map(self, student: Chat) -> TokenMap | None:
-        """How to read this model in the student's ids; None if it is the student's own chat."""
-        if student is not self.chat and student not in self._token_maps:
-            self._token_maps[student] = TokenMap(student, self.chat, self.name, self.device)
-        return self._token_maps.get(student)
+    def token_map(self, student: "LanguageModel") -> TokenMap | None:
+        """How to read this model in the student's ids; None if it has the student's own chat."""
+        chat = student.chat
+        if chat is not self.chat and chat not in self._token_maps:
+            self._token_maps[chat] = TokenMap(chat, self.chat, self.name, student.device)
+        return self._token_maps.get(chat)
+
+    def layers(self) -> list[nn.Module]:
+        """The repeated blocks, which are the units of sharding and of recomputing."""
+        from transformers.modeling_layers import GradientCheckpointingLayer
+
+        return [m for m in self.network.modules() if isinstance(m, GradientCheckpointingLayer)]
 
     def frozen_copy(self) -> "LanguageModel":
+        """Weights that are not being trained cannot change, so the copy shares them."""
         twin = copy.copy(self)
-        twin.network = copy.deepcopy(self.network).requires_grad_(False)
+        shared = {id(p): p for p in self.network.parameters() if not p.requires_grad}
+        twin.network = copy.deepcopy(self.network, shared).requires_grad_(False)
         return twin
 
     @cached_property
@@ -133,7 +166,7 @@ class LanguageModel:
             found = self._trial()
         except (NotImplementedError, TypeError, AttributeError, ValueError, RuntimeError):
             return False  # how an architecture says that it cannot be run this way
-        spread = expected.std(-1).mean()
-        return found.shape == expected.shape and bool(
-            (found - expected).abs().max() <= spread / 500
-        )
+        if found.shape != expected.shape:
+            return False
+        tolerance = expected.std(-1).mean() / (2000 if self.dtype == torch.float32 else 12)
+        return bool((found - expected).abs().mean(-1).max() <= tolerance)

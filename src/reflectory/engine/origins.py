@@ -71,6 +71,17 @@ class Origin(Settings):
         except Exception as error:  # config classes validate with error types of their own
             raise ReflectoryError(f"its config cannot be used: {error}") from error
 
+    def parameter_count(self) -> int:
+        from transformers import AutoModelForCausalLM
+
+        config = self.architecture()
+        try:
+            with torch.device("meta"):
+                return int(AutoModelForCausalLM.from_config(config).num_parameters())
+        except Exception as error:  # each architecture fails in its own way
+            reason = repr(error).partition("\\n")[0][:200]
+            raise ReflectoryError(f"its config makes no causal language model: {reason}") from error
+
     def load(self, problems: Sequence[Problem]) -> tuple[Any, Any, dict[str, str]]:
         """The network, its tokenizer, and what identifies them."""
         if self.config is None:

@@ -3,9 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
+
 from reflectory.engine.chat import ChatSettings
-from reflectory.engine.loading import load_model
+from reflectory.engine.loading import load_network, load_tokenizer, wrap
 from reflectory.engine.model import LanguageModel
+from reflectory.engine.placement import Placement, home, place
+from reflectory.engine.precision import DTYPES, Precision, lower_weights
 from reflectory.errors import ReflectoryError, suggest
 
 
@@ -15,8 +19,11 @@ def before(pair: str) -> str:
 
 
 class Resources:
-    def __init__(self, folders: Mapping[str, Path], chat: ChatSettings) -> None:
-        self.folders, self.chat = folders, chat
+    def __init__(
+        self, folders: Mapping[str, Path], chat: ChatSettings, precision: Precision = "fp32"
+    ) -> None:
+        self.folders, self.chat, self.dtype = folders, chat, DTYPES[precision]
+        self.placement: Placement = "with_policy"  # of frozen models
         self._models: dict[Path, LanguageModel] = {}
 
     def folder(self, name: str) -> Path:
@@ -28,12 +35,29 @@ class Resources:
         """A frozen model, loaded once however many roles it plays."""
         folder = self.folder(name)
         if folder not in self._models:
-            self._models[folder] = self.trainable(name)
-            self._models[folder].network.requires_grad_(False)
+            self._models[folder] = self.frozen(folder, name)
         return self._models[folder]
 
+    def frozen(self, folder: Path, name: str) -> LanguageModel:
+        network, tokenizer = load_network(folder, self.dtype), load_tokenizer(folder)
+        network.requires_grad_(False)
+        model = wrap(network, tokenizer, self.chat, name, self.dtype, home(self.placement))
+        return place(model, self.placement)
+
     def trainable(self, name: str) -> LanguageModel:
-        return load_model(self.folder(name), self.chat, name)
+        folder = self.folder(name)
+        network, tokenizer = load_network(folder, torch.float32), load_tokenizer(folder)
+        return wrap(network, tokenizer, self.chat, name, self.dtype)
+
+    def snapshot(self, policy: LanguageModel) -> LanguageModel:
+        """The policy as it is now. With an adapter it stays on the weights that it shares."""
+        twin = policy.frozen_copy()
+        lower_weights(twin.network, twin.dtype)
+        return twin if policy.adapter else place(twin, self.placement)
+
+    def provide(self, name: str, model: LanguageModel) -> None:
+        """Use a model that is in memory already, rather than load it."""
+        self._models[self.folder(name)] = model
 
     def release_models(self) -> None:
         self._models.clear()

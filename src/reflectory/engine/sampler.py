@@ -9,6 +9,8 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
+from reflectory.engine import team
+from reflectory.engine.chat import THINK
 from reflectory.engine.decoders import decoding, remove_by_swap
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
 from reflectory.engine.prefix_tree import Tokens
@@ -46,13 +48,29 @@ def sample(
 ) -> list[Completion]:
     """One completion per prompt. Finished rows make room for waiting ones.
 
-    Each row draws from a stream of its own, so its batch-mates do not change its luck.
+    Each row draws from a stream of its own, so neither its batch-mates nor the number of
+    processes changes its luck.
     """
-    completions = [Completion() for _ in prompts]
-    waiting = deque(range(len(prompts)))
+    own = {index: prompts[index] for index in team.own_range(len(prompts))}
+    made = _complete(model, own, sampling, seed, label) if own else []
+    completions = [completion for part in team.gather(made) for completion in part]
+    TOKENS_SPENT["sampled"] += sum(len(completion.tokens) for completion in completions)
+    return completions
+
+
+def _complete(
+    model: LanguageModel,
+    prompts: dict[int, Tokens],
+    sampling: Sampling,
+    seed: int,
+    label: str | None,
+) -> list[Completion]:
+    completions = {index: Completion() for index in prompts}
+    waiting = deque(prompts)
     live: list[tuple[Completion, np.random.Generator]] = []
-    slots = min(sampling.batch_rows, len(prompts))
-    with decoding(model, slots) as decoder, progress(label, len(prompts)) as advance:
+    slots, limit = min(sampling.batch_rows, len(prompts)), sampling.max_new_tokens
+    longest = max(map(len, prompts.values())) + limit
+    with decoding(model, slots, longest) as decoder, progress(label, len(prompts)) as advance:
         while live or waiting:
             logits = [decoder.advance([row.tokens[-1] for row, _ in live])] if live else []
             # Waiting until several slots are free lets the newcomers share a prefill.
@@ -62,18 +80,19 @@ def sample(
                 live += [(completions[index], random_stream(seed, index)) for index in admitted]
             draws = [stream.random() for _, stream in live]
             tokens, logprobs = _choose(torch.cat(logits), draws, sampling)
+            # Rows end in bursts, so counting only finished ones would misjudge the time left.
+            advance(len(live) / limit)
             for slot in reversed(range(len(live))):
                 row = live[slot][0]
                 row.tokens.append(tokens[slot])
                 row.logprobs.append(logprobs[slot])
                 if tokens[slot] in model.chat.stop_ids:
                     row.ending = Ending.STOPPED
-                if row.ending is Ending.STOPPED or len(row.tokens) == sampling.max_new_tokens:
+                if row.ending is Ending.STOPPED or len(row.tokens) == limit:
                     decoder.remove(slot)
                     remove_by_swap(live, slot)
-                    advance(1)
-    TOKENS_SPENT["sampled"] += sum(len(completion.tokens) for completion in completions)
-    return completions
+                    advance(1 - len(row.tokens) / limit)
+    return list(completions.values())
 
 
 def _choose(
@@ -118,9 +137,7 @@ def roll_out(
     for request, prompt, completion in zip(requests, prompts, completions, strict=True):
         text, answer = model.chat.decode(completion.tokens), request.problem.answer
         finished = completion.ending is Ending.STOPPED
-        # A template may open the thinking block itself, and the reply must still close it.
-        thinking = model.chat.decode(prompt[-8:]).rstrip().endswith("<think>")
-        text = f"<think>{text}" if thinking else text
+        text = THINK + text if model.chat.opens_thinking else text  # it must still be closed
         reward = None if answer is None else float(finished and is_correct(answer, text))
         trajectory = Trajectory(request).extended(prompt, Author.PROMPT)
         trajectory = trajectory.extended(completion.tokens, Author.POLICY, completion.logprobs)

@@ -1,6 +1,6 @@
 """Scoring a student's tokens again under another view."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -8,14 +8,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from reflectory.engine.chat import Chat
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
 from reflectory.engine.prefix_tree import cut_by_tokens
+from reflectory.engine.shares import Share
 from reflectory.engine.trajectory import Trajectory
 from reflectory.engine.vocabulary import UNKNOWN
-
-# Positions x vocabulary entries that exist at once for one view: 32 MB in float32.
-CHUNK_ENTRIES = 2**23
 
 
 @dataclass(frozen=True)
@@ -46,11 +43,6 @@ class Distribution:
         return -(self.logprobs.exp() * self.logprobs).sum(-1)
 
 
-def chunks(positions: int, vocabulary: int) -> Iterator[slice]:
-    size = max(CHUNK_ENTRIES // vocabulary, 1)
-    return (slice(start, start + size) for start in range(0, positions, size))
-
-
 @dataclass(frozen=True)
 class Reading:
     """The ids that a model reads, and the positions whose outputs predict the trained tokens."""
@@ -63,7 +55,7 @@ class Reading:
         return cls(trajectory.tokens[:-1], [p - 1 for p in trajectory.trained_positions])
 
     @classmethod
-    def under(cls, view: View, trajectory: Trajectory, student: Chat) -> "Reading":
+    def under(cls, view: View, trajectory: Trajectory, student: LanguageModel) -> "Reading":
         """The view's own prompt, followed by the student's tokens."""
         episode = trajectory.tokens[trajectory.prompt_length : -1]
         if token_map := view.model.token_map(student):
@@ -78,20 +70,22 @@ class Reading:
         )
 
 
-def read_in_micro_batches(
+def micro_batches(
     model: LanguageModel, readings: Sequence[Reading], budget: int
-) -> Iterator[tuple[list[int], Tensor]]:
-    """Yield the indices of some readings, and the features at their predictors in that order."""
-    sequences = [reading.tokens for reading in readings]
-    for chosen in cut_by_tokens(sequences, budget, shared=model.shares_prefixes):
-        wanted = [readings[index].predictors for index in chosen]
-        yield chosen, model.features([sequences[index] for index in chosen], wanted)
+) -> list[list[int]]:
+    return cut_by_tokens([r.tokens for r in readings], budget, shared=model.shares_prefixes)
+
+
+def read(model: LanguageModel, readings: Sequence[Reading]) -> Tensor:
+    """The features at each reading's predictors in turn."""
+    return model.features([r.tokens for r in readings], [r.predictors for r in readings])
 
 
 class Scores:
     """One view of every trained position of a batch, in trajectory order.
 
-    Only hidden states are kept. They are projected to the vocabulary a chunk at a time.
+    Only hidden states are kept. They are projected to the vocabulary a chunk at a time, and the
+    results are on the student's device wherever the view's model is.
     """
 
     @torch.no_grad()
@@ -99,20 +93,23 @@ class Scores:
         self,
         view: View,
         trajectories: Sequence[Trajectory],
-        student: Chat,
+        student: LanguageModel,
         temperature: float,
         micro_batch_tokens: int,
     ) -> None:
         self.model, self.temperature = view.model, temperature
-        self.vocabulary_size = student.vocabulary_size
+        self.vocabulary_size = student.chat.vocabulary_size
         self.token_map = view.model.token_map(student)
         self.known = self.token_map.known if self.token_map else None
         written = [t.tokens[p] for t in trajectories for p in t.trained_positions]
-        self.tokens = torch.tensor(written, device=view.model.device)
+        self.tokens = torch.tensor(written, device=student.device)
+        self.share = Share(trajectories, student.device)
 
-        readings = [Reading.under(view, trajectory, student) for trajectory in trajectories]
+        readings = [Reading.under(view, trajectories[row], student) for row in self.share.rows]
+        readings = readings or [Reading([0], [])]  # gives no features, but of the right width
         features: dict[int, Tensor] = {}
-        for chosen, found in read_in_micro_batches(view.model, readings, micro_batch_tokens):
+        for chosen in micro_batches(view.model, readings, micro_batch_tokens):
+            found = read(view.model, [readings[index] for index in chosen])
             counts = [len(readings[index].predictors) for index in chosen]
             features.update(zip(chosen, found.split(counts), strict=True))
         self.features = torch.cat([features[index] for index in range(len(readings))])
@@ -120,7 +117,9 @@ class Scores:
 
     @torch.no_grad()
     def at(self, positions: Tensor | slice) -> Distribution:
-        logits = self.model.logits(self.features[positions])
+        """Only for positions in this process's share."""
+        places = self.share.places[positions].to(self.features.device)
+        logits = self.model.logits(self.features[places]).to(self.tokens.device)
         if self.temperature != 1:
             logits = logits / self.temperature
         if self.token_map:
@@ -130,8 +129,7 @@ class Scores:
     @cached_property
     def sampled(self) -> Tensor:
         """[positions]: the log-probability of each token that the student wrote."""
-        pieces = chunks(len(self.tokens), self.vocabulary_size)
-        return torch.cat([self.at(piece).sampled for piece in pieces])
+        return self.share.map(lambda at: [self.at(at).sampled], self.vocabulary_size)[0]
 
     @property
     def knows_token(self) -> Tensor:

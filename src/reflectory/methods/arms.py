@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
+from reflectory.engine import team
+from reflectory.engine.adapters import Adapter
 from reflectory.engine.loading import save_model
 from reflectory.engine.origins import Origin
 from reflectory.methods.base import AnyMethod
@@ -12,7 +14,7 @@ from reflectory.settings import ModelName, Names, Settings
 from reflectory.storage import write_json
 from reflectory.training.loop import Outcome, Trainer
 from reflectory.training.objective import Phase
-from reflectory.training.settings import Training, Validation
+from reflectory.training.settings import Compute, Training, Validation
 
 
 class PhaseSettings(Settings):
@@ -27,12 +29,16 @@ class Arm(Settings):
     phases: tuple[PhaseSettings, ...] = ()
     """In place of `method` and `training`: several of them, run one after another."""
     validation: Validation | None = None
+    adapter: Adapter | None = None
+    compute: Compute = Field(default_factory=Compute)
 
     @model_validator(mode="after")
     def _says_how_to_train(self) -> Self:
         given = [part is not None for part in (self.method, self.training)]
         if any(given) if self.phases else not all(given):
             raise ValueError("set either both `method` and `training`, or a list of `phases`")
+        if self.adapter and self.compute.strategy == "fsdp2":
+            raise ValueError("an adapter leaves next to nothing to shard: use `strategy: ddp`")
         return self
 
     @property
@@ -53,6 +59,12 @@ class TrainedTeacher(Arm):
     """A pair made here: `start`, and the same model after training."""
 
     seed: int = 0
+
+    @model_validator(mode="after")
+    def _is_a_whole_model(self) -> Self:
+        if self.adapter and not self.adapter.merge:
+            raise ValueError("other stages read a teacher, so its adapter must be merged")
+        return self
 
 
 class NamedTeacher(Settings):
@@ -75,9 +87,9 @@ class StartingModel(Origin):
     """Supervised training on the training problems' solutions."""
 
 
-def train_and_save(trainer: Trainer, folder: Path) -> Outcome:
+def train_and_save(trainer: Trainer, folder: Path, merge: bool = True) -> Outcome:
     outcome = trainer.run()
-    save_model(trainer.policy, folder)
+    team.once_per_machine(lambda: save_model(trainer.policy, folder, merge))
     # Timings stay out of the folder, so that equal training gives equal files.
     history = [{k: v for k, v in row.items() if k != "seconds"} for row in outcome.history]
     description = {
@@ -88,5 +100,5 @@ def train_and_save(trainer: Trainer, folder: Path) -> Outcome:
         "kept_step": outcome.kept_step,
         "history": history,
     }
-    write_json(folder / "training.json", description)
+    team.once_per_machine(lambda: write_json(folder / "training.json", description))
     return outcome

@@ -1,7 +1,9 @@
 """What every method is, and how params name one."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, TypeVar
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, SerializeAsAny
 
@@ -32,14 +34,22 @@ class Method(Settings):
         return []
 
 
-METHODS: dict[str, type[Method]] = {}
-MethodClass = TypeVar("MethodClass", bound=type[Method])
+def method_files() -> list[Path]:
+    shared = {"__init__", "arms", "base"}
+    return sorted(path for path in Path(__file__).parent.glob("*.py") if path.stem not in shared)
 
 
-def register(method: MethodClass) -> MethodClass:
-    settings: type[Method] = method
-    METHODS[settings.model_fields["name"].default] = settings
-    return method
+def find_method(name: str) -> type[Method]:
+    """Imported only when named, so that editing a method leaves other methods' results current."""
+    if name not in (names := [path.stem for path in method_files()]):
+        raise ValueError(f"there is no method '{name}'. {suggest(name, names)}")
+    module = import_module(f"{__package__}.{name}")
+    classes = [value for value in vars(module).values() if isinstance(value, type)]
+    return next(c for c in classes if issubclass(c, Method) and c.__module__ == module.__name__)
+
+
+def all_methods() -> dict[str, type[Method]]:
+    return {path.stem: find_method(path.stem) for path in method_files()}
 
 
 def _by_name(given: Any) -> Any:
@@ -47,10 +57,10 @@ def _by_name(given: Any) -> Any:
         return given
     settings = {"name": given} if isinstance(given, str) else given
     if not isinstance(settings, dict) or not isinstance(settings.get("name"), str):
-        raise ValueError(f"give a method's name, or a map with `name`. {suggest('', METHODS)}")
-    if (name := settings["name"]) not in METHODS:
-        raise ValueError(f"there is no method '{name}'. {suggest(name, METHODS)}")
-    return METHODS[name].model_validate(settings)
+        raise ValueError(
+            f"give a method's name, or a map with `name`. {suggest('', all_methods())}"
+        )
+    return find_method(settings["name"]).model_validate(settings)
 
 
 AnyMethod = Annotated[SerializeAsAny[Method], BeforeValidator(_by_name)]

@@ -3,7 +3,6 @@ from typing import ClassVar, Literal
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from reflectory.methods.base import register
 from reflectory.methods.grpo import Grpo
 from reflectory.training.advantages import OverlongPenalty, Reward
 from reflectory.training.objective import Objective, Setup
@@ -11,7 +10,6 @@ from reflectory.training.rollouts import UntiedGroups
 from reflectory.training.settings import Share
 
 
-@register
 class Dapo(Grpo):
     """GRPO with a higher upper clip, a token mean, no tied groups and a length penalty."""
 

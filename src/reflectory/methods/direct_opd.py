@@ -1,13 +1,12 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
-import torch
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from reflectory.engine.resources import before
-from reflectory.engine.scorer import Distribution, View, chunks
-from reflectory.methods.base import Method, register
+from reflectory.engine.scorer import Distribution, View
+from reflectory.methods.base import Method
 from reflectory.settings import PairName
 from reflectory.training.batch import Batch
 from reflectory.training.divergences import k3, kl
@@ -18,7 +17,6 @@ from reflectory.training.shifts import Shift
 K3_CAP = 10.0
 
 
-@register
 class DirectOpd(Method):
     """Reward the student with what RL changed in a weak teacher, anchored to its own start."""
 
@@ -71,14 +69,15 @@ class AnchoredShift:
     def candidate_advantages(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The student's top k and their advantages, both [positions, k]."""
         student, shift_at = batch.scores(View(batch.step.policy)), self.shift(batch)
-        candidates, advantages = [], []
-        for at in chunks(len(batch.tokens), student.vocabulary_size):
+
+        def compute(at: Tensor) -> tuple[Tensor, Tensor]:
             predicted = student.at(at)
             top = predicted.top(self.settings.top_k)
             weights = predicted.logprobs.gather(-1, top).softmax(-1)
-            candidates.append(top)
-            advantages.append(weights * shift_at(at).gather(-1, top))
-        return torch.cat(candidates), torch.cat(advantages)
+            return top, weights * shift_at(at).gather(-1, top)
+
+        candidates, advantages = batch.share.map(compute, student.vocabulary_size)
+        return candidates, advantages
 
     def _adapt_anchor(self, batch: Batch, total_advantage: float) -> float:
         """A positive mean reward tightens the anchor, and a negative one loosens it."""

@@ -4,7 +4,7 @@ from pydantic import Field, NonNegativeFloat
 
 from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import POLICY
-from reflectory.methods.base import Method, register
+from reflectory.methods.base import Method
 from reflectory.training.advantages import GroupRelative, Reward, outcome
 from reflectory.training.aggregation import AGGREGATIONS
 from reflectory.training.objective import Objective, Setup, Term
@@ -12,7 +12,6 @@ from reflectory.training.settings import Share
 from reflectory.training.terms import EntropyBonus, PolicyGradient, SampledKl
 
 
-@register
 class Grpo(Method):
     """Reinforce the attempts that beat the others at the same problem."""
 

@@ -4,7 +4,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import TEACHER
-from reflectory.methods.base import Method, register
+from reflectory.methods.base import Method
 from reflectory.methods.sft import DemonstrationsName, solved_problems
 from reflectory.settings import ScorerName
 from reflectory.training.advantages import TeacherLogRatio
@@ -16,7 +16,6 @@ from reflectory.training.settings import Share
 from reflectory.training.terms import Divergence, PolicyGradient, view_target
 
 
-@register
 class Opd(Method):
     """On-policy distillation: match a teacher at every position of the student's own replies."""
 
@@ -48,6 +47,13 @@ class Opd(Method):
                 "`tokens: sampled` estimates only the reverse KL, and only on the student's own "
                 "samples. Use `full` or `top_k`"
             )
+        if (
+            self.tokens == "top_k"
+            and self.top_k == 1
+            and self.top_k_of != "union"
+            and not self.tail
+        ):
+            raise ValueError("on one renormalised token the loss is always 0: set `tail: true`")
         unused = {
             "`tokens: top_k`": self.tokens != "top_k" and {"top_k", "top_k_of", "tail"},
             "`divergence: jsd`": self.divergence != "jsd" and {"jsd_beta"},

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from reflectory.engine.resources import Resources
 from reflectory.engine.trajectory import POLICY, Request
 from reflectory.errors import ReflectoryError
-from reflectory.methods.base import METHODS, AnyMethod, Method, register
+from reflectory.methods.base import AnyMethod, Method, all_methods
 from reflectory.methods.grpo import Grpo
 from reflectory.mining.golden_negatives import read_negatives
 from reflectory.settings import Names
@@ -17,7 +17,6 @@ from reflectory.training.objective import Objective, Setup
 from reflectory.training.settings import Share
 
 
-@register
 class ReflectRl(Method):
     """Show an expert's failed attempt for a share of the rollouts, and wean the student off it."""
 
@@ -39,7 +38,7 @@ class ReflectRl(Method):
     @model_validator(mode="after")
     def _can_attach(self) -> Self:
         if self.host.guided_reader is None:
-            hosts = ", ".join(name for name, method in METHODS.items() if method.guided_reader)
+            hosts = ", ".join(name for name, kind in all_methods().items() if kind.guided_reader)
             raise ValueError(f"{self.host.name} has no place for a golden negative. Hosts: {hosts}")
         if self.transition_start >= self.transition_end or self.share_low > self.share_high:
             raise ValueError("needs transition_start < transition_end and share_low <= share_high")

@@ -8,7 +8,6 @@ from reflectory.engine.resources import Resources
 from reflectory.engine.sampler import as_attempt
 from reflectory.engine.scorer import Distribution, View
 from reflectory.engine.trajectory import Trajectory
-from reflectory.methods.base import register
 from reflectory.methods.grpo import Grpo
 from reflectory.methods.sft import Sft
 from reflectory.mining.skills import Analysis, Skill, read_analysis, read_skills
@@ -21,7 +20,6 @@ from reflectory.training.settings import Training
 HINDSIGHT = "hindsight"
 
 
-@register
 class Seed(Grpo):
     """GRPO, plus a pull towards the tokens that the policy's own hindsight makes likelier."""
 

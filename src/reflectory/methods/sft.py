@@ -1,7 +1,7 @@
 from typing import Annotated
 
 from reflectory.errors import ReflectoryError
-from reflectory.methods.base import Method, register
+from reflectory.methods.base import Method
 from reflectory.mining.traces import DEMONSTRATIONS
 from reflectory.settings import Names
 from reflectory.tables import read_table
@@ -13,7 +13,6 @@ from reflectory.training.terms import likelihood
 DemonstrationsName = Annotated[str | None, Names("demonstrations")]
 
 
-@register
 class Sft(Method):
     """Supervised fine-tuning on written solutions."""
 

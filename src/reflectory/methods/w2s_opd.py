@@ -9,8 +9,8 @@ from reflectory.engine.resources import before
 from reflectory.engine.scorer import Distribution, View
 from reflectory.engine.trajectory import Request
 from reflectory.errors import ReflectoryError, suggest
-from reflectory.methods.base import Method, register
-from reflectory.settings import Names, Settings, require_one_of
+from reflectory.methods.base import Method
+from reflectory.settings import Names, NamesDomains, Settings, require_one_of
 from reflectory.tasks.wording import in_context, with_placeholders
 from reflectory.training.batch import Batch, Step
 from reflectory.training.divergences import Support
@@ -27,7 +27,7 @@ class Contrast(Settings):
     hinted: Annotated[str | None, Names("model", scores_tokens=True)] = None
     """One model, given the right answer and given a wrong one."""
     alpha: float = 1.0
-    domains: tuple[str, ...] = ()
+    domains: Annotated[tuple[str, ...], NamesDomains()] = ()
     """Apply it only to problems from these training sources; by default, to all."""
 
     @model_validator(mode="after")
@@ -46,7 +46,6 @@ class Contrast(Settings):
         return Shift(View(model(self.hinted), RIGHT_HINT), View(model(self.hinted), WRONG_HINT))
 
 
-@register
 class W2sOpd(Method):
     """Distil from the student's own start, shifted by contrasts between weaker models."""
 

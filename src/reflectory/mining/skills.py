@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.resources import Resources
@@ -18,7 +18,8 @@ from reflectory.mining.traces import DEMONSTRATIONS, TracesName, read_attempts
 from reflectory.settings import ModelName, Settings
 from reflectory.storage import read_json, write_json
 from reflectory.tables import read_table, write_table
-from reflectory.tasks.grading import NUMBER, parse_number, visible_reply
+from reflectory.tasks.grading import visible_reply
+from reflectory.tasks.numbers import NUMBER, parse_number
 from reflectory.tasks.problems import Attempt, Problem
 from reflectory.tasks.wording import Context, in_context, with_placeholders
 
@@ -42,6 +43,11 @@ class Rejected:
     reason: Literal["malformed", "leaks_answer"]
 
 
+class AnalysisSampling(Sampling):
+    max_new_tokens: PositiveInt = 64
+    temperature: NonNegativeFloat = 0.0
+
+
 class Analysis(Settings):
     """How a model is asked for a skill. The annotator and SEED's policy are asked alike."""
 
@@ -55,7 +61,7 @@ class Analysis(Settings):
     )
     opening: str = "In problems like this,"
     """The first words of every skill, written for the model. They keep a small one on task."""
-    sampling: Sampling = Sampling(temperature=0, max_new_tokens=64)
+    sampling: AnalysisSampling = AnalysisSampling()
 
     def message(self, episode: Attempt) -> Context:
         wording = self.success if episode.correct else self.failure

@@ -3,8 +3,11 @@
 import re
 import zlib
 
+from reflectory.tasks.numbers import NUMBER
+
 _WORD = re.compile(r"[^\W\d_]{2,}")
 _CALCULATION = re.compile(r"\d\s*(?:[-+*/×÷x^]|\\times|\\cdot|\\div)\s*[$(]?\d")
+_REASONING = re.compile(r"\b(?:because|since|which|means)\b", re.IGNORECASE)
 _ANSWER_PHRASE = {"the", "final", "answer", "is", "so", "thus", "therefore", "result", "boxed"}
 MIN_WORDS = 3
 
@@ -23,5 +26,9 @@ def content_words(text: str) -> int:
 
 
 def is_answer_only(text: str) -> bool:
-    """States a result with neither a calculation nor words that could hold a mistake."""
-    return not _CALCULATION.search(text) and content_words(text) < MIN_WORDS
+    """States a result, as in "Ben has 7 pens.", with no working that could hold a mistake."""
+    if _CALCULATION.search(text) or _REASONING.search(text):
+        return False
+    sentences = re.split(r"(?<=[.!?])\s+", text.strip())
+    bare_statement = len(sentences) == 1 and len(NUMBER.findall(text)) <= 1
+    return bare_statement or content_words(text) < MIN_WORDS

@@ -13,7 +13,8 @@ from reflectory.settings import Settings, require_one_of
 from reflectory.storage import write_json
 from reflectory.tables import read_table, write_table
 from reflectory.tasks.arithmetic import generate_problems
-from reflectory.tasks.grading import parse_number
+from reflectory.tasks.grading import is_gradable
+from reflectory.tasks.numbers import parse_number
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.readers import read_problems
 
@@ -105,20 +106,19 @@ def _split(settings: DataSettings, dropped: list[dict[str, str]]) -> Splits:
     taken: dict[str, str] = {}  # problem id -> why a further copy is dropped
     for name, source in settings.test.items():
         loaded = source.load(settings.seed, for_test=True)
-        gradable = _kept(name, loaded, {p.id: "no_answer" for p in loaded if not p.answer}, dropped)
+        unanswered = {p.id for p in loaded} - {p.id for p in loaded if p.answer}
+        barred = _unusable(loaded) | dict.fromkeys(unanswered, "no_answer")
+        gradable = _kept(_from(name, loaded), barred, dropped)
         test[name] = gradable[: source.problems]
         if not gradable:
             raise ReflectoryError(f"data.test.{name}: none of its problems has a usable answer.")
         # The whole benchmark stays out of training, also the part that is not evaluated.
         taken |= {problem.id: "in_test_set" for problem in loaded}
 
-    pool: list[Problem] = []
-    for name, source in settings.train.items():
-        loaded = source.load(settings.seed, for_test=False)
-        kept = _kept(name, loaded, taken, dropped)[: source.problems]
-        taken |= {problem.id: "duplicate" for problem in kept}
-        pool += kept
-
+    sources = settings.train.items()
+    loaded = [p for name, s in sources for p in _from(name, s.load(settings.seed, for_test=False))]
+    kept = _kept(_shuffled(loaded, settings.seed), _unusable(loaded) | taken, dropped)
+    pool = [p for name, s in sources for p in [p for p in kept if p.domain == name][: s.problems]]
     pool = _shuffled(pool, settings.seed)
     answered = [problem for problem in pool if problem.answer]
     set_aside = answered[: settings.held_out_problems + settings.validation_problems]
@@ -136,23 +136,35 @@ def _split(settings: DataSettings, dropped: list[dict[str, str]]) -> Splits:
     return Splits(train, set_aside[settings.held_out_problems :], test)
 
 
-def _kept(
-    source: str, problems: list[Problem], barred: dict[str, str], dropped: list[dict[str, str]]
-) -> list[Problem]:
-    """One copy of each question that is not barred and whose copies agree on the answer."""
+def _from(source: str, problems: list[Problem]) -> list[Problem]:
+    return [replace(problem, domain=source) for problem in problems]
+
+
+def _unusable(problems: list[Problem]) -> dict[str, str]:
+    """The ids of questions whose answer cannot be trusted, with the reason."""
     answers: dict[str, set[object]] = {}
     for problem in problems:
         if problem.answer:
             value = parse_number(problem.answer)
             answers.setdefault(problem.id, set()).add(problem.answer if value is None else value)
-    barred = {key: "conflicting_answers" for key, seen in answers.items() if len(seen) > 1} | barred
-    kept = []
+    conflicting = {key: "conflicting_answers" for key, seen in answers.items() if len(seen) > 1}
+    ungradable = [p.id for p in problems if p.answer and not is_gradable(p.answer)]
+    return conflicting | dict.fromkeys(ungradable, "unreadable_answer")
+
+
+def _kept(
+    problems: list[Problem], barred: dict[str, str], dropped: list[dict[str, str]]
+) -> list[Problem]:
+    """The first copy of each question that is not barred."""
+    kept, barred = [], dict(barred)
     for problem in problems:
         if reason := barred.get(problem.id):
-            dropped.append({"source": source, "reason": reason, "question": problem.question})
+            dropped.append(
+                {"source": problem.domain, "reason": reason, "question": problem.question}
+            )
         else:
             barred[problem.id] = "duplicate"
-            kept.append(replace(problem, domain=source))
+            kept.append(problem)
     return kept
 
 

@@ -1,13 +1,15 @@
 """Reading problems from a user's JSON Lines file."""
 
 import json
+import re
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from reflectory.errors import ReflectoryError
-from reflectory.tasks.grading import last_boxed, parse_number
+from reflectory.tasks.grading import last_boxed
+from reflectory.tasks.numbers import parse_number
 from reflectory.tasks.problems import Problem
 
 MAX_ROW_BYTES = 1_000_000
@@ -46,8 +48,9 @@ def _parse_row(line: bytes, place: str) -> dict[str, Any]:
 
 
 def text_field(row: dict[str, Any], keys: tuple[str, ...], place: str) -> str | None:
-    """The first of these fields that the row has, as text."""
-    key = next((key for key in keys if row.get(key) is not None), None)
+    """The first of these fields that the row has filled in, as text."""
+    present = [key for key in keys if row.get(key) is not None]
+    key = min(present, key=lambda key: not str(row[key]).strip(), default=None)
     if key is None:
         return None
     value = row[key]
@@ -80,7 +83,8 @@ def _problem(row: dict[str, Any], place: str) -> Problem:
     if answer and "####" in answer:
         solution, answer = solution or answer, answer.rpartition("####")[2].strip()
     if not answer and solution:
-        answer = last_boxed(solution)
+        marked = re.search(r"####[ \t]*(\S+)$", solution)
+        answer = last_boxed(solution) or (marked and marked[1])
     if answer and parse_number(answer) is not None and "\\" not in answer:
         answer = answer.replace(",", "")
     return Problem(question, answer or None, solution or None)

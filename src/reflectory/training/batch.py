@@ -11,6 +11,7 @@ from torch import Tensor
 
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.scorer import Scores, View
+from reflectory.engine.shares import Share
 from reflectory.engine.trajectory import Ending, Trajectory
 from reflectory.seeding import derive_seed, random_stream
 from reflectory.training.settings import Training
@@ -64,6 +65,7 @@ class Batch:
         self.mask = self.spread(
             [not (ignoring and t.ending is Ending.CUT_OFF) for t in trajectories]
         )
+        self.share = Share(trajectories, device)
         self._scores: dict[View, Scores] = {}
 
     def spread(self, per_trajectory: Sequence[float]) -> Tensor:
@@ -77,7 +79,7 @@ class Batch:
             self._scores[view] = Scores(
                 view,
                 self.trajectories,
-                self.step.policy.chat,
+                self.step.policy,
                 training.temperature,
                 training.micro_batch_tokens,
             )

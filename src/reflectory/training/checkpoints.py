@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from reflectory.engine import team
 from reflectory.errors import ReflectoryError
 from reflectory.storage import read_json, write_json, written_aside
 
@@ -34,11 +35,20 @@ class Progress:
 
 
 class Checkpoints:
+    """Each machine of a team keeps its own copy, so they need not share a disk."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def latest(self) -> Progress:
-        """The newest checkpoint with every file verified, or an empty one."""
+        """The newest checkpoint that every machine has, verified; or an empty one."""
+        held = team.gather(team.once_per_machine(lambda: {path.name for path in self._manifests()}))
+        return team.once_per_machine(lambda: self._latest_of(set.intersection(*held)))
+
+    def _latest_of(self, names: set[str]) -> Progress:
+        for manifest in self._manifests():
+            if manifest.name not in names:
+                manifest.unlink()
         if not (manifests := self._manifests()):
             return Progress()
         progress = self._read(manifests[-1])
@@ -51,19 +61,28 @@ class Checkpoints:
 
     def store(self, progress: Progress, role: str, tensors: dict[str, Any]) -> None:
         path = self.folder / f"{role}-{progress.step}.pt"
+        checksum = team.once_per_machine(lambda: self._write_tensors(path, tensors))
+        progress.tensors[role] = [path.name, checksum]
+
+    def _write_tensors(self, path: Path, tensors: dict[str, Any]) -> str:
         try:
             with written_aside(path) as scratch, scratch.open("wb") as file:
                 torch.save(tensors, file)
         except (OSError, RuntimeError) as error:  # torch wraps a failed write in RuntimeError
             self._cannot_write(error.__context__ or error)
-        progress.tensors[role] = [path.name, _checksum(path)]
+        return _checksum(path)
 
     def load(self, progress: Progress, role: str) -> dict[str, Any]:
         path = self.folder / progress.tensors[role][0]
-        tensors: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+        # Mapped, the processes of a machine share one copy in memory.
+        tensors: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=team.size() > 1)
         return tensors
 
     def commit(self, progress: Progress) -> None:
+        team.once_per_machine(lambda: self._write_manifest(progress))
+        self.prune(progress)
+
+    def _write_manifest(self, progress: Progress) -> None:
         content = asdict(progress)
         try:
             write_json(
@@ -72,10 +91,12 @@ class Checkpoints:
             )
         except OSError as error:
             self._cannot_write(error)
-        self.prune(progress)
 
     def prune(self, current: Progress) -> None:
         """Delete every file that neither the newest checkpoints nor the running loop needs."""
+        team.once_per_machine(lambda: self._delete_unneeded(current))
+
+    def _delete_unneeded(self, current: Progress) -> None:
         manifests = self._manifests()[-KEPT:]
         states = [current, *filter(None, map(self._read, manifests))]
         needed = {name for state in states for name, _ in state.tensors.values()}

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 import numpy as np
-import torch
 
+from reflectory.engine import team
+from reflectory.engine.adapters import with_adapter_off
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
 from reflectory.engine.resources import Resources
 from reflectory.engine.sampler import Sampling, attempt_problems
@@ -22,24 +23,24 @@ from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Batch, Step
 from reflectory.training.checkpoints import Checkpoints, Progress
 from reflectory.training.gradients import accumulate_gradients
+from reflectory.training.learner import Learner
 from reflectory.training.objective import Objective, Phase, Setup
-from reflectory.training.settings import Checkpointing, Training, Validation
+from reflectory.training.settings import Checkpointing, Compute, Validation
 
 ACCURACY = "validation/accuracy"
 
 
-def make_optimiser(policy: LanguageModel, training: Training) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(
-        [parameter for parameter in policy.network.parameters() if parameter.requires_grad],
-        betas=training.betas,
-        weight_decay=training.weight_decay,
-        fused=True,
-    )
+def make_learner(policy: LanguageModel, compute: Compute) -> Learner:
+    if compute.strategy == "ddp":
+        return Learner(policy, compute.activation_checkpointing)
+    from reflectory.training.sharding import ShardedLearner  # FSDP is slow to import
+
+    return ShardedLearner(policy, compute.activation_checkpointing)
 
 
-def take_step(objective: Objective, step: Step, optimiser: torch.optim.Optimizer) -> None:
+def take_step(objective: Objective, step: Step, learner: Learner) -> None:
     """Roll out, turn rewards and views into signals, and update."""
-    rate = optimiser.param_groups[0]["lr"] = step.training.learning_rate_at(step.number)
+    rate = step.training.learning_rate_at(step.number)
     step.log("learning_rate", rate)
     if not (trajectories := objective.collect(step)):
         return
@@ -48,18 +49,16 @@ def take_step(objective: Objective, step: Step, optimiser: torch.optim.Optimizer
     updates = min(step.training.updates_per_step, len(batch.groups))
     for groups in np.array_split(range(len(batch.groups)), updates):
         rows = [row for group in groups for row in batch.groups[group]]
-        values = accumulate_gradients(batch, signals, rows)
-        parameters = optimiser.param_groups[0]["params"]
-        norm = torch.nn.utils.clip_grad_norm_(parameters, step.training.max_grad_norm)
-        for name, value in {**values, "grad_norm": float(norm)}.items():
+        values = accumulate_gradients(learner, batch, signals, rows)
+        norm = learner.clip_gradients(step.training.max_grad_norm)
+        for name, value in {**values, "grad_norm": norm}.items():
             if not math.isfinite(value):
                 raise ReflectoryError(
                     f"Training diverged: {name} is {value} at step {step.number + 1}. The update "
                     "was not applied and checkpoints are intact. Try a lower learning_rate."
                 )
             step.log(name, value)
-        optimiser.step()  # with no signal there are no gradients, and nothing moves
-        optimiser.zero_grad()
+        learner.update(rate)
 
 
 @dataclass(frozen=True)
@@ -83,8 +82,11 @@ class Trainer:
     validation: Validation | None = None
     validation_problems: Sequence[Problem] = ()
     on_step: Callable[[list[dict[str, float]]], None] = lambda history: None
+    compute: Compute = field(default_factory=Compute)
 
     def run(self) -> Outcome:
+        self._learner = make_learner(self.policy, self.compute)
+        self.resources.placement = self.compute.frozen_views
         state = self.checkpoints.latest()
         resumed_from = state.step
         if resumed_from:
@@ -93,15 +95,16 @@ class Trainer:
         with _noting_termination() as terminated:
             for index, phase in enumerate(self.phases):
                 if state.step < first + phase.training.steps:
-                    begun = self._begin_phase(phase, first, state, state.step == resumed_from)
-                    self._run_phase(index, first, state, *begun, terminated)
-                    del begun  # frees the optimiser and frozen models before the next phase's
+                    objective = self._begin_phase(phase, first, state, state.step == resumed_from)
+                    self._run_phase(index, first, state, objective, terminated)
+                    del objective, self._learner.optimiser  # to make room for the next phase's
                     self.resources.release_models()
                 first += phase.training.steps
         if state.best_step is not None:
             self._restore(state, "best")
         elif resumed_from == state.step:
             self._restore(state, "weights")
+        self._learner.finish()
         return Outcome(state.history, resumed_from, state.best_step or state.step)
 
     def _run_phase(
@@ -110,7 +113,6 @@ class Trainer:
         first: int,
         state: Progress,
         objective: Objective,
-        optimiser: torch.optim.Optimizer,
         terminated: threading.Event,
     ) -> None:
         phase, training = self.phases[index], self.phases[index].training
@@ -121,17 +123,18 @@ class Trainer:
                     number, derive_seed(self.seed, index), self.policy, training, state.memory
                 )
                 with _logging_cost(step):
-                    take_step(objective, step, optimiser)
+                    take_step(objective, step, self._learner)
                     self._validate(step, state.step + 1)
                 state.history.append(step.metrics())
                 self._keep_if_best(state)
                 self.on_step(state.history)
                 advance(1)
 
-                stopping = terminated.is_set()
-                if stopping or self._checkpoint_is_due(state.step, saved_at):
-                    self.checkpoints.store(state, "weights", self.policy.network.state_dict())
-                    self.checkpoints.store(state, "optimiser", optimiser.state_dict())
+                # Signals and clocks differ between processes, and all must do the same.
+                stopping = any(team.gather(terminated.is_set()))
+                if stopping or any(team.gather(self._checkpoint_is_due(state.step, saved_at))):
+                    self.checkpoints.store(state, "weights", self._learner.weights())
+                    self.checkpoints.store(state, "optimiser", self._learner.optimiser_state())
                     self.checkpoints.commit(state)
                     saved_at = time.monotonic()
                 if stopping:
@@ -139,9 +142,7 @@ class Trainer:
                         f"Stopped on request, with step {state.step} saved. Run again to resume."
                     )
 
-    def _begin_phase(
-        self, phase: Phase, first: int, state: Progress, resuming: bool
-    ) -> tuple[Objective, torch.optim.Optimizer]:
+    def _begin_phase(self, phase: Phase, first: int, state: Progress, resuming: bool) -> Objective:
         # An objective may freeze a copy of the policy, so it is built on the phase's first weights.
         midway = state.step > first
         if midway and first:
@@ -149,18 +150,26 @@ class Trainer:
         elif first:
             if resuming:
                 self._restore(state, "weights")
-            self.checkpoints.store(state, "phase_start", self.policy.network.state_dict())
-        objective = phase.build(Setup(self.policy, self.problems, self.resources))
-        optimiser = make_optimiser(self.policy, phase.training)
+            self.checkpoints.store(state, "phase_start", self._learner.weights())
+        start_name = None if first else self._name_of_start()
+        objective = phase.build(Setup(self.policy, self.problems, self.resources, start_name))
+        self._learner.begin_phase(phase.training)
         if midway:
             self._restore(state, "weights")
-            optimiser.load_state_dict(self.checkpoints.load(state, "optimiser"))
+            self._learner.load_optimiser_state(self.checkpoints.load(state, "optimiser"))
         else:
             state.memory = {}
-        return objective, optimiser
+        return objective
+
+    def _name_of_start(self) -> str | None:
+        if self.policy.name not in self.resources.folders:
+            return None
+        if self.policy.adapter:
+            self.resources.provide(self.policy.name, with_adapter_off(self.policy))
+        return self.policy.name
 
     def _restore(self, state: Progress, role: str) -> None:
-        self.policy.network.load_state_dict(self.checkpoints.load(state, role))
+        self._learner.load_weights(self.checkpoints.load(state, role))
 
     def _checkpoint_is_due(self, step: int, saved_at: float) -> bool:
         every = self.checkpointing.every_steps
@@ -199,7 +208,7 @@ class Trainer:
             return
         if state.best_step is None or accuracy >= state.history[state.best_step - 1][ACCURACY]:
             state.best_step = state.step
-            self.checkpoints.store(state, "best", self.policy.network.state_dict())
+            self.checkpoints.store(state, "best", self._learner.weights())
             self.checkpoints.prune(state)
 
 

@@ -71,11 +71,15 @@ class Setup:
     policy: LanguageModel
     problems: Sequence[Problem]
     resources: Resources
+    # The entry that the policy is still equal to, which another role may need as well.
+    start_name: str | None = None
 
     @cached_property
     def start(self) -> LanguageModel:
         """The policy as it was when the phase began. Ask for it while building the objective."""
-        return self.policy.frozen_copy()
+        if self.start_name:
+            return self.resources.model(self.start_name)
+        return self.resources.snapshot(self.policy)
 
     def answered_problems(self, needed_by: str) -> list[Problem]:
         answered = [problem for problem in self.problems if problem.answer is not None]

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 
+from reflectory.engine.prefix_tree import Indices
 from reflectory.engine.sampler import roll_out
 from reflectory.engine.trajectory import Author, Ending, Request, Trajectory
 from reflectory.seeding import random_stream
@@ -18,11 +20,13 @@ def choose_problems(problems: Sequence[Problem], step: Step, round_number: int) 
     """A step's slice of an endless run of shuffled epochs. Each round has a run of its own."""
     count = step.training.prompts_per_step
     places = [divmod(step.number * count + offset, len(problems)) for offset in range(count)]
-    orders = {
-        epoch: random_stream(step.phase_seed, round_number, epoch).permutation(len(problems))
-        for epoch in {epoch for epoch, _ in places}
-    }
-    return [problems[orders[epoch][index]] for epoch, index in places]
+    order = partial(_shuffled_epoch, len(problems), step.phase_seed, round_number)
+    return [problems[order(epoch)[index]] for epoch, index in places]
+
+
+@lru_cache(maxsize=16)
+def _shuffled_epoch(problems: int, *labels: int) -> Indices:
+    return random_stream(*labels).permutation(problems)
 
 
 def on_policy(step: Step, draw: Draw, round_number: int = 0) -> list[Trajectory]:

@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from reflectory.engine.placement import Placement
 from reflectory.engine.sampler import Sampling
 from reflectory.settings import Settings
 
@@ -68,6 +69,28 @@ class Validation(Settings):
     """The default is that of training."""
     keep: Literal["last", "best"] = "last"
     """`best` keeps the weights with the highest validation accuracy; the later on a tie."""
+
+
+class Compute(Settings):
+    """What training runs on. It changes the update only by rounding."""
+
+    processes: int = Field(default=1, ge=1, le=64)
+    """On each machine: one per GPU."""
+    machines: PositiveInt = 1
+    strategy: Literal["ddp", "fsdp2"] = "ddp"
+    activation_checkpointing: bool = False
+    frozen_views: Placement = "with_policy"
+
+    @model_validator(mode="after")
+    def _has_processes_to_shard_over(self) -> Self:
+        if self.strategy == "fsdp2" and self.processes * self.machines == 1:
+            raise ValueError("`strategy: fsdp2` needs more than one process")
+        return self
+
+    @property
+    def gpus(self) -> int:
+        """On each machine."""
+        return self.processes * (2 if self.frozen_views == "own_gpu" else 1)
 
 
 class Checkpointing(Settings):

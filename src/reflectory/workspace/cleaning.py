@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from dvc_data.hashfile.gc import gc
 from filelock import FileLock, Timeout
 from ruamel.yaml import YAML
 
@@ -13,6 +14,7 @@ from reflectory.errors import ReflectoryError
 from reflectory.storage import written_aside
 from reflectory.workspace import layout
 from reflectory.workspace.disk import readable
+from reflectory.workspace.leftovers import spent_checkpoints
 from reflectory.workspace.pipeline import (
     clear_stale_path_locks,
     declared_outputs,
@@ -22,17 +24,17 @@ from reflectory.workspace.pipeline import (
 from reflectory.workspace.recipe import load_recipe
 from reflectory.workspace.stage import Inputs
 
-LOCK_FILE = Path("dvc.lock")
-
 
 def clean_workspace(dry_run: bool) -> None:
     load_recipe()  # with broken params, everything would look unused
     definitions = stage_definitions()
-    clear_stale_path_locks(Path())
-    if Path(".dvc/tmp/rwlock").exists():
-        raise ReflectoryError("A stage is running in this workspace. Clean it when that has ended.")
+    for root in (Path(), *(dvc.parent for dvc in layout.SWEEPS.glob("*/*/.dvc"))):
+        clear_stale_path_locks(root)
+        if (root / ".dvc/tmp/rwlock").exists():
+            raise ReflectoryError("A stage is running in this workspace. Clean when it has ended.")
     free_before = shutil.disk_usage(".").free
-    for path in [*_old_checkpoints(definitions), *_unused_outputs(definitions)]:
+    checkpoints = sorted({*spent_checkpoints(), *_old_checkpoints(definitions)})
+    for path in [*checkpoints, *_unused_outputs(definitions)]:
         print(f"{'Would remove' if dry_run else 'Removing'} {os.path.relpath(path)}")
         if not dry_run:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -73,7 +75,7 @@ def _unused_outputs(definitions: dict[str, Any]) -> Iterator[Path]:
 
 
 def _read_lock() -> Any:
-    return YAML().load(LOCK_FILE) if LOCK_FILE.exists() else {"stages": {}}
+    return YAML().load(layout.LOCK) if layout.LOCK.exists() else {"stages": {}}
 
 
 def _forget_removed_stages(definitions: dict[str, Any]) -> None:
@@ -81,7 +83,7 @@ def _forget_removed_stages(definitions: dict[str, Any]) -> None:
     if removed := lock["stages"].keys() - definitions.keys():
         for name in removed:
             del lock["stages"][name]
-        with written_aside(LOCK_FILE) as scratch:
+        with written_aside(layout.LOCK) as scratch:
             YAML().dump(lock, scratch)
 
 
@@ -91,11 +93,14 @@ def _collect_cache_garbage() -> None:
             print("DVC's cache is outside this workspace and may be shared, so it is left alone.")
             return
         versioned = not repo.config["core"].get("no_scm") and not repo.scm.no_commits
-        sweeps = [os.fspath(dvc.parent) for dvc in layout.SWEEPS.glob("*/*/.dvc")]
-        repo.gc(
-            workspace=True,
-            all_commits=versioned,
-            all_experiments=versioned,
-            repos=sweeps,
-            force=True,
-        )
+        # DVC's own gc would look for commits in the sweeps too, which have none.
+        with repo.lock:
+            used = _used(repo, all_commits=versioned, all_experiments=versioned)
+            for point in layout.SWEEPS.glob("*/*/.dvc"):
+                with open_repo(point.parent) as sweep:
+                    used |= _used(sweep)
+            gc(repo.cache.local, used)
+
+
+def _used(repo: Any, **revisions: bool) -> set[Any]:
+    return {item for items in repo.used_objs(force=True, **revisions).values() for item in items}

@@ -50,11 +50,11 @@ def check() -> None:
 @app.command()
 def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """List the training methods."""
-    from reflectory.methods.base import METHODS
+    from reflectory.methods.base import all_methods
 
     listed = [
         {"name": name, "summary": method.__doc__, "paper": method.paper}
-        for name, method in sorted(METHODS.items())
+        for name, method in all_methods().items()
     ]
     lines = (f"{method['name']:<12}{method['summary']}" for method in listed)
     print(json.dumps(listed, indent=2) if as_json else "\n".join(lines))

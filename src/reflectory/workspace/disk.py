@@ -2,9 +2,6 @@
 
 import shutil
 
-import torch
-
-from reflectory.engine.origins import Origin
 from reflectory.training.checkpoints import KEPT
 from reflectory.workspace.recipe import Recipe
 
@@ -12,16 +9,9 @@ WEIGHT_BYTES = 4
 CHECKPOINT_BYTES = 3 * WEIGHT_BYTES  # the weights, and Adam's two moments
 
 
-def parameter_count(origin: Origin) -> int:
-    from transformers import AutoModelForCausalLM
-
-    with torch.device("meta"):
-        return int(AutoModelForCausalLM.from_config(origin.architecture()).num_parameters())
-
-
 def disk_need(recipe: Recipe) -> tuple[int, int]:
     """Bytes for the models that stay, and for the checkpoints of the largest training run."""
-    sizes = {name: parameter_count(model) for name, model in recipe.models.items()}
+    sizes = {name: model.parameter_count() for name, model in recipe.models.items()}
     # Published weights are counted at full precision, which also covers the hub's own copy.
     kept = WEIGHT_BYTES * sum(sizes.values())
     runs = [(sizes[name], 0) for name, model in recipe.models.items() if model.warm_start]

@@ -18,10 +18,10 @@ def digest(content: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def code_hashes(script: Path) -> dict[str, str]:
-    """The script, and every file of the library that it can reach through imports."""
+def code_hashes(*files: Path) -> dict[str, str]:
+    """These files, and every file of the library that they can reach through imports."""
     hashes: dict[str, str] = {}
-    pending = [script]
+    pending = list(files)
     while pending:
         path = pending.pop()
         inside = path.is_relative_to(PACKAGE)
@@ -32,6 +32,11 @@ def code_hashes(script: Path) -> dict[str, str]:
             if path.suffix == ".py":
                 pending += _files_used(source, path)
     return dict(sorted(hashes.items()))
+
+
+def code_path(name: str) -> Path:
+    """The file that has this name among the hashes."""
+    return PACKAGE.parent / name if name.startswith(f"{PACKAGE.name}/") else Path(name)
 
 
 @lru_cache(maxsize=512)

@@ -6,6 +6,7 @@ from pathlib import Path
 from reflectory.errors import ReflectoryError
 
 PARAMS = Path("params.yaml")
+LOCK = Path("dvc.lock")
 CURATED = Path("data/curated")
 STUDENTS = Path("models/students")
 REPORTS = Path("reports")
@@ -26,9 +27,14 @@ LAYERS = {
     "mined": Path("data/mined"),
 }
 
-# Environment variables by which a work pool's flow speaks to its workers and to stages.
+# Environment variables by which flows speak to workers and to stages.
 WORKER_CLONE = "REFLECTORY_WORKER_CLONE"
 RESTORE_ONLY = "REFLECTORY_RESTORE_ONLY"
+SWEEP_POINT = "REFLECTORY_SWEEP_POINT"
+# Those by which the processes of one stage find each other.
+MACHINE = "REFLECTORY_MACHINE"
+LEADER = "REFLECTORY_LEADER"
+HELPER = "REFLECTORY_HELPER"
 
 
 def is_model(path: str) -> bool:

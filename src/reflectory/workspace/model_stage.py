@@ -21,7 +21,8 @@ def model_stage() -> Iterator[tuple[Stage, Resources]]:
         if gpus := os.environ.get("CUDA_VISIBLE_DEVICES"):
             stage.record.tags["gpus"] = gpus
         folders = {name: Path(folder) for name, folder in stage.inputs.folders.items()}
-        yield stage, Resources(folders, stage.settings(ChatSettings, "chat"))
+        precision = stage.record.params["precision"] = stage.inputs.params["precision"] or "fp32"
+        yield stage, Resources(folders, stage.settings(ChatSettings, "chat"), precision)
         metrics = stage.record.metrics
         for kind in ("sampled", "scored", "trained"):
             name = f"cost/tokens/{kind}"

@@ -2,7 +2,7 @@
 
 import json
 import os
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +30,11 @@ def dvc_hash(path: Path) -> str:
 
     repo = _kept_open(Path.cwd())
     location = os.fspath(path.expanduser().resolve())
-    built = build(repo.cache.local, location, repo.fs, "md5", dry_run=True, ignore=repo.dvcignore)
-    return str(built[2].hash_info.value)
+    measure = partial(build, repo.cache.local, location, repo.fs, "md5", dry_run=True)
+    _, found, content = measure(ignore=repo.dvcignore)
+    if found.nfiles == 0:  # a user's folder in a place that DVC ignores, such as sweeps/
+        _, _, content = measure()
+    return str(content.hash_info.value)
 
 
 def stage_definitions() -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any
 from reflectory.storage import read_json, write_json
 from reflectory.workspace import layout
 from reflectory.workspace.fingerprints import PACKAGE, code_hashes, digest, user_files
+from reflectory.workspace.leftovers import delete_spent_checkpoints
 from reflectory.workspace.params import read_params
 from reflectory.workspace.pipeline import dvc_hash
 
@@ -21,10 +22,13 @@ CHECKS = "reflectory.workspace.checks"
 
 def write_inputs() -> None:
     params = read_params()
+    delete_spent_checkpoints()
     for layer, entries in _checked_wiring(params).items():
         write_json(layout.INPUTS / "wiring" / f"{layer}.json", {"entries": entries})
     for script in sorted(Path("stages").glob("*.py")):
         write_json(layout.INPUTS / "code" / f"{script.stem}.json", {"code": code_hashes(script)})
+    # dvc.yaml can name only keys that every recipe has.
+    write_json(layout.INPUTS / "precision.json", {"params": {"precision": params.get("precision")}})
     for block, paths in user_files(params).items():
         hashes = {path: dvc_hash(Path(path)) for path in paths}
         write_json(layout.INPUTS / "files" / f"{block}.json", {"files": hashes})
@@ -39,7 +43,8 @@ def write_inputs() -> None:
 
 def _checked_wiring(params: dict[str, Any]) -> dict[str, Any]:
     """Validation needs torch, so it runs in a process of its own, and only after a change."""
-    key = digest([repr(params), code_hashes(PACKAGE / "workspace" / "checks.py")])
+    code = code_hashes(PACKAGE / "workspace" / "checks.py", *PACKAGE.glob("methods/*.py"))
+    key = digest([repr(params), code])
     result = layout.local_state() / "checked" / f"{key}.json"
     if not result.exists() and subprocess.run([sys.executable, "-m", CHECKS, result]).returncode:
         sys.exit(1)  # the check has said why
@@ -49,6 +54,6 @@ def _checked_wiring(params: dict[str, Any]) -> dict[str, Any]:
 
 def write_plans(layer: str) -> None:
     (layout.PLANS / layer).mkdir(parents=True, exist_ok=True)
-    for name, folders in read_json(layout.INPUTS / "wiring" / f"{layer}.json")["entries"].items():
-        hashes = {folder: dvc_hash(Path(folder)) for folder in sorted(folders.values())}
-        write_json(layout.PLANS / layer / f"{name}.json", {"folders": folders, "files": hashes})
+    for name, entry in read_json(layout.INPUTS / "wiring" / f"{layer}.json")["entries"].items():
+        hashes = {folder: dvc_hash(Path(folder)) for folder in sorted(entry["folders"].values())}
+        write_json(layout.PLANS / layer / f"{name}.json", {**entry, "files": hashes})

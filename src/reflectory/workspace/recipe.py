@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field, field_validator
 
 from reflectory.engine.chat import ChatSettings
+from reflectory.engine.precision import Precision
 from reflectory.engine.resources import before
 from reflectory.errors import suggest
 from reflectory.evaluation.benchmarks import Evaluation
@@ -14,7 +15,7 @@ from reflectory.evaluation.probes import Probe
 from reflectory.methods.arms import Arm, NamedTeacher, StartingModel, Teacher
 from reflectory.mining.kinds import Miner
 from reflectory.mining.traces import Trace
-from reflectory.settings import EntryKind, Reference, Settings
+from reflectory.settings import EntryKind, NamesDomains, Reference, Settings
 from reflectory.tasks.curation import DataSettings, Name
 from reflectory.training.settings import Checkpointing
 from reflectory.workspace import layout
@@ -46,6 +47,7 @@ class Recipe(Settings):
     students: dict[Name, Arm]
     probe: Probe
     evaluation: Evaluation
+    precision: Precision = "fp32"
     # No stage depends on these.
     checkpoints: Checkpointing = Field(default_factory=Checkpointing)
     schedule: Schedule | None = None
@@ -117,6 +119,10 @@ class Recipe(Settings):
         for key, arm in self.arms().items():
             if arm.validation and not self.data.validation_problems:
                 yield f"{key}.validation: there are no problems; set data.validation_problems."
+            for place, domains, _ in arm.marked(NamesDomains, f"{key}."):
+                for domain in sorted(set(domains) - self.data.train.keys()):
+                    advice = suggest(domain, self.data.train)
+                    yield f"{place}: there is no training source '{domain}'. {advice}"
 
     def _reference_mistakes(self, reference: Reference, layer: str) -> Iterator[str]:
         key, name, kind = reference.key, reference.name, reference.target.kind

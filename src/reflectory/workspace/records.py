@@ -1,8 +1,12 @@
 """What a stage did: stored beside its outputs, so that it comes back from the cache with them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+
+from filelock import FileLock, Timeout
 
 from reflectory.storage import read_json, write_json
 from reflectory.workspace import layout
@@ -39,6 +43,25 @@ def record_path(stage: str) -> Path:
 def outbox() -> Path:
     """Records that MLflow has not yet received in full."""
     return layout.local_state() / "outbox"
+
+
+@contextmanager
+def alive(attempt: str, timeout: float = -1) -> Iterator[None]:
+    """Held while an attempt runs. However it dies, even with the machine, the lock is released."""
+    path = outbox() / f"{attempt}.lock"
+    with FileLock(path, timeout):
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def has_ended(attempt: str) -> bool:
+    try:
+        with alive(attempt, timeout=0):
+            return True
+    except Timeout:
+        return False
 
 
 def workspace_records() -> list[Record]:

@@ -36,6 +36,7 @@ def sync_records() -> str:
         tracker.send_outbox(records)
         for record in records:
             tracker.send(record, records)
+            tracker.share_scores(record, records)  # an undone edit may have left others
     return f"MLflow is up to date with all {len(records)} of this workspace's stages."
 
 

@@ -2,7 +2,6 @@
 
 import os
 import resource
-import shutil
 import signal
 import subprocess
 import sys
@@ -22,10 +21,11 @@ from reflectory.progress import note
 from reflectory.storage import read_json
 from reflectory.workspace import layout
 from reflectory.workspace.commands import user_errors
-from reflectory.workspace.fingerprints import code_hashes, digest
+from reflectory.workspace.fingerprints import code_hashes, code_path, digest
+from reflectory.workspace.leftovers import delete_spent_checkpoints, mark_finished
 from reflectory.workspace.params import parse, read_params
 from reflectory.workspace.pipeline import declared_outputs, dvc_hash, stage_definitions
-from reflectory.workspace.records import Record, outbox, record_path
+from reflectory.workspace.records import Record, alive, outbox, record_path
 
 # Named, not imported: a change to how runs are logged must not make any stage stale.
 COURIER = "reflectory.workspace.courier"
@@ -60,8 +60,7 @@ class Inputs:
         return inputs
 
     def changes(self) -> list[str]:
-        script = next(Path(name) for name in self.code if name.startswith("stages/"))
-        params, code = read_params(), code_hashes(script)
+        params, code = read_params(), code_hashes(*filter(Path.exists, map(code_path, self.code)))
         return [
             *(key for key, value in self.params.items() if _look_up(params, key) != value),
             *(name for name in {**code, **self.code} if code.get(name) != self.code.get(name)),
@@ -100,7 +99,11 @@ class Stage:
             inputs=self.inputs.files,
             tags={"workspace": Path.cwd().name},
         )
-        self._posted_at = 0.0
+        if point := os.environ.get(layout.SWEEP_POINT):
+            self.record.tags["sweep_point"] = point
+        # A helper is a further process of the same stage. It leaves the records to its leader.
+        self.is_helper = layout.HELPER in os.environ
+        self._next_post = 0.0
 
     @overload
     def settings(self, kind: type[Kind], key: str) -> Kind: ...
@@ -118,13 +121,15 @@ class Stage:
 
     def show_history(self, history: list[dict[str, float]]) -> None:
         self.record.history = history
-        if time.monotonic() - self._posted_at > SECONDS_BETWEEN_UPDATES:
+        if time.monotonic() > self._next_post and not self.is_helper:
             self.post()
 
     def post(self) -> None:
-        self._posted_at = time.monotonic()
+        started = time.monotonic()
         with suppress(OSError):  # tracking never stops the work
             self.record.save(outbox() / f"{self.record.attempt}.json")
+        # A long history takes long to write, and must not take more than 1% of the time.
+        self._next_post = started + max(SECONDS_BETWEEN_UPDATES, 100 * (time.monotonic() - started))
 
     def require_unchanged(self, when: str) -> None:
         # DVC notes a stage's inputs after it ends, so it would file the outputs under the edit.
@@ -140,9 +145,7 @@ class Stage:
         seconds = record.metrics.get("cost/seconds", 0) + record.ended - record.started
         record.metrics |= {"cost/seconds": seconds, "cost/peak_memory_gb": _peak_memory_gb()}
         record.save(own_record)
-        shutil.rmtree(self.checkpoint_folder, ignore_errors=True)
-        with suppress(OSError):
-            self.checkpoint_folder.parent.rmdir()
+        mark_finished(self.checkpoint_folder, dvc_hash(own_record))
 
 
 def _edited(changes: list[str], when: str) -> str:
@@ -154,11 +157,24 @@ def running_stage() -> Iterator[Stage]:
     with user_errors():
         if "DVC_STAGE" not in os.environ:
             raise ReflectoryError("Stages are run by DVC: use `dvc repro` or `dvc repro STAGE`.")
-        if layout.RESTORE_ONLY in os.environ:
-            raise ReflectoryError("The worker's result for this stage is not in DVC's remote.")
         stage = Stage(os.environ["DVC_STAGE"])
+        ending = signal.SIGKILL if stage.is_helper else signal.SIGTERM
+        threading.Thread(target=_end_with_parent, args=[os.getppid(), ending], daemon=True).start()
+        if stage.is_helper:
+            yield stage
+            return
+        delete_spent_checkpoints()
+        with _tracked(stage):
+            yield stage
+            stage.finish()
+        # Waiting for MLflow took time, and this is the last moment before DVC reads the inputs.
+        stage.require_unchanged(f"while {stage.name} ran, so its result was not kept")
+
+
+@contextmanager
+def _tracked(stage: Stage) -> Iterator[None]:
+    with alive(stage.record.attempt):
         stage.post()
-        threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
         # In its own session, the courier outlives a kill of the stage for long enough to log it.
         courier = subprocess.Popen(
             [sys.executable, "-m", COURIER, stage.record.attempt],
@@ -166,8 +182,7 @@ def running_stage() -> Iterator[Stage]:
             start_new_session=True,
         )
         try:
-            yield stage
-            stage.finish()
+            yield
         except BaseException as error:
             stage.record.status, stage.record.ended = "FAILED", time.time()
             stage.record.tags["error"] = str(error)
@@ -181,11 +196,11 @@ def running_stage() -> Iterator[Stage]:
                 note("MLflow is slow to answer. `reflectory sync` sends what it missed.")
 
 
-def _end_with_parent(parent: int) -> None:
+def _end_with_parent(parent: int, ending: signal.Signals) -> None:
     """A stage outlives a killed DVC, and nothing would record its result. So it saves and ends."""
     while os.getppid() == parent:
         time.sleep(0.2)
-    os.kill(os.getpid(), signal.SIGTERM)
+    os.kill(os.getpid(), ending)
 
 
 def _code_version(hashes: dict[str, str]) -> dict[str, str]:

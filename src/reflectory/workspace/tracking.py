@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from filelock import FileLock
 from mlflow import entities
 
 from reflectory.workspace import layout
-from reflectory.workspace.records import Record, outbox, producer
+from reflectory.workspace.records import Record, has_ended, outbox, producer
 
 MAX_PARAM_CHARACTERS = 6000
 # By default, one call to a server that is down is retried for minutes.
@@ -47,8 +48,11 @@ class Tracker:
     def send_outbox(self, records: list[Record]) -> None:
         """Send the attempts that have ended, oldest first."""
         with self.lock:
-            waiting = {path: Record.load(path) for path in outbox().glob("*.json")}
+            ended = {path: has_ended(path.stem) for path in outbox().glob("*.json")}
+            waiting = {path: Record.load(path) for path in ended}
             for path, record in sorted(waiting.items(), key=lambda item: item[1].started):
+                if record.status == "RUNNING" and ended[path]:  # it died with its courier
+                    record.status, record.ended = "KILLED", path.stat().st_mtime
                 if record.status != "RUNNING":
                     self.send(record, records)
                     path.unlink()
@@ -64,7 +68,7 @@ class Tracker:
             tags = {**record.tags, "steps_sent": max(len(record.history), sent)}
             self.client.log_batch(
                 run_id,
-                metrics=[*_curves(record, sent), *_metrics(record, record.metrics)],
+                metrics=[*_curves(record, sent), *_metrics(record)],
                 tags=[entities.RunTag(key, str(value)) for key, value in tags.items()],
             )
             if record.status != "RUNNING":
@@ -102,10 +106,24 @@ class Tracker:
                 continue
             model_id = made.outputs.model_outputs[0].model_id
             self.client.log_inputs(run_id, models=[entities.LoggedModelInput(model_id)])
-            # Test scores also go on the run that made the model, beside its params and curves.
-            scores = {name: v for name, v in record.metrics.items() if name.startswith("test/")}
-            if scores:
-                self.client.log_batch(made.info.run_id, list(_metrics(record, scores, model_id)))
+        self.share_scores(record, records)
+
+    def share_scores(self, record: Record, records: list[Record]) -> None:
+        """Put an evaluation's scores on the run that made its model, beside params and curves."""
+        scores = {name: v for name, v in record.metrics.items() if name.startswith("test/")}
+        for path in filter(layout.is_model, record.inputs if scores else ()):
+            maker = producer(records, path, record.inputs[path])
+            # A sweep may test the workspace's own models in other ways.
+            if maker is None or maker.tags.get("sweep_point") != record.tags.get("sweep_point"):
+                continue
+            made, now = self.send(maker, records), _milliseconds(time.time())
+            model_id = made.outputs.model_outputs[0].model_id
+            changed = [
+                entities.Metric(legal_name(name), value, now, 0, model_id=model_id)
+                for name, value in scores.items()
+                if made.data.metrics.get(legal_name(name)) != value
+            ]
+            self.client.log_batch(made.info.run_id, changed)
 
     def _link_outputs(self, run_id: str, record: Record) -> None:
         for path, dvc_hash in record.outputs.items():
@@ -134,12 +152,10 @@ def _curves(record: Record, sent: int) -> Iterator[Any]:
             yield entities.Metric(legal_name(name), value, _milliseconds(clock), step)
 
 
-def _metrics(
-    record: Record, values: Mapping[str, float], model_id: str | None = None
-) -> Iterator[Any]:
+def _metrics(record: Record) -> Iterator[Any]:
     when = _milliseconds(record.ended or record.started)
-    for name, value in values.items():
-        yield entities.Metric(legal_name(name), value, when, 0, model_id=model_id)
+    for name, value in record.metrics.items():
+        yield entities.Metric(legal_name(name), value, when, 0)
 
 
 def _params(record: Record) -> Iterator[Any]:

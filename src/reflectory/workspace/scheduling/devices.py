@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from reflectory.errors import ReflectoryError
 
@@ -20,6 +21,17 @@ def visible_gpus() -> list[str]:
         answer = subprocess.run(query, capture_output=True, text=True)
         listed = "" if answer.returncode else answer.stdout
     return [gpu for gpu in (listed or "").replace(",", " ").split() if gpu != "-1"]
+
+
+def gpus_to_train(stage: str, params: dict[str, Any]) -> int:
+    """What the stage's `compute` block asks for, read without importing torch; else 0."""
+    kind, _, key = stage.partition("@")
+    try:
+        layer = {"teach": "teachers", "distill": "students"}[kind]
+        compute = params[layer][key.partition("-")[0]]["compute"]
+        return int(compute.get("processes", 1)) * (1 + (compute.get("frozen_views") == "own_gpu"))
+    except (KeyError, TypeError, ValueError, AttributeError):
+        return 0  # if the block is wrong, the `inputs` stage says so
 
 
 @contextmanager

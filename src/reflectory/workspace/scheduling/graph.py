@@ -14,9 +14,11 @@ from prefect.states import Completed
 
 from reflectory.errors import ReflectoryError, suggest
 from reflectory.evaluation.verdict import table, verdicts
+from reflectory.workspace import layout
+from reflectory.workspace.params import read_params
 from reflectory.workspace.pipeline import clear_stale_path_locks, stage_graph
 from reflectory.workspace.results import read_results
-from reflectory.workspace.scheduling.devices import visible_gpus
+from reflectory.workspace.scheduling.devices import gpus_to_train, visible_gpus
 from reflectory.workspace.scheduling.runner import Runner
 
 Graph = dict[str, tuple[list[str], int]]
@@ -39,6 +41,7 @@ def run_graph(
     with FileLock(runner.root / ".reflectory" / "locks" / "flow"):
         clear_stale_path_locks(runner.root)
         graph = _needed_for(targets, stage_graph(runner.root))
+        params = read_params(runner.root / layout.PARAMS)
         slots = threading.Semaphore(parallel or max(len(visible_gpus()), 2))
 
         # DVC decides what is current, so Prefect must not cache.
@@ -56,7 +59,10 @@ def run_graph(
         try:
             for name, (upstream, gpus) in graph.items():
                 named: Any = stage.with_options(name=name, task_run_name=name)
-                futures[name] = named.submit(name, gpus, wait_for=[futures[u] for u in upstream])
+                waits = [futures[earlier] for earlier in upstream]
+                futures[name] = named.submit(
+                    name, max(gpus, gpus_to_train(name, params)), wait_for=waits
+                )
             for future in futures.values():
                 future.wait()
         finally:

@@ -4,6 +4,7 @@ A worker is sent params.yaml and dvc.lock, pulls what its stage reads, runs it a
 result. The coordinator then restores the stage from the remote's run cache.
 """
 
+import json
 import os
 import socket
 from dataclasses import dataclass, replace
@@ -40,7 +41,7 @@ def run_stage_here(stage: str, gpus: int, params: str, lock: str, coordinator: s
     os.chdir(root)
     clear_stale_path_locks(root)
     write_text(layout.PARAMS, params)
-    write_text(Path("dvc.lock"), lock)
+    write_text(layout.LOCK, lock)
 
     runner, definitions = Runner(root), stage_definitions()
     dependencies: list[str] = definitions[stage]["deps"]
@@ -59,6 +60,11 @@ def run_stage_here(stage: str, gpus: int, params: str, lock: str, coordinator: s
         and (path in read or Path(path).is_relative_to(layout.RECORDS))
     ]
     runner.dvc("pull", "--force", *wanted)
+    for adapter in (Path(path) / "adapter_config.json" for path in dependencies):
+        if adapter.is_file():
+            runner.dvc(
+                "pull", "--force", json.loads(adapter.read_bytes())["base_model_name_or_path"]
+            )
     runner.reproduce(stage, gpus)
     runner.dvc("push", "--run-cache", stage)
 
@@ -85,19 +91,24 @@ class Pool:
         deployment.apply()
 
     def reproduce(self, stage: str, gpus: int) -> str:
-        if gpus and self.runner.dvc("status", "--json", stage).splitlines()[-1] != "{}":
+        runner = (
+            replace(self.runner, environment={layout.RESTORE_ONLY: "1"}) if gpus else self.runner
+        )
+        try:
+            outcome = replace(runner, quiet=bool(gpus)).reproduce(stage, 0, "--pull")
+        except ReflectoryError:
+            if not gpus or runner.stopping.is_set():
+                raise
             self._run_on_worker(stage, gpus)
-            restoring = replace(self.runner, environment={layout.RESTORE_ONLY: "1"})
-            restoring.dvc("repro", "--single-item", "--pull", stage)
+            runner.reproduce(stage, 0, "--pull")
             return "Ran"
-        outcome = self.runner.reproduce(stage, gpus=0)
-        self.runner.dvc("push", "--run-cache", stage)
+        runner.dvc("push", "--run-cache", stage)
         return outcome
 
     def _run_on_worker(self, stage: str, gpus: int) -> None:
         root = self.runner.root
         with open_repo(root).lock:  # DVC writes dvc.lock in place, under this lock
-            lock = (root / "dvc.lock").read_text(encoding="utf-8")
+            lock = (root / layout.LOCK).read_text(encoding="utf-8")
         params = (root / layout.PARAMS).read_text(encoding="utf-8")
         job = {
             "stage": stage,

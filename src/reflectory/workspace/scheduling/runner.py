@@ -14,16 +14,19 @@ from reflectory.workspace.commands import tool, tool_environment
 from reflectory.workspace.scheduling.devices import reserved_gpus
 from reflectory.workspace.scheduling.lifeline import tethered
 
+DVC_HINTS = ("To track the", "git add", "To enable auto", "dvc config core", "Use `dvc push`")
+
 
 @dataclass(frozen=True)
 class Runner:
     root: Path
     environment: Mapping[str, str] = field(default_factory=dict)
     stopping: threading.Event = field(default_factory=threading.Event)
+    quiet: bool = False  # keep DVC's output out of the log
 
-    def reproduce(self, stage: str, gpus: int) -> str:
+    def reproduce(self, stage: str, gpus: int, *options: str) -> str:
         """Bring one stage up to date, and say what that took."""
-        output = self.dvc("repro", "--single-item", stage, gpus=gpus)
+        output = self.dvc("repro", "--single-item", *options, stage, gpus=gpus)
         if f"Running stage '{stage}'" in output:
             return "Ran"
         return "Restored" if "is cached" in output else "Current"
@@ -54,8 +57,9 @@ class Runner:
                 while not ended:
                     ended = self.stopping.wait(0.2) or process.poll() is not None
                     for line in filter(None, map(str.rstrip, reader.readlines())):
-                        logger.info("%s", line)
                         lines.append(line)
+                        if not self.quiet and not line.lstrip().startswith(DVC_HINTS):
+                            logger.info("%s", line)
         if process.returncode:
             causes = [line for line in lines if line.startswith(("Error:", "  "))] or lines
             raise ReflectoryError("\n".join([f"`dvc {' '.join(arguments)}` failed.", *causes[-8:]]))

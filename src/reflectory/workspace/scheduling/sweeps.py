@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import shutil
+import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from ruamel.yaml import YAML
 
 from reflectory.errors import ReflectoryError
 from reflectory.workspace import layout
+from reflectory.workspace.commands import tool, tool_environment
 from reflectory.workspace.fingerprints import digest
 from reflectory.workspace.params import read_params
 from reflectory.workspace.pipeline import open_repo
@@ -69,5 +71,23 @@ def _make_workspace(folder: Path, params: dict[str, Any]) -> None:
     for entry in [*sources, *params["models"].values()]:
         for key in ("file", "folder"):
             if entry.get(key):
-                entry[key] = str(Path(entry[key]).expanduser().resolve())
+                entry[key] = _reachable_from(folder, entry[key])
     YAML().dump(params, folder / layout.PARAMS)
+    if layout.LOCK.exists() and not (folder / layout.LOCK).exists():
+        # Results that were pulled are in the cache, but only the lock file says whose they are.
+        shutil.copyfile(layout.LOCK, folder / layout.LOCK)
+        checkout = [*tool("dvc"), "checkout", "--allow-missing"]
+        subprocess.run(checkout, cwd=folder, env=tool_environment(), capture_output=True)
+
+
+def _reachable_from(folder: Path, written: str) -> str:
+    """A link keeps the path as written. Another would be a change of params, and rerun stages."""
+    path = Path(written).expanduser()
+    if path.is_absolute():
+        return written
+    if ".." in path.parts or path.parts[0] == layout.SWEEPS.name:
+        return str(path.resolve())
+    if not (folder / path).exists():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).symlink_to(path.resolve())
+    return written

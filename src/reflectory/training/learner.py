@@ -1,0 +1,102 @@
+"""What owns the trained weights: their gradients, their optimiser and their saved state."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from reflectory.engine import team
+from reflectory.engine.model import LanguageModel
+from reflectory.errors import ReflectoryError
+from reflectory.training.settings import Training
+
+
+class Learner:
+    """Each process holds the whole model, and gradients are summed before an update (DDP)."""
+
+    optimiser: torch.optim.Optimizer
+
+    def __init__(self, model: LanguageModel, activation_checkpointing: bool = False) -> None:
+        self.model = model  # what gradients flow through
+        self.parameters = {n: p for n, p in model.network.named_parameters() if p.requires_grad}
+        self.recomputed = model.layers() if activation_checkpointing else []
+        if activation_checkpointing and not self.recomputed:
+            raise ReflectoryError(f"{model.name} has no layers for activation_checkpointing.")
+
+    def begin_phase(self, training: Training) -> None:
+        self.optimiser = torch.optim.AdamW(
+            self.parameters.values(),
+            betas=training.betas,
+            weight_decay=training.weight_decay,
+            fused=True,
+        )
+
+    @contextmanager
+    def accumulating(self, micro_batches: int) -> Iterator[None]:
+        """Around an update's passes. Afterwards the gradients are those of the whole team."""
+        # transformers checkpoints only in training mode, which would also turn dropout on.
+        for layer in self.recomputed:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        try:
+            yield
+            self._combine_gradients(micro_batches)
+        finally:
+            for layer in self.recomputed:
+                del layer.forward
+
+    def _combine_gradients(self, micro_batches: int) -> None:
+        # DistributedDataParallel expects one backward per forward, and the head has one per chunk.
+        parameters = list(self.parameters.values())
+        reached = team.gather([parameter.grad is not None for parameter in parameters])
+        for parameter, *anywhere in zip(parameters, *reached, strict=True):
+            if any(anywhere):
+                own = parameter.grad
+                parameter.grad = team.add_up(torch.zeros_like(parameter) if own is None else own)
+
+    def clip_gradients(self, limit: float) -> float:
+        """Return their norm before clipping."""
+        return float(self._whole(torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit)))
+
+    def update(self, learning_rate: float) -> None:
+        self.optimiser.param_groups[0]["lr"] = learning_rate
+        self.optimiser.step()  # with no signal there are no gradients, and nothing moves
+        self.optimiser.zero_grad()
+
+    def weights(self) -> dict[str, Any]:
+        return {name: self._to_store(weight) for name, weight in self.parameters.items()}
+
+    @torch.no_grad()
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        for name, parameter in self.parameters.items():
+            parameter.copy_(self._own_part(weights[name]))
+
+    def optimiser_state(self) -> dict[str, Any]:
+        return _with_moments(self.optimiser.state_dict(), self._to_store)
+
+    def load_optimiser_state(self, state: dict[str, Any]) -> None:
+        self.optimiser.load_state_dict(_with_moments(state, self._own_part))
+
+    def finish(self) -> None:
+        """Leave the trained weights in the policy, ready to be saved."""
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def _own_part(self, whole: Tensor) -> Tensor:
+        return whole
+
+    def _to_store(self, tensor: Tensor) -> Tensor | None:
+        whole = self._whole(tensor.detach())
+        return None if team.rank_on_machine() else whole.cpu()
+
+
+def _with_moments(state: dict[str, Any], convert: Any) -> dict[str, Any]:
+    converted = {
+        index: {name: value if name == "step" else convert(value) for name, value in own.items()}
+        for index, own in sorted(state["state"].items())
+    }
+    return {**state, "state": converted}

@@ -1,0 +1,84 @@
+"""FSDP2: each process holds a slice of the master weights, their gradients and the optimiser."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from reflectory.engine import team
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.precision import lower_weights
+from reflectory.training.learner import Learner
+
+
+class _Root(nn.Module):
+    """FSDP keeps a root's own weights whole until its backward, so the head can run meanwhile."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, compute: Callable[..., Tensor], *arguments: object) -> Tensor:
+        return compute(*arguments)
+
+
+class ShardedLearner(Learner):
+    """The policy stays whole, in the precision of computing, and is refreshed after each update.
+
+    Decoding on shards would gather every layer for every token, and hold all processes in step.
+    """
+
+    def __init__(self, policy: LanguageModel, activation_checkpointing: bool = False) -> None:
+        self.policy = policy
+        self.mesh = init_device_mesh(policy.device.type, (team.size(),))
+        model = copy.copy(policy)
+        uncopied = {
+            id(p): nn.Parameter(p.data, p.requires_grad) for p in policy.network.parameters()
+        }
+        model.network = copy.deepcopy(policy.network, uncopied)
+        del uncopied
+        for layer in model.layers():
+            fully_shard(layer, mesh=self.mesh)
+        root = fully_shard(_Root(model.network), mesh=self.mesh, reshard_after_forward=False)
+        model.features = partial(root, model.features)  # type: ignore[method-assign, assignment]
+        super().__init__(model, activation_checkpointing)
+        lower_weights(policy.network, policy.dtype, trainable_too=True)
+
+    def _combine_gradients(self, micro_batches: int) -> None:
+        # Every pass gathers weights from all processes, so those with fewer make idle ones.
+        for _ in range(max(team.gather(micro_batches)) - micro_batches):
+            (0 * self.model.logits(self.model.features([[0]], [[0]])).sum()).backward()
+        for parameter in self.parameters.values():
+            if parameter.grad is not None:
+                parameter.grad *= team.size()  # FSDP takes the mean
+
+    def update(self, learning_rate: float) -> None:
+        super().update(learning_rate)
+        self._refresh_policy()
+
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        super().load_weights(weights)
+        self._refresh_policy()
+
+    def finish(self) -> None:
+        weights = self.weights()
+        if not team.rank_on_machine():
+            self.policy.network.cpu()
+            for name, weight in weights.items():
+                self.policy.network.get_parameter(name).data = weight
+
+    @torch.no_grad()
+    def _refresh_policy(self) -> None:
+        for name, shard in self.parameters.items():
+            self.policy.network.get_parameter(name).copy_(self._whole(shard))
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def _own_part(self, whole: Tensor) -> Tensor:
+        return distribute_tensor(whole, self.mesh, [Shard(0)], src_data_rank=None)

@@ -1,0 +1,116 @@
+"""The paths that CUDA takes. Without a GPU, their logic runs on stand-ins for CUDA's own parts."""
+
+from contextlib import contextmanager
+from functools import partial
+
+import pytest
+import tiny
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from reflectory.engine import model as model_module
+from reflectory.engine import sampler
+from reflectory.engine.chat import ChatSettings
+from reflectory.engine.decoders import StaticDecoder
+from reflectory.engine.fused_attention import PathLayout
+from reflectory.engine.loading import wrap
+from reflectory.engine.placement import place
+from reflectory.engine.sampler import Sampling, roll_out
+from reflectory.engine.scorer import Scores, View
+from reflectory.engine.trajectory import Request
+from reflectory.training.terms import likelihood
+
+REQUESTS = [Request(problem) for problem in tiny.PROBLEMS[:4] for _ in range(3)]
+SAMPLING = Sampling(max_new_tokens=16, batch_rows=7)
+
+
+def rollouts(model):
+    model.chat.stop_ids += tuple(range(20, 50))  # so that rows end at different times
+    return roll_out(model, REQUESTS, SAMPLING, seed=0)
+
+
+def sampled_logprobs(trajectories):
+    return torch.tensor([t.sampler_logprobs[p] for t in trajectories for p in t.trained_positions])
+
+
+def gradient(model, trajectories):
+    return tiny.loss_and_gradient([likelihood], tiny.step_for(model), trajectories)[1].cpu()
+
+
+def reference_kernel(query, key, value, queries, keys, most_queries, most_keys, **options):
+    """FlashAttention's variable-length call: each run of queries ends where its keys end."""
+    assert (queries.diff().max(), keys.diff().max()) == (most_queries, most_keys)
+    (left, right), outputs = options.pop("window_size"), []
+    runs = query.split(queries.diff().tolist())
+    paths = (tensor.split(keys.diff().tolist()) for tensor in (key, value))
+    for q, k, v in zip(runs, *paths, strict=True):
+        age = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+        visible = (age >= -right) & ((age <= left) | (left < 0))
+        heads_first = (tensor.transpose(0, 1) for tensor in (q, k, v))
+        outputs.append(scaled_dot_product_attention(*heads_first, visible, **options))
+    return torch.cat(outputs, dim=1).transpose(0, 1)
+
+
+@pytest.mark.parametrize("architecture", tiny.SHARING)
+def test_attending_by_paths_equals_attending_by_masks(architecture, monkeypatch):
+    monkeypatch.setattr(model_module, "PathLayout", partial(PathLayout, kernel=reference_kernel))
+    plain, fused = tiny.model(architecture), tiny.model(architecture)
+    fused.fuses_attention = True
+    expected = rollouts(plain)
+    tiny.assert_close(sampled_logprobs(rollouts(fused)), sampled_logprobs(expected))
+    tiny.assert_close(gradient(fused, expected), gradient(plain, expected), 1e-3)
+
+
+@pytest.mark.parametrize("architecture", tiny.SHARING)
+def test_padded_steps_on_a_static_cache_sample_the_same(architecture, monkeypatch):
+    expected, recorded = rollouts(tiny.model(architecture)), []
+
+    def record(step):
+        step()
+        recorded.append(step)
+        return step
+
+    @contextmanager
+    def static(model, slots, longest):
+        decoder = StaticDecoder(model, slots, longest, record)
+        capacity = decoder.cache.capacity
+        with torch.no_grad():
+            yield decoder
+        assert decoder.cache.capacity == capacity
+
+    monkeypatch.setattr(sampler, "decoding", static)
+    found = rollouts(tiny.model(architecture))
+    tiny.assert_close(sampled_logprobs(found), sampled_logprobs(expected))
+    assert 1 < len(recorded) <= 3  # 7, 4 and 1 rows
+
+
+def on_gpu(architecture, dtype=torch.float32, seed=0):
+    network = tiny.network(architecture, seed)
+    return wrap(
+        network, tiny.shared_tokenizer(), ChatSettings(), "gpu", dtype, torch.device("cuda")
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", tiny.SHARING)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-3), (torch.bfloat16, 0.1)])
+def test_cuda_graphs_and_fused_attention_agree_with_the_cpu(architecture, dtype, tolerance, capsys):
+    model, reference = on_gpu(architecture, dtype), tiny.model(architecture)
+    assert model.fuses_attention == (dtype == torch.bfloat16)
+    trajectories = rollouts(model)
+    assert "cannot be recorded" not in capsys.readouterr().err
+    expected = Scores(View(reference), trajectories, reference, 1.0, 512).sampled
+    tiny.assert_close(sampled_logprobs(trajectories), expected, tolerance)
+    tiny.assert_close(gradient(model, trajectories), gradient(reference, trajectories), tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("placement", ["own_gpu", "cpu", "offload"])
+def test_a_view_scores_alike_wherever_it_lives(placement, monkeypatch):
+    monkeypatch.setenv("REFLECTORY_DEVICE", "cuda:0")
+    student, teacher = on_gpu("llama"), on_gpu("llama", seed=1)
+    trajectories = rollouts(student)
+    expected = Scores(View(teacher), trajectories, student, 1.0, 512).sampled
+    found = Scores(View(place(teacher, placement)), trajectories, student, 1.0, 512).sampled
+    assert found.device == expected.device
+    tiny.assert_close(found, expected, 2e-3)

@@ -1,0 +1,140 @@
+"""Two CPU processes against one. This file is also the script that those processes run."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+
+from reflectory.engine import team
+from reflectory.methods.direct_opd import DirectOpd
+from reflectory.methods.grpo import Grpo
+from reflectory.methods.opd import Opd
+from reflectory.training.batch import Batch
+from reflectory.training.checkpoints import Checkpoints
+from reflectory.training.gradients import accumulate_gradients
+from reflectory.training.loop import Trainer, make_learner
+from reflectory.training.settings import Checkpointing, Compute, Training, Validation
+from reflectory.workspace.teaming import working_as_team
+
+STRATEGIES = ("ddp", "fsdp2")
+METHODS = {
+    "grpo": Grpo(rollouts=3, kl=0.1),
+    "opd": Opd(teacher="t", tokens="sampled"),
+    "direct_opd": DirectOpd(teacher="t"),
+}
+# With three prompts the processes' shares are uneven, and with one the second has none.
+CASES = [(name, prompts) for name in METHODS for prompts in (3, 1)]
+
+
+def teachers():
+    return {"t": tiny.model(seed=1), "t_before": tiny.model(seed=2)}
+
+
+def one_update(name, prompts, compute):
+    policy = tiny.model(tie_word_embeddings=True)
+    policy.chat.stop_ids += tuple(range(20, 50))
+    learner = make_learner(policy, compute)
+    objective = tiny.objective_of(METHODS[name], policy, **teachers())
+    step = tiny.step_for(policy, prompts_per_step=prompts, micro_batch_tokens=40)
+    batch = Batch(step, tiny.rewarded(objective.collect(step)))
+    signals = [term(batch) for term in objective.terms]
+    loss = accumulate_gradients(learner, batch, signals, range(len(batch.trajectories)))["loss"]
+    norm = learner.clip_gradients(0.1)
+    # Adam would hide a gradient of the wrong size.
+    learner.optimiser = torch.optim.SGD(learner.parameters.values())
+    before = weights(policy)
+    learner.update(learning_rate=1.0)
+    return batch.tokens, loss, norm, weights(policy) - before
+
+
+def weights(policy):
+    return torch.cat([weight.detach().flatten() for weight in policy.network.parameters()])
+
+
+def train(folder, compute, stop_after=None, dtype=torch.float32):
+    def stop(history):
+        if len(history) == stop_after:
+            raise InterruptedError
+
+    training = Training(steps=3, prompts_per_step=3, learning_rate=1e-3, max_new_tokens=5)
+    policy = tiny.model()
+    policy.dtype = dtype
+    trainer = Trainer(
+        policy,
+        METHODS["direct_opd"].phases(training) * 2,
+        tiny.PROBLEMS,
+        tiny.InMemory(**teachers()),
+        0,
+        Checkpoints(folder),
+        Checkpointing(every_steps=1),
+        Validation(every=2, keep="best"),
+        tiny.PROBLEMS[:1],
+        compute=compute,
+    )
+    if stop_after:
+        with pytest.raises(InterruptedError):
+            replace(trainer, on_step=stop).run()
+        return train(folder, compute, dtype=dtype)
+    return trainer.run(), weights(policy)
+
+
+def work_as_a_team(folder):
+    found = {}
+    with working_as_team(Compute(processes=2), "same"):
+        for strategy in STRATEGIES:
+            compute = Compute(processes=2, strategy=strategy, activation_checkpointing=True)
+            for case in CASES:
+                found[strategy, *case] = team.gather(one_update(*case, compute))
+            for name, options in {
+                "whole": {},
+                "resumed": {"stop_after": 5},
+                "bf16": {"dtype": torch.bfloat16},
+                "bf16 resumed": {"stop_after": 5, "dtype": torch.bfloat16},
+            }.items():
+                found[strategy, name] = train(folder / strategy / name, compute, **options)
+        team.once_per_machine(lambda: torch.save(found, folder / "found.pt"))
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("team")
+    paths = [str(Path(tiny.__file__).parent), os.environ.get("PYTHONPATH", "")]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    subprocess.run([sys.executable, __file__, folder], env=environment, check=True, timeout=600)
+    return torch.load(folder / "found.pt", weights_only=False)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(("name", "prompts"), CASES)
+def test_the_update_equals_that_of_one_process(strategy, name, prompts, found):
+    tokens, loss, norm, update = one_update(name, prompts, Compute())
+    first, second = found[strategy, name, prompts]
+    assert torch.equal(first[0], tokens)
+    assert first[1:3] == pytest.approx((loss, norm), rel=1e-4, abs=1e-6)
+    tiny.assert_close(first[3], update)
+    assert torch.equal(first[3], second[3])
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(("whole", "resumed"), [("whole", "resumed"), ("bf16", "bf16 resumed")])
+def test_a_team_resumes_bit_for_bit(strategy, whole, resumed, found):
+    outcome, trained = found[strategy, resumed]
+    assert outcome.resumed_from == 4
+    assert torch.equal(trained, found[strategy, whole][1])
+    assert (trained != trained.bfloat16()).float().mean() > 0.95
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_team_logs_what_one_process_would(strategy, found, tmp_path):
+    alone, together = train(tmp_path, Compute())[0], found[strategy, "whole"][0]
+    for ours, theirs in zip(alone.history, together.history, strict=True):
+        assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0}, rel=1e-2)
+
+
+if __name__ == "__main__":
+    work_as_a_team(Path(sys.argv[1]))
