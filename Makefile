@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # The default recipe runs here. Any other gets a workspace of its own under runs/.
 WORKSPACE := $(if $(filter default,$(RECIPE)),.,runs/$(RECIPE))
 
-.PHONY: install run lint test test-all
+.PHONY: install run lint test test-all gpu
 
 install: .venv/.installed
 
@@ -31,4 +31,10 @@ test: lint
 	.venv/bin/pytest -m 'not slow'
 
 test-all: lint
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses 2 --dist loadgroup
+
+# Checks and times everything that only a CUDA GPU runs. It needs no network.
+gpu: install
+	.venv/bin/python benchmarks/against_trl.py --device cuda --precision bf16 --model qwen3-1.7b \
+		--steps 5 --micro-batches 8 16 32
+	.venv/bin/pytest -m gpu

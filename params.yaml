@@ -17,9 +17,10 @@ data:
 shared:
   # One budget for the weak teacher and the 135M students, so that its GRPO run is their baseline.
   small_budget: &small_budget
-    steps: 18
+    steps: 16
     prompts_per_step: 6
-    learning_rate: 2.0e-5
+    updates_per_step: 2
+    learning_rate: 3.0e-5
     max_new_tokens: 32
 
 models:
@@ -35,6 +36,7 @@ teachers:
     start: small
     method: {name: grpo, rollouts: 8}
     training: {<<: *small_budget}
+    seed: 1
 
 traces:
   expert_attempts:
@@ -78,8 +80,9 @@ students:
     training:
       steps: 8
       prompts_per_step: 12
-      learning_rate: 2.0e-5
-      max_new_tokens: 40
+      learning_rate: 3.0e-5
+      decay: linear
+      max_new_tokens: 32
       micro_batch_tokens: 512
   reflective:
     start: small

@@ -29,3 +29,11 @@ def public_data():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("there is no CUDA GPU")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """When tests run in parallel, those that share a costly fixture go to one process."""
+    for item in items:
+        for fixture in {"smoke", "server", "found"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(fixture))

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
@@ -44,6 +45,7 @@ class Workspace:
             **tool_environment(),
             "OMP_NUM_THREADS": "1",
             "HF_HUB_OFFLINE": "1",
+            "SHELL": "/bin/sh",  # as under cron or Docker
             **environment,
         }
 
@@ -135,6 +137,11 @@ class Workspace:
         experiment = client.get_experiment_by_name("reflectory").experiment_id
         runs = client.search_runs([experiment], order_by=["start_time"])
         return client, {run.info.run_name: client.get_run(run.info.run_id) for run in runs}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def wait_until(condition, seconds=300, pause=0.05):

@@ -112,6 +112,19 @@ def test_a_stage_saves_when_dvc_dies_and_changed_params_start_afresh(small):
     assert resumed_from(LONG) > 0
 
 
+def test_a_kill_after_training_and_before_dvc_has_the_result_loses_nothing(small):
+    small.write_params(small_params(9))
+    with socket.create_server(("127.0.0.1", 0)) as silent:  # which holds the stage at its end
+        small.environment["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        with small.started("dvc", "repro", "distill@one-0") as dvc:
+            wait_until(lambda: list(small.root.glob(".checkpoints/*/*/finished")), pause=0.01)
+            os.killpg(dvc.pid, signal.SIGKILL)
+        del small.environment["MLFLOW_TRACKING_URI"]
+    small.repro("evaluate@one-0")
+    assert small.json("models/students/one-0/training.json")["resumed_from"] == 8
+    assert not small.checkpoints("distill@one-0")
+
+
 @pytest.mark.parametrize("edited", ["students.one", "stages/distill.py"])
 def test_an_edit_during_a_stage_is_caught(edited, small):
     small.write_params(small_params(LONG))

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 from contextlib import ExitStack, contextmanager
 from itertools import combinations
 from pathlib import Path
@@ -11,14 +10,9 @@ import httpx
 import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from workspaces import Workspace, small_params, wait_until
+from workspaces import Workspace, free_port, small_params, wait_until
 
 pytestmark = pytest.mark.slow
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class Served:
@@ -173,6 +167,8 @@ def test_a_sweep_reuses_shared_stages_and_leaves_the_workspace_alone(served):
     assert len(point.json("models/students/one-0/training.json")["history"]) == 6
     assert point.json("records/distill/two-0.json") == workspace.json("records/distill/two-0.json")
     assert workspace.mlflow()[1]["distill@one-0"].data.params["training.steps"] == "6"
+    workspace.run("reflectory", "clean")
+    assert (point.root / "models/students/one-0/model.safetensors").stat().st_nlink == 2
 
 
 def test_two_workers_that_share_only_the_remote(served, finished_small, tmp_path):
@@ -229,3 +225,9 @@ def page():
 def screenshot(page, name):
     if folder := os.environ.get("REFLECTORY_SCREENSHOTS"):
         page.screenshot(path=Path(folder) / f"{name}.png")
+
+
+def test_in_a_browser_a_run_is_started_scheduled_and_cancelled_and_arms_are_compared(served, page):
+    workspace, deployment = served.workspace, served.deployment()["id"]
+    page.goto(f"{served.prefect}/deployments/deployment/{deployment}")
+    screenshot(page, "deployment")

@@ -1,8 +1,14 @@
 """The smoke recipe under real DVC and MLflow."""
 
+import json
+import shutil
+from pathlib import Path
+
 import pytest
 from ruamel.yaml import YAML
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from reflectory.workspace.pipeline import dvc_hash
 
 ARMS = {"direct": "direct_opd", "reflective": "reflect_rl", "hindsight": "seed"}
 
@@ -122,6 +128,30 @@ def test_a_registered_student_comes_back_from_the_registry(smoke, tmp_path):
     copy.run("reflectory", "fetch", "models:/direct/1", "back")
     assert (copy.root / "back/model.safetensors").read_bytes() == smoke.weights("direct-0")
     assert AutoModelForCausalLM.from_pretrained(copy.root / "back").config.hidden_size == 64
+
+
+def test_sync_closes_a_run_that_died_with_its_machine_and_restores_the_current_scores(
+    smoke, tmp_path
+):
+    copy, score = smoke.copy(tmp_path / "copy"), "test/arithmetic/accuracy"
+    copy.run("reflectory", "sync")
+    client, runs = copy.mlflow()
+    client.log_metric(runs["distill@direct-0"].info.run_id, score, 2)  # as an undone edit would
+    lost = copy.json("records/curate.json") | {"stage": "lost", "attempt": "a", "status": "RUNNING"}
+    (copy.root / ".reflectory/outbox/a.json").write_text(json.dumps(lost))
+    copy.run("reflectory", "sync")
+    _, synced = copy.mlflow()
+    assert synced["lost"].info.status == "KILLED"
+    assert (
+        synced["distill@direct-0"].data.metrics[score]
+        == runs["evaluate@direct-0"].data.metrics[score]
+    )
+
+
+def test_a_folder_is_hashed_by_its_content_even_where_dvc_ignores_it(smoke, tmp_path, monkeypatch):
+    monkeypatch.chdir(smoke.copy(tmp_path / "copy").root)
+    shutil.copytree("models/start/tiny", "sweeps/winner")
+    assert dvc_hash(Path("sweeps/winner")) == dvc_hash(Path("models/start/tiny"))
 
 
 def test_inputs_is_quick_because_it_imports_no_torch(smoke):

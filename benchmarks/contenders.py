@@ -1,0 +1,193 @@
+"""Timing whole training steps, ours and TRL's. Each is run in a process of its own."""
+
+import os
+import resource
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from workloads import (
+    LEARNING_RATE,
+    NEW_TOKENS,
+    WARM_UP_QUESTIONS,
+    WARM_UP_TOKENS,
+    Workload,
+    alternating_rewards,
+)
+
+from reflectory.engine.precision import Precision
+
+
+@dataclass(frozen=True)
+class Job:
+    """A short step sets up the optimiser, and then `steps` are timed."""
+
+    workload: Workload
+    student: Path
+    teacher: Path
+    device: str
+    precision: Precision
+    steps: int
+
+
+def now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def peak_memory_gb() -> float:
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated() / 1e9
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+
+
+def matrix_flops(job: Job) -> float:
+    """The best rate of a large matrix product."""
+    from reflectory.engine.precision import DTYPES
+
+    size = 2048 if job.device == "cpu" else 8192
+    matrix = torch.randn(size, size, device=job.device, dtype=DTYPES[job.precision])
+    product, seconds = torch.empty_like(matrix), []
+    for _ in range(12):
+        started = now()
+        torch.mm(matrix, matrix, out=product)
+        seconds.append(now() - started)
+    return 2 * size**3 / min(seconds)
+
+
+def run_ours(job: Job) -> dict[str, float]:
+    from reflectory.engine.chat import ChatSettings
+    from reflectory.engine.loading import keep_freed_memory
+    from reflectory.engine.prefix_tree import PrefixTree
+    from reflectory.engine.resources import Resources
+    from reflectory.methods.grpo import Grpo
+    from reflectory.methods.opd import Opd
+    from reflectory.tasks.problems import Problem
+    from reflectory.training.batch import Step
+    from reflectory.training.learner import Learner
+    from reflectory.training.loop import take_step
+    from reflectory.training.objective import Setup
+    from reflectory.training.settings import Training
+
+    os.environ["REFLECTORY_DEVICE"] = job.device
+    keep_freed_memory()  # as every stage does
+    folders = {"student": job.student, "teacher": job.teacher}
+    resources = Resources(folders, ChatSettings(), job.precision)
+    policy, rollouts = resources.trainable("student"), job.workload.rollouts
+    distilling = job.workload.method == "opd"
+    grpo = Grpo(rollouts=rollouts, aggregation="token_mean")  # TRL's default
+    method = Opd(teacher="teacher", rollouts=rollouts) if distilling else grpo
+    training = Training(
+        steps=1 + job.steps,
+        prompts_per_step=len(WARM_UP_QUESTIONS),
+        learning_rate=LEARNING_RATE,
+        max_new_tokens=NEW_TOKENS,
+        **({} if job.device == "cpu" else {"micro_batch_tokens": 8192}),
+    )
+    learner, batches = Learner(policy), []
+    learner.begin_phase(training)
+
+    def reward(step: Step, made: list[Any]) -> list[Any]:
+        batches.append(made)
+        rewards = alternating_rewards(len(made))
+        return [replace(t, reward=r) for t, r in zip(made, rewards, strict=True)]
+
+    def run(number: int, questions: Any, training: Training) -> None:
+        objective = method.objective(Setup(policy, [Problem(q, "0") for q in questions], resources))
+        take_step(replace(objective, reviews=(reward,)), Step(number, 0, policy, training), learner)
+
+    run(0, WARM_UP_QUESTIONS, training.model_copy(update={"max_new_tokens": WARM_UP_TOKENS}))
+    batches.clear()
+    prompts, started = job.workload.prompts(policy.chat.tokenizer), now()
+    for number in range(1, 1 + job.steps):
+        run(number, prompts, training)
+    seconds, memory = now() - started, peak_memory_gb()
+
+    # Per parameter and distinct token: 2 FLOP to sample, 6 to train, and 2 for a teacher to score.
+    flops = 8 * policy.network.num_parameters()
+    flops += 2 * resources.model("teacher").network.num_parameters() if distilling else 0
+    distinct = sum(len(PrefixTree([t.tokens for t in batch]).tokens) for batch in batches)
+    return {
+        "seconds": seconds,
+        "tokens": sum(len(t.trained_positions) for batch in batches for t in batch),
+        "peak_memory_gb": memory,
+        "floor_seconds": flops * distinct / matrix_flops(job),
+    }
+
+
+def run_trl(job: Job, micro_batch: int) -> dict[str, float]:
+    import trl
+    from datasets import Dataset
+    from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+
+    from reflectory.engine.precision import DTYPES
+
+    tokenizer = AutoTokenizer.from_pretrained(job.student)
+    questions = [*WARM_UP_QUESTIONS, *job.workload.prompts(tokenizer) * job.steps]
+    rollouts = job.workload.rollouts
+    settings = {
+        # Its defaults, bf16 and activation checkpointing, would handicap it on a CPU.
+        "bf16": job.precision == "bf16",
+        "activation_checkpointing": False,
+        "use_cpu": job.device == "cpu",
+        "disable_dropout": True,
+        "shuffle_dataset": False,
+        "lr_scheduler_type": "constant",
+        "learning_rate": LEARNING_RATE,
+        "max_steps": 1 + job.steps,
+        "max_completion_length": NEW_TOKENS,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": len(WARM_UP_QUESTIONS) * rollouts // micro_batch,
+        "save_strategy": "no",
+        "logging_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    step_ends: list[float] = []
+    sampled: list[int] = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            step_ends.append(now())
+            trainer.generation_config.max_new_tokens = NEW_TOKENS
+
+    with tempfile.TemporaryDirectory() as scratch:
+        if job.workload.method == "opd":
+            kind, config = trl.DistillationTrainer, trl.DistillationConfig(scratch, **settings)
+            questions = [question for question in questions for _ in range(rollouts)]
+            teacher = AutoModelForCausalLM.from_pretrained(job.teacher, dtype=DTYPES[job.precision])
+            extra = {"teacher_model": teacher}
+        else:
+            kind = trl.GRPOTrainer
+            config = trl.GRPOConfig(scratch, **settings, num_generations=rollouts)
+            extra = {"reward_funcs": lambda completions, **_: alternating_rewards(len(completions))}
+
+        class Counted(kind):
+            def compute_loss(self, model: Any, inputs: Any, **options: Any) -> Any:
+                sampled.append(int(inputs["completion_mask"].sum()) if step_ends else 0)
+                return super().compute_loss(model, inputs, **options)
+
+        prompts = [{"prompt": [{"role": "user", "content": text}]} for text in questions]
+        trainer = Counted(
+            model=AutoModelForCausalLM.from_pretrained(job.student, dtype=torch.float32),
+            args=config,
+            train_dataset=Dataset.from_list(prompts),
+            processing_class=tokenizer,
+            callbacks=[Clock()],
+            **extra,
+        )
+        trainer.remove_callback(PrinterCallback)
+        trainer.generation_config.max_new_tokens = WARM_UP_TOKENS
+        trainer.train()
+    return {
+        "seconds": step_ends[-1] - step_ends[0],
+        "tokens": sum(sampled),
+        "peak_memory_gb": peak_memory_gb(),
+        "micro_batch": micro_batch,
+    }
