@@ -14,15 +14,15 @@ QUESTIONS = (
     "A bakery makes 36 trays of rolls each morning, with 14 rolls on a tray. It sells three "
     "quarters of them before noon and gives 18 of the rest to a school. Each remaining roll is "
     "sold for 2 dollars. How much do the remaining rolls bring in?",
-    "Marta cycles 12 kilometres to work and the same distance home, five days a week. On Saturdays "
-    "she rides twice as far as on a working day, and on Sundays she rests. Her tyres last for 4,200 "
-    "kilometres. After how many weeks does she need new ones?",
-    "Three friends rent a cabin for 6 nights at 135 dollars a night. They also spend 210 dollars on "
-    "food and 60 dollars on fuel. One of them stays for only half of the nights, and so pays half as "
-    "much as each of the others. How much does she pay?",
-    "In a library, the first shelf holds 48 books, and each shelf after it holds 6 fewer than the one "
-    "before. There are five shelves in all. During the holidays, a third of all the books are lent "
-    "out and 11 come back. How many books are on the shelves then?",
+    "Marta cycles 12 kilometres to work and the same distance home, five days a week. On "
+    "Saturdays she rides twice as far as on a working day, and on Sundays she rests. Her tyres "
+    "last for 4,200 kilometres. After how many weeks does she need new ones?",
+    "Three friends rent a cabin for 6 nights at 135 dollars a night. They also spend 210 dollars "
+    "on food and 60 dollars on fuel. One of them stays for only half of the nights, and so pays "
+    "half as much as each of the others. How much does she pay?",
+    "In a library, the first shelf holds 48 books, and each shelf after it holds 6 fewer than the"
+    " one before. There are five shelves in all. During the holidays, a third of all the books "
+    "are lent out and 11 come back. How many books are on the shelves then?",
 )
 WARM_UP_QUESTIONS = ("One?", "Two?", "Three?", "Four?")
 WARM_UP_TOKENS = 2

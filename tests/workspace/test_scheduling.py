@@ -5,6 +5,7 @@ import shutil
 from contextlib import ExitStack, contextmanager
 from itertools import combinations
 from pathlib import Path
+from urllib.parse import quote
 
 import httpx
 import psutil
@@ -224,10 +225,64 @@ def page():
 
 def screenshot(page, name):
     if folder := os.environ.get("REFLECTORY_SCREENSHOTS"):
+        page.wait_for_timeout(2000)
         page.screenshot(path=Path(folder) / f"{name}.png")
 
 
 def test_in_a_browser_a_run_is_started_scheduled_and_cancelled_and_arms_are_compared(served, page):
     workspace, deployment = served.workspace, served.deployment()["id"]
-    page.goto(f"{served.prefect}/deployments/deployment/{deployment}")
-    screenshot(page, "deployment")
+    deployment_page = f"{served.prefect}/deployments/deployment/{deployment}"
+
+    def button(name):
+        return page.get_by_role("button", name=name, exact=True)
+
+    def newest_run(**filters):
+        query = {"flow_runs": filters, "sort": "EXPECTED_START_TIME_DESC", "limit": 1}
+        return wait_until(lambda: served.api("flow_runs/filter", query), pause=1)[0]
+
+    workspace.write_params(small_params(12))
+    page.goto(deployment_page)
+    button("Run").click()
+    page.get_by_text("Custom run").click()
+    page.get_by_role("textbox").first.fill("by-hand")
+    page.get_by_role("spinbutton").first.fill("3")
+    screenshot(page, "form")
+    button("Submit").click()
+    run = newest_run(name={"any_": ["by-hand"]})
+    assert run["parameters"]["parallel"] == 3
+    assert served.ending(run["id"])["type"] == "COMPLETED"
+    page.goto(f"{served.prefect}/runs/flow-run/{run['id']}")
+    expect(page.get_by_text("Running stage 'inputs'").first).to_be_visible()
+    screenshot(page, "logs")
+    [table] = served.api("artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [run["id"]]}}})
+    page.goto(f"{served.prefect}/artifacts/artifact/{table['id']}")
+    expect(page.get_by_role("cell", name="sft").first).to_be_visible()
+    screenshot(page, "results")
+
+    workspace.write_params(small_params(10**6))
+    page.goto(deployment_page)
+    for name in ("Schedule", "Cron", "Save"):  # the form starts at every minute
+        button(name).click()
+    run = newest_run(state={"type": {"any_": ["RUNNING"]}})
+    assert run["auto_scheduled"]
+    served.api(f"deployments/{deployment}/pause_deployment", {})
+    wait_until(lambda: workspace.checkpoints("distill@one-0"))
+    page.goto(f"{served.prefect}/runs/flow-run/{run['id']}")
+    button("Cancel").click()
+    button("Confirm").click()
+    assert served.ending(run["id"])["type"] == "CANCELLED"
+    wait_until(lambda: not workspace.processes("stages/") + workspace.processes("dvc"), 60)
+    page.reload()
+    expect(page.get_by_text("Cancelled").first).to_be_visible()
+    screenshot(page, "cancelled")
+
+    finished = quote("attributes.status = 'FINISHED' and tags.stage = 'distill'")
+    page.goto(f"{served.mlflow}/#/experiments/1/runs?searchFilter={finished}")
+    for arm in ("one", "two"):
+        row = page.get_by_role("row").filter(has_text=f"distill@{arm}-0").first
+        row.get_by_role("checkbox").first.check()
+    screenshot(page, "runs")
+    button("Compare").click()
+    for shown in ("training.learning_rate", "test/arithmetic/accuracy", "cost/tokens/trained"):
+        expect(page.get_by_role("row").filter(has_text=shown).first).to_be_attached()
+    screenshot(page, "comparison")

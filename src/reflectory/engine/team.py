@@ -5,7 +5,9 @@ scoring and gradients. So a method never needs to know how many processes there 
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 import torch.distributed
@@ -14,6 +16,8 @@ from torch import Tensor
 from reflectory.errors import ReflectoryError
 
 Value = TypeVar("Value")
+
+_APART = ContextVar("apart", default=False)
 
 
 def size() -> int:
@@ -33,9 +37,27 @@ def own_range(count: int) -> range:
     return range(count * rank() // size(), count * (rank() + 1) // size())
 
 
+@contextmanager
+def apart() -> Iterator[None]:
+    """Around work that processes do unequal amounts of, where waiting for the others would hang.
+
+    Trying to is an error even for a team of one, so that any test of a method finds it.
+    """
+    token = _APART.set(True)
+    try:
+        yield
+    finally:
+        _APART.reset(token)
+
+
+def _has_others() -> bool:
+    assert not _APART.get(), "read whole-batch scores when the term is bound, not in its loss"
+    return size() > 1
+
+
 def gather(value: Value) -> list[Value]:
     """Every process's value, in order of rank."""
-    if size() == 1:
+    if not _has_others():
         return [value]
     from accelerate.utils import gather_object
 
@@ -44,7 +66,7 @@ def gather(value: Value) -> list[Value]:
 
 def add_up(tensor: Tensor) -> Tensor:
     """Sum over the processes, in place."""
-    if size() > 1:
+    if _has_others():
         torch.distributed.all_reduce(tensor)
     return tensor
 

@@ -56,12 +56,13 @@ class AnchoredShift:
         candidates, advantages = self.candidate_advantages(batch)
         weight = self._adapt_anchor(batch, float(advantages[batch.mask].sum()))
         start = batch.scores(self.start)
+        at_start = start.sampled if self.settings.anchor == "k3" else None
 
         def loss(policy: Distribution, at: Tensor) -> Tensor:
             reward = (advantages[at] * policy.logprobs.gather(-1, candidates[at])).sum(-1)
-            if self.settings.anchor == "exact":
+            if at_start is None:
                 return weight * kl(policy.logprobs, start.at(at).logprobs) - reward
-            return weight * k3(policy.sampled, start.sampled[at]).clamp(max=K3_CAP) - reward
+            return weight * k3(policy.sampled, at_start[at]).clamp(max=K3_CAP) - reward
 
         batch.step.log("teacher_reward", advantages.sum(-1).mean().item())
         return Signal("anchored_shift", loss, batch.mask)

@@ -35,7 +35,7 @@ def accumulate_gradients(
     readings = [Reading.as_written(batch.trajectories[row]) for row in own]
     pieces = micro_batches(model, readings, batch.step.training.micro_batch_tokens)
     totals = torch.zeros(len(signals), device=model.device)
-    with learner.accumulating(len(pieces)):
+    with learner.accumulating(len(pieces)), team.apart():
         for chosen in pieces:
             positions = torch.cat([positions_of_row[own[i]] for i in chosen]).to(model.device)
             features = read(model, [readings[index] for index in chosen])

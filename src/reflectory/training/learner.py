@@ -38,17 +38,18 @@ class Learner:
     @contextmanager
     def accumulating(self, micro_batches: int) -> Iterator[None]:
         """Around an update's passes. Afterwards the gradients are those of the whole team."""
+        idle_passes = max(team.gather(micro_batches)) - micro_batches
         # transformers checkpoints only in training mode, which would also turn dropout on.
         for layer in self.recomputed:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         try:
             yield
-            self._combine_gradients(micro_batches)
+            self._combine_gradients(idle_passes)
         finally:
             for layer in self.recomputed:
                 del layer.forward
 
-    def _combine_gradients(self, micro_batches: int) -> None:
+    def _combine_gradients(self, idle_passes: int) -> None:
         # DistributedDataParallel expects one backward per forward, and the head has one per chunk.
         parameters = list(self.parameters.values())
         reached = team.gather([parameter.grad is not None for parameter in parameters])

@@ -49,9 +49,9 @@ class ShardedLearner(Learner):
         super().__init__(model, activation_checkpointing)
         lower_weights(policy.network, policy.dtype, trainable_too=True)
 
-    def _combine_gradients(self, micro_batches: int) -> None:
+    def _combine_gradients(self, idle_passes: int) -> None:
         # Every pass gathers weights from all processes, so those with fewer make idle ones.
-        for _ in range(max(team.gather(micro_batches)) - micro_batches):
+        for _ in range(idle_passes):
             (0 * self.model.logits(self.model.features([[0]], [[0]])).sum()).backward()
         for parameter in self.parameters.values():
             if parameter.grad is not None:

@@ -18,6 +18,8 @@ from reflectory.workspace.records import Record, has_ended, outbox, producer
 MAX_PARAM_CHARACTERS = 6000
 # By default, one call to a server that is down is retried for minutes.
 IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
+# Without it, the UI opens on its pages for LLM applications.
+FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 
 
 def tracking_uri() -> str:
@@ -39,7 +41,7 @@ class Tracker:
                 # A server chooses the place itself; a database would use the current folder.
                 served = not tracking_uri().startswith("sqlite:")
                 artifacts = None if served else (state / "mlflow-artifacts").as_uri()
-                self.experiment: str = self.client.create_experiment(name, artifacts)
+                self.experiment: str = self.client.create_experiment(name, artifacts, FOR_TRAINING)
             else:
                 self.experiment = found.experiment_id
                 if found.lifecycle_stage == "deleted":

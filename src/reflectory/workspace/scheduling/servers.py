@@ -70,6 +70,7 @@ class _Servers:
         self.environment = {
             "PREFECT_HOME": str(layout.local_state() / "prefect"),
             "PREFECT_RUNNER_POLL_FREQUENCY": "2",
+            "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
             "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
             **tool_environment(),
             "PREFECT_API_URL": api_url,
