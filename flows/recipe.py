@@ -8,7 +8,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from pydantic import Field
 
 from reflectory.workspace.commands import user_errors
-from reflectory.workspace.scheduling.graph import MAX_STAGES, run_graph
+from reflectory.workspace.scheduling.graph import MAX_STAGES, Reproduce, run_graph
 from reflectory.workspace.scheduling.pools import Pool
 from reflectory.workspace.scheduling.runner import Runner
 
@@ -29,7 +29,7 @@ def run_recipe(
         pool: A work pool for the stages that run a model. By default, this machine runs them.
     """
     runner = Runner(Path.cwd())
-    reproduce = runner.reproduce
+    reproduce: Reproduce = runner.reproduce
     if pool:
         workers = Pool(runner, pool)
         workers.register()

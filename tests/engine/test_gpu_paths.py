@@ -71,7 +71,7 @@ def test_padded_steps_on_a_static_cache_sample_the_same(architecture, monkeypatc
         return step
 
     @contextmanager
-    def static(model, slots, longest):
+    def static(model, slots, longest, tape):
         decoder = StaticDecoder(model, slots, longest, record)
         capacity = decoder.cache.capacity
         with torch.no_grad():

@@ -1,5 +1,7 @@
 import json
 import re
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,13 +11,16 @@ from workspaces import CHECKOUT, Workspace, smoke_params
 
 from reflectory.engine.loading import save_folder
 from reflectory.errors import ReflectoryError
+from reflectory.methods.base import all_methods
+from reflectory.settings import Settings
 from reflectory.workspace.checks import check_recipe, wiring
 from reflectory.workspace.cli import main
 from reflectory.workspace.disk import disk_need
 from reflectory.workspace.fingerprints import code_hashes
 from reflectory.workspace.params import read_params
+from reflectory.workspace.pipeline import stage_graph
 from reflectory.workspace.recipe import load_recipe, validated_recipe
-from reflectory.workspace.scaffold import create_workspace, recipes
+from reflectory.workspace.scaffold import create_workspace, recipes, update_workspace
 from reflectory.workspace.scheduling.sweeps import overridden
 from reflectory.workspace.tracking import legal_name
 
@@ -242,3 +247,25 @@ def test_the_commands_that_users_script_against(capsys):
     assert "Cannot read gone" in command("grade", "gone")
     assert "no params.yaml" in command("check")
     assert "Did you mean 'smoke'" in command("init", "new", "--recipe", "smok")
+
+
+@pytest.mark.parametrize("place", ["inside a repository", "without git"])
+def test_dvc_can_read_a_workspace_that_is_not_its_own_repository(place, tmp_path):
+    if place == "inside a repository":
+        subprocess.run(["git", "init", "--quiet"], check=True)
+    create_workspace(folder := tmp_path / "workspace", "smoke")
+    if place == "without git":
+        shutil.rmtree(folder / ".git")
+        update_workspace(folder)
+    assert not (folder / ".git").exists()
+    assert "distill@direct-0" in stage_graph(folder)
+
+
+def test_the_docs_name_every_key_and_method():
+    docs = "".join(page.read_text() for page in (CHECKOUT / "docs").glob("*.md"))
+    assert [name for name in all_methods() if f"## `{name}`" not in docs] == []
+    pending = [Settings]
+    while pending:
+        pending += (block := pending.pop()).__subclasses__()
+        if block.__module__.startswith("reflectory"):
+            assert [key for key in block.model_fields if not re.search(rf"[`.]{key}\b", docs)] == []

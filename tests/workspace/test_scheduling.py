@@ -283,6 +283,6 @@ def test_in_a_browser_a_run_is_started_scheduled_and_cancelled_and_arms_are_comp
         row.get_by_role("checkbox").first.check()
     screenshot(page, "runs")
     button("Compare").click()
-    for shown in ("training.learning_rate", "test/arithmetic/accuracy", "cost/tokens/trained"):
+    for shown in ("training.learning_rate", "test/arithmetic/length", "cost/tokens/trained"):
         expect(page.get_by_role("row").filter(has_text=shown).first).to_be_attached()
     screenshot(page, "comparison")

@@ -14,6 +14,7 @@ from reflectory.engine.cuda_graphs import GraphRecorder, Step
 from reflectory.engine.linears import prepared_for_decoding
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.prefix_tree import PrefixTree, Tokens, cut_by_tokens
+from reflectory.engine.tape import Tape
 
 PREFILL_TOKENS = 1024
 SHORTEST_SPAN = 256
@@ -46,13 +47,13 @@ class SharedPrefixDecoder:
         last_hidden: dict[int, Tensor] = {}
         for chosen in cut_by_tokens(prompts, PREFILL_TOKENS):
             slots = [len(self.lengths) + index for index in chosen]
-            hidden = self._prefill([prompts[index] for index in chosen], slots)
+            together = [prompts[index] for index in chosen]
+            hidden = self._prefill(PrefixTree(together), together, slots)
             last_hidden.update(zip(chosen, hidden, strict=True))
         self.lengths += map(len, prompts)
         return self.model.logits(torch.stack([last_hidden[i] for i in range(len(prompts))]))
 
-    def _prefill(self, prompts: list[Tokens], slots: list[int]) -> Tensor:
-        tree = PrefixTree(prompts)
+    def _prefill(self, tree: PrefixTree, prompts: list[Tokens], slots: list[int]) -> Tensor:
         on_device = partial(torch.as_tensor, device=self.model.device)
         all_nodes = np.concatenate(tree.paths)
         nodes, positions = on_device(all_nodes), on_device(tree.positions[all_nodes])
@@ -83,6 +84,32 @@ class SharedPrefixDecoder:
         if row != len(self.lengths) - 1:
             self.cache.move(len(self.lengths) - 1, row, self.lengths[-1])
         remove_by_swap(self.lengths, row)
+
+
+class TapingDecoder(SharedPrefixDecoder):
+    """Notes where on the tape each row's tokens are."""
+
+    def __init__(self, model: LanguageModel, slots: int, tape: Tape) -> None:
+        super().__init__(model, slots)
+        self.tape = tape
+        self.read: dict[int, list[tuple[int, int]]] = {}  # by slot: each token, and its place
+
+    def _prefill(self, tree: PrefixTree, prompts: list[Tokens], slots: list[int]) -> Tensor:
+        places = self.tape.next_rows(len(tree.tokens))
+        for slot, prompt, path in zip(slots, prompts, tree.paths, strict=True):
+            self.read[slot] = list(zip(prompt, places[path], strict=True))
+        return super()._prefill(tree, prompts, slots)
+
+    def _next_logits(self, tokens: list[int]) -> Tensor:
+        for slot, place in enumerate(self.tape.next_rows(len(tokens))):
+            self.read[slot].append((tokens[slot], place))
+        return super()._next_logits(tokens)
+
+    def remove(self, row: int) -> None:
+        tokens, places = zip(*self.read[row], strict=True)
+        self.tape.rows_of[tokens] = places
+        self.read[row] = self.read[len(self.lengths) - 1]
+        super().remove(row)
 
 
 class StaticDecoder(SharedPrefixDecoder):
@@ -143,7 +170,9 @@ class PlainDecoder:
 
 
 @contextmanager
-def decoding(model: LanguageModel, slots: int, longest: int) -> Iterator[Decoder]:
+def decoding(
+    model: LanguageModel, slots: int, longest: int, tape: Tape | None
+) -> Iterator[Decoder]:
     """For up to `slots` rows at once, none of more than `longest` tokens."""
     with torch.no_grad(), prepared_for_decoding(model.network, model.dtype):
         if not model.shares_prefixes:
@@ -153,5 +182,8 @@ def decoding(model: LanguageModel, slots: int, longest: int) -> Iterator[Decoder
                 decoder = StaticDecoder(model, slots, longest, GraphRecorder())
                 yield decoder
                 decoder.steps.clear()  # they refer to the decoder, and would keep its cache alive
+        elif tape:
+            with tape.recording():
+                yield TapingDecoder(model, slots, tape)
         else:
             yield SharedPrefixDecoder(model, slots)

@@ -1,8 +1,9 @@
 """Linear layers prepared for decoding, where they see few rows and weights that do not change."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,17 +11,27 @@ from torch import Tensor, nn
 USUAL_ROWS = 32
 
 
+def plain_linears(network: nn.Module) -> list[nn.Linear]:
+    # One with a `forward` of its own is offloaded, and has no weights at hand.
+    return [m for m in network.modules() if type(m) is nn.Linear and "forward" not in vars(m)]
+
+
 @contextmanager
-def prepared_for_decoding(network: nn.Module, dtype: torch.dtype) -> Iterator[None]:
-    # A layer with a `forward` of its own is offloaded, and has no weights to prepare.
-    linears = [m for m in network.modules() if type(m) is nn.Linear and "forward" not in vars(m)]
-    for linear in linears:
-        linear.forward = _prepared(linear, dtype)  # type: ignore[method-assign, assignment]
+def replacing_forwards(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    earlier = {module: vars(module).get("forward") for module in forwards}
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
     try:
         yield
     finally:
-        for linear in linears:
-            del linear.forward
+        for module, own in earlier.items():
+            del vars(module)["forward"]
+            if own:
+                vars(module)["forward"] = own
+
+
+def prepared_for_decoding(network: nn.Module, dtype: torch.dtype) -> AbstractContextManager[None]:
+    return replacing_forwards({m: _prepared(m, dtype) for m in plain_linears(network)})
 
 
 def _prepared(linear: nn.Linear, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:

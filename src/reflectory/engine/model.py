@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +22,7 @@ from reflectory.engine.attention import (
 from reflectory.engine.chat import Chat
 from reflectory.engine.fused_attention import PathLayout
 from reflectory.engine.prefix_tree import PrefixTree, Tokens
+from reflectory.engine.tape import Tape
 from reflectory.engine.vocabulary import TokenMap
 from reflectory.progress import note
 
@@ -44,6 +46,7 @@ class LanguageModel:
         self.chat, self.name = chat, name
         self.dtype = dtype  # of computing; trained weights are float32 whatever it is
         self.adapter: Any = None  # peft's wrapper, when only an adapter is trained
+        self.tape: Tape | None = None  # of its rollouts since the weights last changed
         self.config = network.config.get_text_config()
         self.device: torch.device = network.device
         self.max_length: int = getattr(self.config, "max_position_embeddings", None) or 2**31
@@ -65,7 +68,8 @@ class LanguageModel:
         """[wanted positions of each sequence in turn, width]: what `logits` takes."""
         if self.shares_prefixes:
             tree = PrefixTree(sequences)
-            hidden = self.run_trunk(tree.tokens, tree.positions, self.layout(tree))
+            with self.tape.replaying(sequences, tree) if self.tape else nullcontext():
+                hidden = self.run_trunk(tree.tokens, tree.positions, self.layout(tree))
             nodes = [path[list(chosen)] for path, chosen in zip(tree.paths, wanted, strict=True)]
             return hidden.index_select(0, torch.from_numpy(np.concatenate(nodes)).to(self.device))
         # Padding on the right cannot reach earlier tokens, so it needs no mask or positions.

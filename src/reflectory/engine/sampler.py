@@ -14,6 +14,7 @@ from reflectory.engine.chat import THINK
 from reflectory.engine.decoders import decoding, remove_by_swap
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
 from reflectory.engine.prefix_tree import Tokens
+from reflectory.engine.tape import Tape
 from reflectory.engine.trajectory import POLICY, Author, Ending, Request, Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.progress import progress
@@ -45,6 +46,7 @@ def sample(
     sampling: Sampling,
     seed: int,
     label: str | None = None,
+    tape: Tape | None = None,
 ) -> list[Completion]:
     """One completion per prompt. Finished rows make room for waiting ones.
 
@@ -52,7 +54,7 @@ def sample(
     processes changes its luck.
     """
     own = {index: prompts[index] for index in team.own_range(len(prompts))}
-    made = _complete(model, own, sampling, seed, label) if own else []
+    made = _complete(model, own, sampling, seed, label, tape) if own else []
     completions = [completion for part in team.gather(made) for completion in part]
     TOKENS_SPENT["sampled"] += sum(len(completion.tokens) for completion in completions)
     return completions
@@ -64,13 +66,14 @@ def _complete(
     sampling: Sampling,
     seed: int,
     label: str | None,
+    tape: Tape | None,
 ) -> list[Completion]:
     completions = {index: Completion() for index in prompts}
     waiting = deque(prompts)
     live: list[tuple[Completion, np.random.Generator]] = []
     slots, limit = min(sampling.batch_rows, len(prompts)), sampling.max_new_tokens
     longest = max(map(len, prompts.values())) + limit
-    with decoding(model, slots, longest) as decoder, progress(label, len(prompts)) as advance:
+    with decoding(model, slots, longest, tape) as decoder, progress(label, len(prompts)) as advance:
         while live or waiting:
             logits = [decoder.advance([row.tokens[-1] for row, _ in live])] if live else []
             # Waiting until several slots are free lets the newcomers share a prefill.
@@ -132,7 +135,7 @@ def roll_out(
     messages = [request.message_for(POLICY) for request in requests]
     encoded = {message: model.chat.prompt(message, limit) for message in set(messages)}
     prompts = [encoded[message] for message in messages]
-    completions = sample(model, prompts, sampling, seed, label)
+    completions = sample(model, prompts, sampling, seed, label, model.tape)
     trajectories = []
     for request, prompt, completion in zip(requests, prompts, completions, strict=True):
         text, answer = model.chat.decode(completion.tokens), request.problem.answer

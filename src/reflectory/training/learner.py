@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from reflectory.engine import team
+from reflectory.engine.linears import replacing_forwards
 from reflectory.engine.model import LanguageModel
+from reflectory.engine.tape import Tape
 from reflectory.errors import ReflectoryError
 from reflectory.training.settings import Training
 
@@ -36,18 +38,25 @@ class Learner:
         )
 
     @contextmanager
+    def reusing_rollouts(self) -> Iterator[None]:
+        """Around a step. It trades memory for arithmetic, which pays on a CPU."""
+        model = self.model
+        if model.device.type == "cpu" and model.dtype == torch.float32 and not self.recomputed:
+            model.tape = Tape(model.network.base_model)
+        try:
+            yield
+        finally:
+            model.tape = None
+
+    @contextmanager
     def accumulating(self, micro_batches: int) -> Iterator[None]:
         """Around an update's passes. Afterwards the gradients are those of the whole team."""
         idle_passes = max(team.gather(micro_batches)) - micro_batches
         # transformers checkpoints only in training mode, which would also turn dropout on.
-        for layer in self.recomputed:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        try:
+        wrapped = {m: partial(checkpoint, m.forward, use_reentrant=False) for m in self.recomputed}
+        with replacing_forwards(wrapped):
             yield
             self._combine_gradients(idle_passes)
-        finally:
-            for layer in self.recomputed:
-                del layer.forward
 
     def _combine_gradients(self, idle_passes: int) -> None:
         # DistributedDataParallel expects one backward per forward, and the head has one per chunk.
@@ -63,6 +72,7 @@ class Learner:
         return float(self._whole(torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit)))
 
     def update(self, learning_rate: float) -> None:
+        self.model.tape = None  # it holds the old weights' outputs
         self.optimiser.param_groups[0]["lr"] = learning_rate
         self.optimiser.step()  # with no signal there are no gradients, and nothing moves
         self.optimiser.zero_grad()

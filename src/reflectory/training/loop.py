@@ -24,7 +24,7 @@ from reflectory.training.batch import Batch, Step
 from reflectory.training.checkpoints import Checkpoints, Progress
 from reflectory.training.gradients import accumulate_gradients
 from reflectory.training.learner import Learner
-from reflectory.training.objective import Objective, Phase, Setup
+from reflectory.training.objective import Objective, Phase, Setup, Term
 from reflectory.training.settings import Checkpointing, Compute, Validation
 
 ACCURACY = "validation/accuracy"
@@ -42,10 +42,13 @@ def take_step(objective: Objective, step: Step, learner: Learner) -> None:
     """Roll out, turn rewards and views into signals, and update."""
     rate = step.training.learning_rate_at(step.number)
     step.log("learning_rate", rate)
-    if not (trajectories := objective.collect(step)):
-        return
-    batch = Batch(step, trajectories)
-    signals = [term(batch) for term in objective.terms]
+    with learner.reusing_rollouts():
+        if trajectories := objective.collect(step):
+            _learn(learner, Batch(step, trajectories), objective.terms, rate)
+
+
+def _learn(learner: Learner, batch: Batch, terms: Sequence[Term], rate: float) -> None:
+    step, signals = batch.step, [term(batch) for term in terms]
     updates = min(step.training.updates_per_step, len(batch.groups))
     for groups in np.array_split(range(len(batch.groups)), updates):
         rows = [row for group in groups for row in batch.groups[group]]

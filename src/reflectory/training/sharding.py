@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,8 +45,8 @@ class ShardedLearner(Learner):
         del uncopied
         for layer in model.layers():
             fully_shard(layer, mesh=self.mesh)
-        root = fully_shard(_Root(model.network), mesh=self.mesh, reshard_after_forward=False)
-        model.features = partial(root, model.features)  # type: ignore[method-assign, assignment]
+        root: Any = fully_shard(_Root(model.network), mesh=self.mesh, reshard_after_forward=False)
+        model.features = partial(root, model.features)  # type: ignore[method-assign]
         super().__init__(model, activation_checkpointing)
         lower_weights(policy.network, policy.dtype, trainable_too=True)
 

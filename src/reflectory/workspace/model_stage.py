@@ -10,6 +10,7 @@ import torch
 from reflectory.engine.chat import ChatSettings
 from reflectory.engine.loading import keep_freed_memory
 from reflectory.engine.model import TOKENS_SPENT
+from reflectory.engine.precision import Precision
 from reflectory.engine.resources import Resources
 from reflectory.workspace.stage import Stage, running_stage
 
@@ -21,7 +22,8 @@ def model_stage() -> Iterator[tuple[Stage, Resources]]:
         if gpus := os.environ.get("CUDA_VISIBLE_DEVICES"):
             stage.record.tags["gpus"] = gpus
         folders = {name: Path(folder) for name, folder in stage.inputs.folders.items()}
-        precision = stage.record.params["precision"] = stage.inputs.params["precision"] or "fp32"
+        precision: Precision = stage.inputs.params["precision"] or "fp32"
+        stage.record.params["precision"] = precision
         yield stage, Resources(folders, stage.settings(ChatSettings, "chat"), precision)
         metrics = stage.record.metrics
         for kind in ("sampled", "scored", "trained"):

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 from reflectory.errors import ReflectoryError, suggest
@@ -35,8 +36,9 @@ def create_workspace(folder: Path, recipe: str) -> None:
         with (folder / name).open("a", encoding="utf-8") as file:  # the user may have ignore rules
             file.write("\n" * bool(file.tell()) + (TEMPLATE / name).read_text(encoding="utf-8"))
     shutil.copyfile(recipes()[recipe], folder / layout.PARAMS)
-    update_workspace(folder)
+    copy_machinery(TEMPLATE, folder)
     _put_under_git(folder)
+    update_workspace(folder)
 
 
 def update_workspace(folder: Path) -> None:
@@ -46,6 +48,9 @@ def update_workspace(folder: Path) -> None:
         copy_machinery(TEMPLATE, folder)
     (folder / ".reflectory").mkdir(exist_ok=True)
     (folder / ".reflectory" / "python").write_text(sys.executable, encoding="utf-8")
+    local = folder / ".dvc" / "config.local"
+    if not _git(folder, "rev-parse", "--git-dir") and not local.exists():
+        local.write_text("[core]\n    no_scm = true\n")  # as in a source archive; DVC would refuse
 
 
 def copy_machinery(source: Path, folder: Path) -> None:
@@ -57,20 +62,18 @@ def copy_machinery(source: Path, folder: Path) -> None:
             shutil.copyfile(source / name, folder / name)
 
 
+def _git(folder: Path, *arguments: str) -> bool:
+    if not shutil.which("git"):
+        return False
+    return not subprocess.run(["git", *arguments], cwd=folder, capture_output=True).returncode
+
+
 def _put_under_git(folder: Path) -> None:
     """`dvc exp` needs a commit. A repository that the user already has is left alone."""
-
-    def git(*arguments: str) -> bool:
-        return not subprocess.run(["git", *arguments], cwd=folder, capture_output=True).returncode
-
-    if not shutil.which("git"):
-        (folder / ".dvc" / "config.local").write_text("[core]\n    no_scm = true\n")
-    elif not git("rev-parse", "--git-dir") or git("check-ignore", "dvc.yaml"):
+    git = partial(_git, folder)
+    if not git("rev-parse", "--git-dir") or git("check-ignore", "dvc.yaml"):
         git("init")
         git("add", layout.PARAMS.name, *MACHINERY, *SETTINGS)
-        identity = (
-            ()
-            if git("var", "GIT_COMMITTER_IDENT")
-            else ("-c", "user.name=Reflectory", "-c", "user.email=")
-        )
+        nobody = ("-c", "user.name=Reflectory", "-c", "user.email=")
+        identity = () if git("var", "GIT_COMMITTER_IDENT") else nobody
         git(*identity, "commit", "--message", "Start a Reflectory workspace")

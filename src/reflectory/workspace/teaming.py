@@ -104,7 +104,7 @@ def _join(
         variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     os.environ.update({name: str(value) for name, value in variables.items()})
     descriptor = listener.detach() if listener else None
-    store = torch.distributed.TCPStore(
+    store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
         host, port, size, not rank, PATIENCE, master_listen_fd=descriptor
     )
     on_cpu = os.environ.get("REFLECTORY_DEVICE") == "cpu" or not torch.cuda.is_available()

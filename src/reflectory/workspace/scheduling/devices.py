@@ -29,7 +29,8 @@ def gpus_to_train(stage: str, params: dict[str, Any]) -> int:
     try:
         layer = {"teach": "teachers", "distill": "students"}[kind]
         compute = params[layer][key.partition("-")[0]]["compute"]
-        return int(compute.get("processes", 1)) * (1 + (compute.get("frozen_views") == "own_gpu"))
+        each = 2 if compute.get("frozen_views") == "own_gpu" else 1
+        return each * int(compute.get("processes", 1))
     except (KeyError, TypeError, ValueError, AttributeError):
         return 0  # if the block is wrong, the `inputs` stage says so
 

@@ -1,0 +1,65 @@
+"""Training on the sampler's own matrix products."""
+
+import pytest
+import tiny
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from reflectory.engine import tape
+from reflectory.engine.adapters import Adapter
+from reflectory.methods.grpo import Grpo
+from reflectory.methods.opd import Opd
+from reflectory.training.learner import Learner
+from reflectory.training.loop import take_step
+from reflectory.training.terms import likelihood
+
+
+def gradients(model):
+    """With the tape and without: each one's gradient, and its arithmetic."""
+    model.chat.stop_ids += tuple(range(20, 50))  # so that rows end and move at different times
+    step, found = tiny.step_for(model, batch_rows=5, micro_batch_tokens=60), []
+
+    def measure():
+        with FlopCounterMode(display=False) as counter:
+            _, gradient = tiny.loss_and_gradient([likelihood], step, trajectories)
+        found.extend([gradient, counter.get_total_flops()])
+
+    with Learner(model).reusing_rollouts():
+        trajectories = tiny.objective_of(Grpo(rollouts=4), model).collect(step)
+        measure()
+    measure()
+    return found
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3_text", "mistral"])
+def test_the_gradient_is_the_same_for_less_arithmetic(architecture):
+    replayed, cost, computed, full_cost = gradients(tiny.model(architecture, attention_bias=True))
+    tiny.assert_close(replayed, computed)
+    assert cost < 0.8 * full_cost
+
+
+def test_tokens_beyond_the_limit_are_computed_again(monkeypatch):
+    least = gradients(tiny.model())[1]
+    monkeypatch.setattr(tape, "MAX_BYTES", 120_000)
+    replayed, cost, computed, full_cost = gradients(tiny.model())
+    tiny.assert_close(replayed, computed)
+    assert least < cost < full_cost
+
+
+def test_with_an_adapter():
+    model = tiny.model()
+    Adapter(rank=2).attach(model, seed=0)
+    replayed, _, computed, _ = gradients(model)
+    tiny.assert_close(replayed, computed)
+
+
+def test_nothing_is_replayed_once_the_weights_have_changed():
+    def losses(activation_checkpointing):  # which does without the tape
+        model = tiny.model()
+        step = tiny.step_for(model, learning_rate=0.03, updates_per_step=3)
+        learner = Learner(model, activation_checkpointing)
+        learner.begin_phase(step.training)
+        take_step(tiny.objective_of(Opd(teacher="t"), model, t=tiny.model(seed=1)), step, learner)
+        return torch.tensor(step.logged["loss"])
+
+    tiny.assert_close(losses(False), losses(True), 1e-3)
