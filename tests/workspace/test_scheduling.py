@@ -247,7 +247,9 @@ def test_in_a_browser_a_run_is_started_scheduled_and_cancelled_and_arms_are_comp
     page.get_by_role("textbox").first.fill("by-hand")
     page.get_by_role("spinbutton").first.fill("3")
     screenshot(page, "form")
-    button("Submit").click()
+    with page.expect_response("**/create_flow_run") as submitted:
+        button("Submit").click()
+    assert submitted.value.ok, submitted.value.text()
     run = newest_run(name={"any_": ["by-hand"]})
     assert run["parameters"]["parallel"] == 3
     assert served.ending(run["id"])["type"] == "COMPLETED"
@@ -283,6 +285,12 @@ def test_in_a_browser_a_run_is_started_scheduled_and_cancelled_and_arms_are_comp
         row.get_by_role("checkbox").first.check()
     screenshot(page, "runs")
     button("Compare").click()
-    for shown in ("training.learning_rate", "test/arithmetic/length", "cost/tokens/trained"):
-        expect(page.get_by_role("row").filter(has_text=shown).first).to_be_attached()
+    expect(page.get_by_role("row", name="training.learning_rate")).to_contain_text("0.003")
+    accuracy = page.get_by_role("link", name="test/arithmetic/accuracy")
+    accuracy.scroll_into_view_if_needed()
     screenshot(page, "comparison")
+    # The list of metrics draws only its visible rows, so the link to a curve is made from this one.
+    curve = accuracy.get_attribute("href").replace("test%2Farithmetic%2Faccuracy", "loss")
+    page.goto(f"{served.mlflow}/{curve}")
+    expect(page.locator(".js-plotly-plot .scatterlayer .trace")).to_have_count(2)
+    screenshot(page, "curves")
