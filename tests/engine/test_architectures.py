@@ -4,6 +4,8 @@ import pytest
 import tiny
 import torch
 
+from reflectory.engine import decoders
+from reflectory.engine.caches import GroupedCache
 from reflectory.engine.loading import save_model
 from reflectory.engine.sampler import Sampling, roll_out
 from reflectory.engine.scorer import Scores, View
@@ -40,6 +42,23 @@ def test_sampler_agrees_with_transformers(case):
     assert len({len(t.trained_positions) for t in trajectories}) > 1
     found = [t.sampler_logprobs[p] for t in trajectories for p in t.trained_positions]
     tiny.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2"])
+@pytest.mark.parametrize("batch_rows", [1, 3, 7, 64])
+def test_rows_that_read_their_prompt_together_sample_the_same(
+    architecture, batch_rows, monkeypatch
+):
+    model = tiny.model(architecture)
+    model.chat.stop_ids += tuple(range(20, 50))
+    requests, found = REQUESTS * 2, []
+    for threshold in (10**6, 0):
+        monkeypatch.setattr(decoders, "GROUPED_FROM", threshold)
+        monkeypatch.setattr(decoders, "PREFILL_TOKENS", 50)
+        assert isinstance(decoders._cache_for(model, [[1]] * 4, 4), GroupedCache) == (not threshold)
+        made = roll_out(model, requests, Sampling(max_new_tokens=40, batch_rows=batch_rows), seed=0)
+        found.append([t.sampler_logprobs[p] for t in made for p in t.trained_positions])
+    tiny.assert_close(*found)
 
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 4096])

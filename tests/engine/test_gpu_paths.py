@@ -71,8 +71,8 @@ def test_padded_steps_on_a_static_cache_sample_the_same(architecture, monkeypatc
         return step
 
     @contextmanager
-    def static(model, slots, longest, tape):
-        decoder = StaticDecoder(model, slots, longest, record)
+    def static(model, prompts, slots, new_tokens, tape):
+        decoder = StaticDecoder(model, slots, max(map(len, prompts)) + new_tokens, record)
         capacity = decoder.cache.capacity
         with torch.no_grad():
             yield decoder

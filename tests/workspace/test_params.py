@@ -268,4 +268,6 @@ def test_the_docs_name_every_key_and_method():
     while pending:
         pending += (block := pending.pop()).__subclasses__()
         if block.__module__.startswith("reflectory"):
-            assert [key for key in block.model_fields if not re.search(rf"[`.{{]{key}\b", docs)] == []
+            assert [
+                key for key in block.model_fields if not re.search(rf"[`.{{]{key}\b", docs)
+            ] == []

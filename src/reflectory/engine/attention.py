@@ -1,4 +1,4 @@
-"""Attention over a prefix tree or a decoding cache, plugged into transformers' own models.
+"""Attention over a prefix tree, plugged into transformers' own models.
 
 The model sees one flat row of tokens with explicit positions. A `Layout`, passed down with the
 forward call, knows which tokens belong together.
@@ -80,7 +80,7 @@ class TreeLayout:
             self.on_keys(layer, key, value)
         if window not in self.masks:
             visible = (self.tree.visibility(block, window) for block in self.blocks)
-            self.masks[window] = [_additive(torch.from_numpy(v), query) for v in visible]
+            self.masks[window] = [additive_mask(torch.from_numpy(v), query) for v in visible]
         # One gather and one split: slicing per block would cost a full-size gradient per block.
         key_counts = [len(block.keys) for block in self.blocks]
         pieces = zip(
@@ -97,69 +97,5 @@ class TreeLayout:
         return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 
 
-class SlotCache:
-    """Keys and values for decoding, one slot per live row. Live rows fill the first slots."""
-
-    def __init__(self, slots: int, device: torch.device) -> None:
-        self.slots, self.device = slots, device
-        self.capacity = 0
-        # Per layer: keys and values, each [slots, key heads, capacity, head size]
-        self.layers: dict[nn.Module, list[Tensor]] = {}
-        self._positions = self._rows = torch.empty(0)
-        self._length = 0
-        self._masks: dict[int | None, Tensor] = {}
-
-    def reserve(self, length: int) -> None:
-        if length > self.capacity:
-            extra = length + max(32, length // 4) - self.capacity
-            self.capacity += extra
-            for stored in self.layers.values():
-                stored[:] = [nn.functional.pad(tensor, (0, 0, 0, extra)) for tensor in stored]
-
-    def write(self, layer: nn.Module, slots: Tensor, positions: Tensor, *pair: Tensor) -> None:
-        """Store keys and values, each [1, key heads, tokens, head size]."""
-        if layer not in self.layers:
-            self.layers[layer] = [
-                new.new_zeros(self.slots, new.shape[1], self.capacity, new.shape[3]) for new in pair
-            ]
-        for stored, new in zip(self.layers[layer], pair, strict=True):
-            stored[slots, :, positions] = new[0].transpose(0, 1)
-
-    def move(self, source: int, target: int, length: int) -> None:
-        for stored in self.layers.values():
-            for tensor in stored:
-                tensor[target, :, :length] = tensor[source, :, :length]
-
-    def begin_step(self, positions: Tensor, length: int) -> None:
-        """Prepare to attend from one new token per row, at these positions below `length`."""
-        self.reserve(length)
-        self._positions, self._length = positions, length
-        self._rows = torch.arange(len(positions), device=self.device)
-        self._masks = {}
-
-    def attend(
-        self,
-        layer: nn.Module,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float | None,
-        window: int | None,
-    ) -> Tensor:
-        self.write(layer, self._rows, self._positions, key, value)
-        if window not in self._masks:
-            age = self._positions[:, None] - torch.arange(self._length, device=self.device)
-            visible = (age >= 0) & (age < (window or self._length))
-            self._masks[window] = _additive(visible, query)[:, None, None]
-        _, heads, rows, head_size = query.shape
-        keys, values = (stored[:rows, :, : self._length] for stored in self.layers[layer])
-        # The heads that share a key head act as its queries, so keys are never copied per head.
-        grouped = query[0].transpose(0, 1).reshape(rows, key.shape[1], -1, head_size)
-        output = scaled_dot_product_attention(
-            grouped, keys, values, self._masks[window], scale=scale
-        )
-        return output.reshape(1, rows, heads, -1)
-
-
-def _additive(visible: Tensor, like: Tensor) -> Tensor:
+def additive_mask(visible: Tensor, like: Tensor) -> Tensor:
     return like.new_zeros(visible.shape).masked_fill_(~visible.to(like.device), -torch.inf)

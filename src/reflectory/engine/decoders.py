@@ -5,11 +5,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from reflectory.engine.attention import SlotCache
+from reflectory.engine.caches import GroupedCache, SlotCache
 from reflectory.engine.cuda_graphs import GraphRecorder, Step
 from reflectory.engine.linears import prepared_for_decoding
 from reflectory.engine.model import LanguageModel
@@ -18,6 +17,7 @@ from reflectory.engine.tape import Tape
 
 PREFILL_TOKENS = 1024
 SHORTEST_SPAN = 256
+GROUPED_FROM = 80  # repeated prompt tokens a row; below it, attending twice costs what it saves
 
 
 class Decoder(Protocol):
@@ -37,13 +37,11 @@ def remove_by_swap(rows: list[Any], index: int) -> None:
 
 
 class SharedPrefixDecoder:
-    def __init__(self, model: LanguageModel, slots: int) -> None:
-        self.model = model
-        self.cache = SlotCache(slots, model.device)
+    def __init__(self, model: LanguageModel, cache: SlotCache) -> None:
+        self.model, self.cache = model, cache
         self.lengths: list[int] = []
 
     def admit(self, prompts: Sequence[Tokens]) -> Tensor:
-        self.cache.reserve(max(map(len, prompts)))
         last_hidden: dict[int, Tensor] = {}
         for chosen in cut_by_tokens(prompts, PREFILL_TOKENS):
             slots = [len(self.lengths) + index for index in chosen]
@@ -54,15 +52,7 @@ class SharedPrefixDecoder:
         return self.model.logits(torch.stack([last_hidden[i] for i in range(len(prompts))]))
 
     def _prefill(self, tree: PrefixTree, prompts: list[Tokens], slots: list[int]) -> Tensor:
-        on_device = partial(torch.as_tensor, device=self.model.device)
-        all_nodes = np.concatenate(tree.paths)
-        nodes, positions = on_device(all_nodes), on_device(tree.positions[all_nodes])
-        owners = on_device(np.repeat(slots, [len(prompt) for prompt in prompts]))
-
-        def store(layer: nn.Module, key: Tensor, value: Tensor) -> None:
-            self.cache.write(layer, owners, positions, key[:, :, nodes], value[:, :, nodes])
-
-        layout = self.model.layout(tree, on_keys=store)
+        layout = self.model.layout(tree, self.cache.storing(prompts, tree.paths, slots))
         hidden = self.model.run_trunk(tree.tokens, tree.positions, layout)
         return hidden[[int(path[-1]) for path in tree.paths]]
 
@@ -81,16 +71,15 @@ class SharedPrefixDecoder:
         return self.model.logits(self.model.run_trunk(tokens, positions, self.cache))
 
     def remove(self, row: int) -> None:
-        if row != len(self.lengths) - 1:
-            self.cache.move(len(self.lengths) - 1, row, self.lengths[-1])
+        self.cache.remove(row, len(self.lengths) - 1, self.lengths[-1])
         remove_by_swap(self.lengths, row)
 
 
 class TapingDecoder(SharedPrefixDecoder):
     """Notes where on the tape each row's tokens are."""
 
-    def __init__(self, model: LanguageModel, slots: int, tape: Tape) -> None:
-        super().__init__(model, slots)
+    def __init__(self, model: LanguageModel, cache: SlotCache, tape: Tape) -> None:
+        super().__init__(model, cache)
         self.tape = tape
         self.read: dict[int, list[tuple[int, int]]] = {}  # by slot: each token, and its place
 
@@ -118,7 +107,7 @@ class StaticDecoder(SharedPrefixDecoder):
     def __init__(
         self, model: LanguageModel, slots: int, longest: int, record: Callable[[Step], Step]
     ) -> None:
-        super().__init__(model, slots)
+        super().__init__(model, SlotCache(slots, model.device))
         self.cache.reserve(longest)
         self.record = record
         self.inputs = torch.zeros(2, slots, dtype=torch.long, device=model.device)
@@ -171,19 +160,29 @@ class PlainDecoder:
 
 @contextmanager
 def decoding(
-    model: LanguageModel, slots: int, longest: int, tape: Tape | None
+    model: LanguageModel, prompts: Sequence[Tokens], slots: int, new_tokens: int, tape: Tape | None
 ) -> Iterator[Decoder]:
-    """For up to `slots` rows at once, none of more than `longest` tokens."""
+    """For up to `slots` of these prompts at once, each with up to `new_tokens` more."""
     with torch.no_grad(), prepared_for_decoding(model.network, model.dtype):
         if not model.shares_prefixes:
             yield PlainDecoder(model)
         elif model.device.type == "cuda":
             with torch.cuda.device(model.device):
+                longest = max(map(len, prompts)) + new_tokens
                 decoder = StaticDecoder(model, slots, longest, GraphRecorder())
                 yield decoder
                 decoder.steps.clear()  # they refer to the decoder, and would keep its cache alive
         elif tape:
             with tape.recording():
-                yield TapingDecoder(model, slots, tape)
+                yield TapingDecoder(model, _cache_for(model, prompts, slots), tape)
         else:
-            yield SharedPrefixDecoder(model, slots)
+            yield SharedPrefixDecoder(model, _cache_for(model, prompts, slots))
+
+
+def _cache_for(model: LanguageModel, prompts: Sequence[Tokens], slots: int) -> SlotCache:
+    distinct = set(map(tuple, prompts))
+    repeated = sum(map(len, prompts)) - sum(map(len, distinct))
+    worth_it = len(prompts) >= 4 * len(distinct) and repeated >= GROUPED_FROM * len(prompts)
+    if worth_it and model.device.type == "cpu" and model.windows == {None}:
+        return GroupedCache(slots, len(distinct), model.device)
+    return SlotCache(slots, model.device)

@@ -135,7 +135,7 @@ class LanguageModel:
         return twin
 
     @cached_property
-    def _windows_in_config(self) -> set[str | int | None]:
+    def windows(self) -> set[str | int | None]:
         """The attention spans that the config asks for. Other kinds of layer keep their names."""
         window = getattr(self.config, "sliding_window", None)
         spans = {"full_attention": None, "sliding_attention": window}
@@ -156,7 +156,7 @@ class LanguageModel:
             tree = PrefixTree(_TRIAL_SEQUENCES)
             layout = TreeLayout(tree, self.device)
             self.run_trunk(tree.tokens, tree.positions, layout)
-            if set(layout.masks) == self._windows_in_config:
+            if set(layout.masks) == self.windows:
                 return True
         self.network.set_attn_implementation(own)
         return False

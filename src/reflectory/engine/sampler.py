@@ -72,8 +72,10 @@ def _complete(
     waiting = deque(prompts)
     live: list[tuple[Completion, np.random.Generator]] = []
     slots, limit = min(sampling.batch_rows, len(prompts)), sampling.max_new_tokens
-    longest = max(map(len, prompts.values())) + limit
-    with decoding(model, slots, longest, tape) as decoder, progress(label, len(prompts)) as advance:
+    with (
+        decoding(model, [*prompts.values()], slots, limit, tape) as decoder,
+        progress(label, len(prompts)) as advance,
+    ):
         while live or waiting:
             logits = [decoder.advance([row.tokens[-1] for row, _ in live])] if live else []
             # Waiting until several slots are free lets the newcomers share a prefill.
