@@ -49,6 +49,7 @@ def test_each_method_had_its_signal(smoke):
     assert total("reflective", "reflective_share") > 0
     assert total("hindsight", "loss/hindsight") > 0
     assert "gain" in smoke.json("reports/probes/reflective.json")["probes"][0]
+    assert "<td>reflection advantage" in (smoke.root / "reports/index.html").read_text()
 
 
 def test_a_student_loads_with_plain_transformers(smoke):

@@ -97,9 +97,13 @@ def _curves_chart(subjects: Sequence[Subject]) -> str | None:
     if not trained:
         return None
     figure = Figure(figsize=(10, 3.2), layout="constrained")
-    panels = figure.subplots(1, len(CURVES))
+    logged = {
+        name for s in trained for run in s.histories.values() for step in run for name in step
+    }
+    shown = {metric: title for metric, title in CURVES.items() if metric in logged} or CURVES
+    [panels] = figure.subplots(1, len(shown), squeeze=False)
     legend = {}
-    for axes, (metric, title) in zip(panels, CURVES.items(), strict=True):
+    for axes, (metric, title) in zip(panels, shown.items(), strict=True):
         for index, subject in enumerate(trained):
             for history in subject.histories.values():
                 points = {step: row[metric] for step, row in enumerate(history, 1) if metric in row}
