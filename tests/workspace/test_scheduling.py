@@ -258,7 +258,7 @@ def test_in_a_browser_a_run_is_started_scheduled_and_cancelled_and_arms_are_comp
     screenshot(page, "logs")
     [table] = served.api("artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [run["id"]]}}})
     page.goto(f"{served.prefect}/artifacts/artifact/{table['id']}")
-    expect(page.get_by_role("cell", name="sft").first).to_be_visible()
+    expect(page.get_by_text("sft", exact=True).first).to_be_visible()
     screenshot(page, "results")
 
     workspace.write_params(small_params(10**6))
@@ -292,5 +292,6 @@ def test_in_a_browser_a_run_is_started_scheduled_and_cancelled_and_arms_are_comp
     # The list of metrics draws only its visible rows, so the link to a curve is made from this one.
     curve = accuracy.get_attribute("href").replace("test%2Farithmetic%2Faccuracy", "loss")
     page.goto(f"{served.mlflow}/{curve}")
-    expect(page.locator(".js-plotly-plot .scatterlayer .trace")).to_have_count(2)
+    for arm in ("one", "two"):
+        expect(page.get_by_text(f"distill@{arm}-0 (loss)").first).to_be_visible()
     screenshot(page, "curves")
