@@ -36,7 +36,7 @@ def test_only_what_an_edit_touches_is_rerun_and_undoing_it_restores(smoke, tmp_p
 
     with workspace.editing() as params:
         params["mined"]["failures"]["per_problem"] = 1  # changes nothing that is mined
-        params["mined"]["lessons"]["seed"] = 1
+        params["mined"]["lessons"]["analysis"]["sampling"]["max_new_tokens"] = 12
     ran = workspace.repro("distill") - {"plan_students"}
     assert ran == {"mine@failures", "mine@lessons", "distill@hindsight-0"}
 

@@ -211,12 +211,10 @@ def page():
     if not (chromium := shutil.which("chromium")):
         pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
+        # Not `page.route`, which would hold every request for as long as the test polls the API.
+        offline = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        browser = playwright.chromium.launch(executable_path=chromium, args=offline)
         page = browser.new_page(viewport={"width": 1500, "height": 1100})
-        page.route(
-            lambda url: not url.startswith(("http://127.0.0.1", "file:")),
-            lambda route: route.abort(),
-        )
         page.set_default_timeout(90_000)
         expect.set_options(timeout=90_000)
         yield page
