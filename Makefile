@@ -33,8 +33,8 @@ test: lint
 test-all: lint
 	.venv/bin/pytest --numprocesses 2 --dist loadgroup
 
-# Checks and times everything that only a CUDA GPU runs. It needs no network.
+# Checks and times the CUDA paths on one GPU. Once installed, it needs no network.
 gpu: install
+	.venv/bin/pytest -m gpu
 	.venv/bin/python benchmarks/against_trl.py --device cuda --precision bf16 --model qwen3-1.7b \
 		--steps 5 --micro-batches 8 16 32
-	.venv/bin/pytest -m gpu

@@ -86,6 +86,8 @@ def main() -> None:
     )
     parser.add_argument("--json", action="store_true")
     given = parser.parse_args()
+    # TRL refuses to run in one process that can see several GPUs.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     if given.device == "cuda" and not torch.cuda.is_available():
         raise ReflectoryError("There is no CUDA GPU.")
 

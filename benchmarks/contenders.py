@@ -33,6 +33,11 @@ class Job:
     precision: Precision
     steps: int
 
+    @property
+    def warm_up_tokens(self) -> int:
+        """A GPU sets up its kernels for each new length, which must not be timed."""
+        return WARM_UP_TOKENS if self.device == "cpu" else NEW_TOKENS
+
 
 def now() -> float:
     if torch.cuda.is_initialized():
@@ -102,7 +107,7 @@ def run_ours(job: Job) -> dict[str, float]:
         objective = method.objective(Setup(policy, [Problem(q, "0") for q in questions], resources))
         take_step(replace(objective, reviews=(reward,)), Step(number, 0, policy, training), learner)
 
-    run(0, WARM_UP_QUESTIONS, training.model_copy(update={"max_new_tokens": WARM_UP_TOKENS}))
+    run(0, WARM_UP_QUESTIONS, training.model_copy(update={"max_new_tokens": job.warm_up_tokens}))
     batches.clear()
     prompts, started = job.workload.prompts(policy.chat.tokenizer), now()
     for number in range(1, 1 + job.steps):
@@ -136,6 +141,7 @@ def run_trl(job: Job, micro_batch: int) -> dict[str, float]:
         "bf16": job.precision == "bf16",
         "activation_checkpointing": False,
         "use_cpu": job.device == "cpu",
+        "pad_to_multiple_of": None,  # on recent GPUs it would pad 64 tokens to 128
         "disable_dropout": True,
         "shuffle_dataset": False,
         "lr_scheduler_type": "constant",
@@ -183,7 +189,7 @@ def run_trl(job: Job, micro_batch: int) -> dict[str, float]:
             **extra,
         )
         trainer.remove_callback(PrinterCallback)
-        trainer.generation_config.max_new_tokens = WARM_UP_TOKENS
+        trainer.generation_config.max_new_tokens = job.warm_up_tokens
         trainer.train()
     return {
         "seconds": step_ends[-1] - step_ends[0],

@@ -105,6 +105,17 @@ def test_cuda_graphs_and_fused_attention_agree_with_the_cpu(architecture, dtype,
 
 
 @pytest.mark.gpu
+def test_a_model_that_reads_a_value_back_decodes_without_graphs():
+    model, stream = on_gpu("llama"), torch.cuda.current_stream()
+    model.network.lm_head.register_forward_hook(lambda *call: call[2].sum().item() and None)
+    found = rollouts(model)
+    assert not model.can_be_recorded and torch.cuda.current_stream() == stream
+    tiny.assert_close(
+        sampled_logprobs(found), Scores(View(model), found, model, 1.0, 512).sampled.cpu(), 2e-3
+    )
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("placement", ["own_gpu", "cpu", "offload"])
 def test_a_view_scores_alike_wherever_it_lives(placement, monkeypatch):
     monkeypatch.setenv("REFLECTORY_DEVICE", "cuda:0")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from reflectory.engine.model import LanguageModel
 from reflectory.progress import note
 
 Step = Callable[[], Tensor]
@@ -14,14 +15,14 @@ Step = Callable[[], Tensor]
 class GraphRecorder:
     """Its graphs share memory, so use one's output before replaying any."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: LanguageModel) -> None:
+        self.model = model
         self.pool = torch.cuda.graph_pool_handle()
         self.stream = torch.cuda.Stream()
-        self.failed = False
 
     def __call__(self, step: Step) -> Step:
         """`step` must read only tensors that stay in place, and be harmless to run twice."""
-        if self.failed:
+        if not self.model.can_be_recorded:
             return step
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
@@ -29,12 +30,15 @@ class GraphRecorder:
         torch.cuda.current_stream().wait_stream(self.stream)
         graph = torch.cuda.CUDAGraph()
         try:
-            # Other threads, such as NCCL's, may go on using CUDA meanwhile.
-            with torch.cuda.graph(graph, self.pool, self.stream, "thread_local"):
+            with (
+                torch.cuda.stream(self.stream),  # a failed recording would not switch back itself
+                # Other threads, such as NCCL's, may go on using CUDA meanwhile.
+                torch.cuda.graph(graph, self.pool, self.stream, "thread_local"),
+            ):
                 output = step()
         except RuntimeError:  # the model reads a value back midway, as expert routing does
             note("This model's decoding cannot be recorded as a CUDA graph, so it runs without.")
-            self.failed = True
+            self.model.can_be_recorded = False
             return step
 
         def replay() -> Tensor:

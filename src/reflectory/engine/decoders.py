@@ -169,7 +169,7 @@ def decoding(
         elif model.device.type == "cuda":
             with torch.cuda.device(model.device):
                 longest = max(map(len, prompts)) + new_tokens
-                decoder = StaticDecoder(model, slots, longest, GraphRecorder())
+                decoder = StaticDecoder(model, slots, longest, GraphRecorder(model))
                 yield decoder
                 decoder.steps.clear()  # they refer to the decoder, and would keep its cache alive
         elif tape:

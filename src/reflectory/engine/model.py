@@ -47,6 +47,7 @@ class LanguageModel:
         self.dtype = dtype  # of computing; trained weights are float32 whatever it is
         self.adapter: Any = None  # peft's wrapper, when only an adapter is trained
         self.tape: Tape | None = None  # of its rollouts since the weights last changed
+        self.can_be_recorded = True  # as a CUDA graph, until that has failed
         self.config = network.config.get_text_config()
         self.device: torch.device = network.device
         self.max_length: int = getattr(self.config, "max_position_embeddings", None) or 2**31
@@ -58,11 +59,17 @@ class LanguageModel:
             self.has_separate_head = True
             self.has_separate_head = self._reproduces(expected)
             self.shares_prefixes = self.has_separate_head and self._switch_attention(expected)
-            if self.shares_prefixes and self.device.type == "cuda" and dtype != torch.float32:
-                self.fuses_attention = True
-                self.fuses_attention = self._reproduces(expected)
+        self.choose_attention()
         if not self.shares_prefixes:
             note(f"{name}: this architecture runs on the plain path, without prefix sharing.")
+
+    @torch.no_grad()
+    def choose_attention(self) -> None:
+        """Call again after moving the model to another device."""
+        self.fuses_attention = False
+        if self.shares_prefixes and self.device.type == "cuda" and self.dtype != torch.float32:
+            expected, self.fuses_attention = self._trial(), True
+            self.fuses_attention = self._reproduces(expected)
 
     def features(self, sequences: Sequence[Tokens], wanted: Sequence[Sequence[int]]) -> Tensor:
         """[wanted positions of each sequence in turn, width]: what `logits` takes."""

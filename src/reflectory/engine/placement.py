@@ -27,9 +27,9 @@ def home(placement: Placement) -> torch.device:
 def place(model: LanguageModel, placement: Placement) -> LanguageModel:
     model.device = home(placement)
     model.network.to(model.device)
-    model.fuses_attention &= model.device.type == "cuda"
     if placement == "offload":
         _offload(model, pick_device())
+    model.choose_attention()
     return model
 
 

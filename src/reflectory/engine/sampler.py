@@ -140,14 +140,21 @@ def roll_out(
     completions = sample(model, prompts, sampling, seed, label, model.tape)
     trajectories = []
     for request, prompt, completion in zip(requests, prompts, completions, strict=True):
-        text, answer = model.chat.decode(completion.tokens), request.problem.answer
-        finished = completion.ending is Ending.STOPPED
+        text = model.chat.decode(completion.tokens)
         text = THINK + text if model.chat.opens_thinking else text  # it must still be closed
-        reward = None if answer is None else float(finished and is_correct(answer, text))
         trajectory = Trajectory(request).extended(prompt, Author.PROMPT)
         trajectory = trajectory.extended(completion.tokens, Author.POLICY, completion.logprobs)
-        trajectories.append(replace(trajectory, ending=completion.ending, text=text, reward=reward))
-    return trajectories
+        trajectories.append(replace(trajectory, ending=completion.ending, text=text))
+    # Each reply is graded once: a time limit could make two processes disagree about it.
+    own = [_reward(trajectories[row]) for row in team.own_range(len(trajectories))]
+    rewards = [reward for part in team.gather(own) for reward in part]
+    return [replace(t, reward=reward) for t, reward in zip(trajectories, rewards, strict=True)]
+
+
+def _reward(trajectory: Trajectory) -> float | None:
+    if (answer := trajectory.request.problem.answer) is None:
+        return None
+    return float(trajectory.ending is Ending.STOPPED and is_correct(answer, trajectory.text))
 
 
 def attempt_problems(
