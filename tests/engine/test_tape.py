@@ -38,12 +38,13 @@ def test_the_gradient_is_the_same_for_less_arithmetic(architecture):
     assert cost < 0.8 * full_cost
 
 
-def test_tokens_beyond_the_limit_are_computed_again(monkeypatch):
+@pytest.mark.parametrize("room", [30_000, 120_000, 250_000])
+def test_what_there_is_no_room_for_is_computed_again(room, monkeypatch):
     least = gradients(tiny.model())[1]
-    monkeypatch.setattr(tape, "MAX_BYTES", 120_000)
+    monkeypatch.setattr(tape, "MAX_BYTES", room)
     replayed, cost, computed, full_cost = gradients(tiny.model())
     tiny.assert_close(replayed, computed)
-    assert least < cost < full_cost
+    assert least < cost <= full_cost
 
 
 def test_with_an_adapter():

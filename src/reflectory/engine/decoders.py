@@ -173,7 +173,9 @@ def decoding(
                 yield decoder
                 decoder.steps.clear()  # they refer to the decoder, and would keep its cache alive
         elif tape:
-            with tape.recording():
+            read = sum(map(len, set(map(tuple, prompts)))) + len(prompts) * new_tokens
+            # A group whose rows are admitted at different times has its prompt read again.
+            with tape.recording(read if len(prompts) <= slots else read + read // 2):
                 yield TapingDecoder(model, _cache_for(model, prompts, slots), tape)
         else:
             yield SharedPrefixDecoder(model, _cache_for(model, prompts, slots))

@@ -30,17 +30,22 @@ def cut_by_tokens(sequences: Sequence[Tokens], budget: int, shared: bool = True)
 
     With `shared` off, a micro-batch is charged for padding to its longest sequence.
     """
-    batches: list[list[int]] = []
-    size = longest = 0
-    for index, overlap in _in_tree_order(sequences):
-        length = len(sequences[index])
-        longest = max(longest, length)
-        if batches:
-            size = size + length - overlap if shared else longest * (len(batches[-1]) + 1)
-        if not batches or size > budget:
-            batches.append([])
-            size = longest = length
-        batches[-1].append(index)
+    order, batches, start = list(_in_tree_order(sequences)), [], 0
+    while start < len(order):
+        size = longest = len(sequences[order[start][0]])
+        cuts = []  # how many shared tokens the next micro-batch would repeat, and where it starts
+        for end in range(start + 1, len(order)):
+            index, overlap = order[end]
+            length, half_full = len(sequences[index]), 2 * size >= budget
+            longest = max(longest, length)
+            size = size + length - overlap if shared else longest * (end - start + 1)
+            if size > budget or (shared and half_full):
+                cuts.append((overlap, -end))
+            if size > budget:
+                break
+        stop = -min(cuts)[1] if cuts and size > budget else len(order)
+        batches.append([index for index, _ in order[start:stop]])
+        start = stop
     return batches
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from reflectory.engine import team
 from reflectory.engine.linears import replacing_forwards
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.tape import Tape
+from reflectory.engine.tape import Tape, tape_memory
 from reflectory.errors import ReflectoryError
 from reflectory.training.settings import Training
 
@@ -42,11 +42,15 @@ class Learner:
         """Around a step. It trades memory for arithmetic, which pays on a CPU."""
         model = self.model
         if model.device.type == "cpu" and model.dtype == torch.float32 and not self.recomputed:
-            model.tape = Tape(model.network.base_model)
+            model.tape = Tape(model.layers(), model.config.hidden_size, self._tape_memory)
         try:
             yield
         finally:
             model.tape = None
+
+    @cached_property
+    def _tape_memory(self) -> Tensor:
+        return tape_memory()
 
     @contextmanager
     def accumulating(self, micro_batches: int) -> Iterator[None]:
