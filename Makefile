@@ -13,6 +13,8 @@ install: .venv/.installed
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt pip
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt reasoning-gym \
+		|| echo "Going on without reasoning-gym, which is optional and needs a C compiler."
 	touch $@
 
 run: install $(WORKSPACE)/params.yaml

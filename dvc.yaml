@@ -18,6 +18,8 @@ stages:
       - data/curated/train.parquet
       - data/curated/validation.parquet
       - data/curated/test
+      - data/curated/reserved.parquet
+      - data/curated/dropped.parquet
       - data/curated/curation.json
       - records/curate.json
 
@@ -46,6 +48,7 @@ stages:
       deps:
         - .plans/inputs/code/teach.json
         - .plans/inputs/precision.json
+        - .plans/inputs/files/graders/train.json
         - .plans/teachers/${key}.json
         - data/curated/train.parquet
         - data/curated/validation.parquet
@@ -58,6 +61,7 @@ stages:
     deps:
       - .plans/inputs/code/plan.json
       - .plans/inputs/wiring/traces.json
+      - data/curated/reserved.parquet
       - models/start
       - models/teachers
     outs: [.plans/traces]
@@ -69,6 +73,8 @@ stages:
       deps:
         - .plans/inputs/code/trace.json
         - .plans/inputs/precision.json
+        - .plans/inputs/files/graders/train.json
+        - .plans/inputs/files/traces/${key}.json
         - .plans/traces/${key}.json
         - data/curated/train.parquet
       params: [chat, "traces.${key}"]
@@ -115,6 +121,7 @@ stages:
       deps:
         - .plans/inputs/code/probe.json
         - .plans/inputs/precision.json
+        - .plans/inputs/files/graders/train.json
         - .plans/students/${key}.json
         - data/curated/train.parquet
       params: [chat, probe, "students.${key}"]
@@ -127,6 +134,7 @@ stages:
     deps:
       - .plans/inputs/code/distill.json
       - .plans/inputs/precision.json
+      - .plans/inputs/files/graders/train.json
       - .plans/students/${item.arm}.json
       - data/curated/train.parquet
       - data/curated/validation.parquet
@@ -141,6 +149,7 @@ stages:
       deps:
         - .plans/inputs/code/evaluate.json
         - .plans/inputs/precision.json
+        - .plans/inputs/files/graders/test.json
         - data/curated/test
         - models/start/${key}
       params: [chat, evaluation]
@@ -154,6 +163,7 @@ stages:
       deps:
         - .plans/inputs/code/evaluate.json
         - .plans/inputs/precision.json
+        - .plans/inputs/files/graders/test.json
         - data/curated/test
         - models/teachers/${key}
       params: [chat, evaluation]
@@ -166,6 +176,7 @@ stages:
     deps:
       - .plans/inputs/code/evaluate.json
       - .plans/inputs/precision.json
+      - .plans/inputs/files/graders/test.json
       - data/curated/test
       - models/students/${key}
     params: [chat, evaluation]
@@ -177,12 +188,13 @@ stages:
     deps:
       - .plans/inputs/code/report.json
       - data/curated/curation.json
+      - data/traces
       - data/mined
       - records/teach
       - records/distill
       - reports/probes
       - reports/responses
-    params: [seeds, models, teachers, mined, students]
+    params: [seeds, models, teachers, traces, mined, students]
     outs: [reports/summary.json, reports/index.html, reports/plots, records/report.json]
     metrics: [reports/metrics.json]
 

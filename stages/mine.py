@@ -1,4 +1,4 @@
-"""Mine golden negatives or hindsight skills from stored attempts."""
+"""Mine golden negatives, hindsight skills or pass rates from stored attempts."""
 
 from reflectory.mining.kinds import Miner
 from reflectory.progress import note_counts

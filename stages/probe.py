@@ -9,7 +9,7 @@ from reflectory.workspace.model_stage import model_stage
 
 with model_stage() as (stage, resources):
     arm, probe = stage.settings(Arm, f"students.{stage.key}"), stage.settings(Probe, "probe")
-    problems = read_split(layout.CURATED, "train")
+    problems = arm.chosen_from(read_split(layout.CURATED, "train"), resources)
     found = [
         probe.measure(resources.model(arm.start), problems, bank)
         for phase in arm.schedule

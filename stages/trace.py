@@ -1,11 +1,15 @@
-"""Have a model attempt the training problems, and store every graded attempt."""
+"""Store graded attempts: a model's at the training problems, or imported ones."""
 
-from reflectory.mining.traces import Trace
-from reflectory.tasks.curation import read_split
+from reflectory.mining.importing import ImportedTraces
+from reflectory.mining.kinds import Traces
+from reflectory.tasks.curation import read_reserved, read_split
 from reflectory.workspace import layout
 from reflectory.workspace.model_stage import model_stage
 
 with model_stage() as (stage, resources):
-    trace = stage.settings(Trace, f"traces.{stage.key}")
+    traces, out = stage.settings(Traces, f"traces.{stage.key}"), layout.LAYERS["traces"] / stage.key
     problems = read_split(layout.CURATED, "train")
-    stage.record.metrics |= trace.run(problems, resources, layout.LAYERS["traces"] / stage.key)
+    if isinstance(traces, ImportedTraces):
+        stage.record.metrics |= traces.run(problems, read_reserved(layout.CURATED), out)
+    else:
+        stage.record.metrics |= traces.run(problems, resources, out)

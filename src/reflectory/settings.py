@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from reflectory.errors import suggest
 
 EntryKind = Literal[
-    "start", "model", "pair", "traces", "golden_negatives", "skills", "demonstrations"
+    "start", "model", "pair", "traces", "golden_negatives", "skills", "pass_rate", "demonstrations"
 ]
 
 
@@ -23,7 +23,7 @@ class Names:
 
 
 class NamesDomains:
-    """Marks a field whose values are names of training sources."""
+    """Marks a field whose values are domain tags of training problems."""
 
 
 Mark = TypeVar("Mark")
@@ -83,7 +83,8 @@ class Settings(BaseModel):
 
     def references(self, prefix: str = "") -> Iterator[Reference]:
         """Every entry that these settings name."""
-        return (Reference(*found) for found in self.marked(Names, prefix))
+        named = self.marked(Names, prefix)
+        return (Reference(key, name, mark) for key, name, mark in named if isinstance(name, str))
 
 
 def require_one_of(settings: Settings, *fields: str) -> None:

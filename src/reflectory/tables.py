@@ -1,9 +1,10 @@
 """Lists of dataclass records, stored as Parquet with a format version."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar, get_args, get_type_hints
+from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_type_hints
 
 import polars as pl
 
@@ -20,10 +21,19 @@ FORMAT_KEY = "reflectory_format"
 def write_table(path: Path, kind: type[Record], records: Sequence[Record]) -> None:
     # The schema comes from the annotations, so an empty table or an all-null column keeps its type.
     hints = get_type_hints(kind)
-    schema = {f.name: (get_args(hints[f.name]) or [hints[f.name]])[0] for f in fields(kind)}
-    columns = {name: [getattr(record, name) for record in records] for name in schema}
+    table = pl.DataFrame([_column(f.name, hints[f.name], records) for f in fields(kind)])
     with written_aside(path) as scratch:
-        pl.DataFrame(columns, schema).write_parquet(scratch, metadata={FORMAT_KEY: str(FORMAT)})
+        table.write_parquet(scratch, metadata={FORMAT_KEY: str(FORMAT)})
+
+
+def _column(name: str, hint: Any, records: Sequence[object]) -> pl.Series:
+    values = [getattr(record, name) for record in records]
+    if hint == tuple[str, ...]:  # polars takes a hundred times longer over a Python list for each
+        as_text = pl.Series(
+            name, [json.dumps(texts) if texts else "[]" for texts in values], pl.String
+        )
+        return as_text.str.json_decode(pl.List(pl.String))
+    return pl.Series(name, values, (get_args(hint) or [hint])[0])
 
 
 def read_table(path: Path, kind: type[Record]) -> list[Record]:
@@ -31,4 +41,7 @@ def read_table(path: Path, kind: type[Record]) -> list[Record]:
     content = path.read_bytes()
     version = pl.read_parquet_metadata(content).get(FORMAT_KEY, "")
     require_known_format(int(version) if version.isdigit() else None, path)
-    return [kind(**row) for row in pl.read_parquet(content).iter_rows(named=True)]
+    table = pl.read_parquet(content)
+    lists = [name for name, held in table.schema.items() if held == pl.List]
+    rows = table.iter_rows(named=True)
+    return [kind(**row | {name: tuple(row[name]) for name in lists}) for row in rows]

@@ -63,6 +63,8 @@ def test_evaluation_keeps_every_response(tmp_path):
     assert len(read_responses(tmp_path)["exam"]) == 1200
     expected = {
         "accuracy": 0.25,
+        "score": 0.25,
+        "grading_faults": 0,
         "truncated": 0.25,
         "length": 1.5,
         **{f"pass_at_{k}": 1 - 0.75**k for k in (1, 2, 4, 6)},

@@ -6,10 +6,17 @@ import pytest
 from reflectory.errors import ReflectoryError
 from reflectory.tables import read_table, write_table
 from reflectory.tasks.arithmetic import TEST_ONLY_TEMPLATES, TRAINING_TEMPLATES, generate_problems
-from reflectory.tasks.curation import DataSettings, curate, read_benchmarks, read_split
-from reflectory.tasks.grading import is_correct
+from reflectory.tasks.curation import (
+    DROPPED,
+    DataSettings,
+    Dropped,
+    curate,
+    read_benchmarks,
+    read_split,
+)
+from reflectory.tasks.grading.graders import Grade, grade
+from reflectory.tasks.overlap import TestProblems
 from reflectory.tasks.problems import Problem
-from reflectory.tasks.readers import read_problems
 
 
 def jsonl(path, *rows):
@@ -41,7 +48,7 @@ def test_generated_solutions_are_true_and_use_the_questions_numbers():
         assert sorted(re.findall(r"\d+", problem.question)) == sorted(
             [sums[0][0], *(s[2] for s in sums)]
         )
-        assert is_correct(problem.answer, problem.solution)
+        assert grade([problem], [problem.solution]) == [Grade(1)]
 
 
 def test_duplicates_conflicts_and_test_problems_are_dropped_and_listed(tmp_path):
@@ -71,12 +78,19 @@ def test_duplicates_conflicts_and_test_problems_are_dropped_and_listed(tmp_path)
         "dropped/duplicate": 1,
         "dropped/conflicting_answers": 2,
         "dropped/in_test_set": 2,
+        "not_chosen": 1,
     }
     train = read_split(tmp_path, "train")
     everything = [train, read_split(tmp_path, "validation"), *read_benchmarks(tmp_path).values()]
     assert len({p.id for split in everything for p in split}) == 19
-    assert Problem("Write a poem.", domain="mine") in train
-    assert len(json.loads((tmp_path / "curation.json").read_text())["dropped"]) == 6
+    assert Problem("Write a poem.", domain="mine", source="mine") in train
+    dropped = read_table(tmp_path / DROPPED, Dropped)
+    disputed = [row for row in dropped if row.reason == "conflicting_answers"]
+    assert len(dropped) == 6
+    assert {(row.place.rpartition(" ")[2], row.answer) for row in disputed} == {
+        ("6", "6"),
+        ("22", "7"),
+    }
 
 
 def test_setting_aside_too_much_is_refused(tmp_path):
@@ -101,49 +115,11 @@ def test_different_problems_are_not_merged(one, other):
     assert Problem(one).id != Problem(other).id
 
 
-@pytest.mark.parametrize(
-    ("line", "answer"),
-    [
-        ('{"question": "Q", "answer": 27.0}', "27"),
-        ('{"question": "Q", "answer": 100}', "100"),
-        ('{"question": "Q", "answer": 0}', "0"),
-        ('{"Input": "Q", "Target": 1e-7}', "0.0000001"),
-        ('\ufeff{"question": "Q", "answer": "007"}\r\n\r\n', "007"),
-        ('{"question": "Q", "answer": "Add.\\n#### 2,125"}', "2125"),
-        ('{"question": "Q", "answer": "1,-2"}', "1,-2"),
-        ('{"problem": "Q", "solution": "So \\\\boxed{\\\\frac{1}{2}}."}', r"\frac{1}{2}"),
-        ('{"question": "Q"}', None),
-    ],
-)
-def test_answers_are_read_as_written(line, answer, tmp_path):
-    (tmp_path / "f").write_text(line)
-    [problem] = read_problems(tmp_path / "f")
-    assert (problem.question, problem.answer) == ("Q", answer)
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (b'{"question": "Q"}\n{"question": ', "line 2 is not valid JSON"),
-        (b'{"text": "Q"}', "line 1 has no question.*fields are: text"),
-        (b'["Q"]', "not a JSON object"),
-        (b'{"question": "Q", "answer": [1]}', "'answer' must be text or a number"),
-        (b'{"question": "Q", "answer": NaN}', "'answer' must be text or a number"),
-        (b'{"question": "caf\xe9"}', "not UTF-8"),
-        (b'{"question": "\\ud800"}', "surrogate"),
-        pytest.param(b"[" * 100_000, "not valid JSON", id="nested"),
-        pytest.param(b"x" * 1_000_001, "longer than", id="long"),
-        (b"\n", "holds no problems"),
-    ],
-)
-def test_a_broken_file_is_refused_with_the_cause(content, cause, tmp_path):
-    (tmp_path / "f").write_bytes(content)
-    with pytest.raises(ReflectoryError, match=cause):
-        read_problems(tmp_path / "f")
-
-
 def test_tables_keep_their_rows_and_refuse_a_newer_format(tmp_path, monkeypatch):
-    path, problems = tmp_path / "[odd]*.parquet", [Problem("a\u2028b"), Problem("é", "1")]
+    path, problems = (
+        tmp_path / "[odd]*.parquet",
+        [Problem("a\u2028b"), Problem("é", "1", aliases=('"', "ü"))],
+    )
     for rows in (problems, []):
         write_table(path, Problem, rows)
         assert read_table(path, Problem) == rows
@@ -151,12 +127,6 @@ def test_tables_keep_their_rows_and_refuse_a_newer_format(tmp_path, monkeypatch)
     write_table(path, Problem, problems)
     with pytest.raises(ReflectoryError, match="has format 2"):
         read_table(path, Problem)
-
-
-def test_gsm8k_reads_whole(public_data):
-    problems = read_problems(public_data / "gsm8k/test.jsonl")
-    assert (len(problems), problems[146].answer, problems[489].answer) == (1319, "2125", "-10")
-    assert all(is_correct(problem.answer, problem.solution) for problem in problems)
 
 
 def test_sources_are_curated_together(tmp_path):
@@ -170,18 +140,63 @@ def test_sources_are_curated_together(tmp_path):
         test={"exam": {"generator": "arithmetic", "problems": 2}},
     )
     counts = curate(settings, tmp_path)
-    assert read_split(tmp_path, "train") == [Problem("B?", "2", domain="second")]
+    assert read_split(tmp_path, "train") == [Problem("B?", "2", domain="second", source="second")]
     assert (counts["dropped/conflicting_answers"], counts["dropped/unreadable_answer"]) == (2, 1)
 
 
+TESTED = (
+    "Janet's ducks lay 16 eggs per day. She eats three for breakfast every morning and sells the "
+    "rest at the market for 2 dollars each. How much does she make every day?"
+)
+
+
 @pytest.mark.parametrize(
-    ("row", "answer"),
+    ("question", "is_near"),
     [
-        ({"answer": "0,125"}, "0,125"),
-        ({"answer": "", "target": "4"}, "4"),
-        ({"solution": "2 + 2 = 4\n#### 4"}, "4"),
+        (f"Solve this.\n{TESTED} Put your answer in \\boxed{{}}.", True),
+        (TESTED.replace("Janet", "Maria").replace("market", "fair"), True),
+        (TESTED.upper().replace(" ", "  "), True),
+        (TESTED.replace("16", "19"), False),
+        ("Janet has 16 ducks and 2 hens. How many birds does she have?", False),
+        ("What is 12 + 7? Think step by step.", True),
+        ("What is 12 - 7?", False),
+        ("What is 12 + 7 + 3?", False),
     ],
 )
-def test_an_answer_is_neither_lost_nor_changed(row, answer, tmp_path):
-    jsonl(tmp_path / "one.jsonl", {"question": "A?", **row})
-    assert read_problems(tmp_path / "one.jsonl")[0].answer == answer
+def test_near_duplicates_of_test_problems(question, is_near):
+    guard = TestProblems([Problem(TESTED), Problem("What is 12 + 7?")])
+    assert (guard.near(question) is not None) == is_near
+
+
+def test_an_instruction_that_a_whole_benchmark_shares_makes_nothing_a_near_duplicate():
+    rules = "Read the question with care, think step by step, and put only the city's name last. "
+    guard = TestProblems(
+        Problem(f"{rules}Capital of {land}?") for land in ("Peru", "Chad", "Mali", "Cuba", "Iran")
+    )
+    assert guard.near(f"{rules}Capital of Spain?") is None
+    assert guard.near(f"{rules}Capital of Peru? Be brief.")
+
+
+def test_real_overlaps_are_found_through_added_instructions(public_data, tmp_path):
+    def counts(train):
+        sources = {"train": {"a": {"file": str(public_data / train)}}}
+        test = {"gsm8k": {"file": str(public_data / "gsm8k/test.jsonl")}}
+        return curate(DataSettings(**sources, test=test), tmp_path)
+
+    with pytest.raises(ReflectoryError, match="no problem left: 100 dropped as near_test_problem"):
+        counts("layouts/verl_gsm8k_val.jsonl")
+    assert counts("gsm8k/train.jsonl")["train"] >= 7470
+
+
+def test_sources_carry_their_weights_domains_and_graders(tmp_path):
+    rows = [{"q": "Capital of Peru?", "a": "Lima", "topic": "places"}]
+    file = jsonl(tmp_path / "part-1.jsonl", *rows).replace("-1", "-*")
+    train = {
+        "quiz": {"file": file, "weight": 3, "grader": "f1", "columns": {"domain": "topic"}},
+        "sums": {"generator": "arithmetic", "problems": 1, "weight": 1, "domain": "maths"},
+    }
+    curate(
+        DataSettings(train=train, test={"t": {"generator": "arithmetic", "problems": 1}}), tmp_path
+    )
+    found = {(p.source, p.domain, p.weight, p.grader) for p in read_split(tmp_path, "train")}
+    assert found == {("quiz", "places", 3, '{"name":"f1"}'), ("sums", "maths", 1, "")}

@@ -5,8 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectory.tasks.grading import is_correct
+from reflectory.tasks.grading.graders import grade
 from reflectory.tasks.numbers import parse_number
+from reflectory.tasks.problems import Problem
+
+
+def is_correct(answer, response):
+    [found] = grade([Problem("", answer)], [response])
+    assert found.fault is None
+    return found.score == 1
 
 
 @pytest.mark.parametrize(
@@ -108,3 +115,115 @@ def test_agrees_with_every_flag_of_gsm8ks_model_solutions(public_data):
             assert is_correct(answer, attempt["solution"]) == attempt["is_correct"], attempt
             checked += 1
     assert checked == 5276
+
+
+SAME = [
+    ("5", r"5 \text{ cm}"),
+    (r"5\text{ cm}", "5"),
+    (r"5\text{ cm}", "50 mm"),
+    ("2 hours", "120 minutes"),
+    (r"864 \mbox{ inches}^2", "864"),
+    (r"\$18.90", "18.9"),
+    ("1800000000", "1.8 billion"),
+    (r"90^\circ", "90 degrees"),
+    ("90°", r"\frac{\pi}{2}"),
+    (r"25\%", "25"),
+    (r"25\%", "0.25"),
+    ("0.25", "25%"),
+    (r"\frac{1}{3}", r"0.\overline{3}"),
+    (r"\frac{1}{3}", "0.333333"),
+    ("0.5", "½"),
+    ("1.5", r"1\frac{1}{2}"),
+    (".0000672", r"6.72 \times 10^{-5}"),
+    (r"10,\!080", "10080"),
+    ("7", "seven"),
+    ("x=5", "5"),
+    ("5", "x = 5"),
+    ("y = 2x + 3", "y=3+2x"),
+    ("y = 2x + 3", "2x - y + 3 = 0"),
+    ("(x+1)^2", "x^2+2x+1"),
+    (r"\frac{\sqrt2}{2}", r"\frac{1}{\sqrt{2}}"),
+    (r"2\sqrt{3}", "2√3"),
+    (r"3\pi", "3*pi"),
+    ("6 - 5i", "-5i + 6"),
+    (r"\left( 3, \frac{\pi}{2} \right)", r"(3, \pi/2)"),
+    ("(1, 2)", "(x, y) = (1, 2)"),
+    (r"\begin{pmatrix} 1 \\ 1/2 \end{pmatrix}", "(1, 0.5)"),
+    (r"\{1, 2, 3\}", r"\{3, 1, 2\}"),
+    ("1,-2", "x = -2 or x = 1"),
+    (r"1 \pm \sqrt{19}", r"1 - \sqrt{19}, 1 + \sqrt{19}"),
+    (r"(2,12) \cup (12,102)", "(12, 102) ∪ (2, 12)"),
+    (r"(-\infty, 0]", r"x \le 0"),
+    (r"x \in [-2,7]", r"-2 \le x \le 7"),
+    (r"(5,\infty)", "(5, inf)"),
+    ("52_8", "52_{8}"),
+    (r"\text{(C)}", "C"),
+    (r"\text{4:30 p.m.}", r"4:30 \text{ p.m.}"),
+    ("16:30", "4:30 pm"),
+    ("the Netherlands", "netherlands"),
+]
+DIFFERENT = [
+    (r"5\text{ cm}", "5 m"),
+    (r"5\text{ cm}", "5 kg"),
+    ("5", "5t"),
+    ("1.8", "1.8 billion"),
+    (r"25\%", "2.5"),
+    (r"\frac{1}{3}", "0.33"),
+    (r"\pi", "3.14"),
+    ("1000000", "1000001"),
+    (r"10^{-30}", r"10^{-31}"),
+    ("x=5", "y=5"),
+    ("5", "5 or 6"),
+    ("5", "5, 6"),
+    ("1,-2", "1"),
+    ("(1, 2)", "(2, 1)"),
+    ("(1, 2)", "[1, 2]"),
+    ("(1, 2]", "(1, 2)"),
+    (r"(-\infty, 0]", "x < 0"),
+    (r"\{1, 2\}", r"\{1, 2, 3\}"),
+    (
+        r"\begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix}",
+        r"\begin{pmatrix} 1 & 3 \\ 2 & 4 \end{pmatrix}",
+    ),
+    ("52_8", "52_9"),
+    ("12:00", "1:00"),
+    ("4:30 am", "4:30 pm"),
+    ("x^2", "x^3"),
+    ("east", "seat"),
+    ("C", "B or C"),
+]
+
+
+@pytest.mark.parametrize(("answer", "given"), SAME)
+def test_equal_answers_written_differently(answer, given):
+    assert is_correct(answer, rf"So we have \boxed{{{given}}}.")
+
+
+@pytest.mark.parametrize(("answer", "given"), DIFFERENT)
+def test_different_answers_that_look_alike(answer, given):
+    assert not is_correct(answer, rf"So we have \boxed{{{given}}}.")
+
+
+def rows_of(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def test_each_math500_solution_passes_against_its_own_answer_alone(public_data):
+    rows = rows_of(public_data / "benchmarks/math500.jsonl")
+    assert [row["answer"] for row in rows if not is_correct(row["answer"], row["solution"])] == []
+    pairs = zip(rows, rows[1:] + rows[:1], strict=True)
+    passed = [
+        (a["answer"], b["answer"]) for a, b in pairs if is_correct(b["answer"], a["solution"])
+    ]
+    assert [(own, other) for own, other in passed if own != other] == [("5", "x=5")]
+
+
+def test_disagrees_with_math_cot_100_only_where_its_label_is_wrong(public_data):
+    disputed = {
+        (number, place): label
+        for number, row in enumerate(rows_of(public_data / "graded/math_cot_100.jsonl"))
+        for place, (response, label) in enumerate(zip(row["response"], row["score"], strict=True))
+        if is_correct(row["answer"], response) != label
+    }
+    # Row 3 has 4:30 p.m. in another layout, and row 72 has 10000 for 10{,}000.
+    assert disputed == dict.fromkeys([*((3, place) for place in range(8)), (72, 7)], False)

@@ -1,4 +1,5 @@
 import math
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -6,10 +7,11 @@ import tiny
 
 from reflectory.engine.trajectory import Ending
 from reflectory.methods.grpo import Grpo
+from reflectory.tasks.problems import Problem
 from reflectory.training.advantages import GroupRelative, OverlongPenalty
 from reflectory.training.aggregation import sequence_mean, token_mean
 from reflectory.training.batch import Batch
-from reflectory.training.rollouts import choose_problems
+from reflectory.training.mixture import Mixture
 from reflectory.training.terms import EntropyBonus, PolicyGradient, likelihood
 
 P = [0.5, 0.3, 0.2]
@@ -127,9 +129,24 @@ def test_clipping(ratio, advantage, loss, moves):
 def test_every_epoch_holds_each_problem_once_in_a_new_order():
     policy = tiny.constant_model(P)
     steps = (tiny.step_for(policy, number, prompts_per_step=8) for number in range(3))
-    seen = [problem for step in steps for problem in choose_problems(tiny.PROBLEMS, step, 0)]
+    seen = [problem for step in steps for problem in Mixture(tiny.PROBLEMS).choose(step, 0)]
     assert set(seen[:12]) == set(seen[12:]) == set(tiny.PROBLEMS)
     assert seen[:12] != seen[12:]
+
+
+def test_weighted_sources_take_their_shares_whatever_their_sizes():
+    sizes = {"a": (0.5, 2), "b": (0.3, 500), "c": (0.2, 20)}
+    mixture = Mixture(
+        [
+            Problem(f"{s}{n}", source=s, weight=w)
+            for s, (w, size) in sizes.items()
+            for n in range(size)
+        ]
+    )
+    steps = (tiny.step_for(tiny.constant_model(P), n, prompts_per_step=10) for n in range(10))
+    batches = [mixture.choose(step, 0) for step in steps]
+    assert all(Counter(p.source for p in batch) == {"a": 5, "b": 3, "c": 2} for batch in batches)
+    assert len({p for batch in batches for p in batch if p.source == "c"}) == 20
 
 
 @pytest.mark.parametrize(

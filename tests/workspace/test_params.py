@@ -23,6 +23,7 @@ from reflectory.workspace.recipe import load_recipe, validated_recipe
 from reflectory.workspace.scaffold import create_workspace, recipes, update_workspace
 from reflectory.workspace.scheduling.sweeps import overridden
 from reflectory.workspace.tracking import legal_name
+from reflectory.workspace.user_files import user_files
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +54,7 @@ def test_shipped_recipes_are_valid(recipe):
         (
             "students.direct.method",
             {"name": "w2s_opd", "contrasts": [{"teacher": "weak", "domains": ["arithmetc"]}]},
-            "contrasts.0.domains: there is no training source 'arithmetc'. Did you mean",
+            "contrasts.0.domains: no training source has the domain 'arithmetc'. Did you mean",
         ),
         (
             "students.direct.method",
@@ -121,6 +122,11 @@ def test_shipped_recipes_are_valid(recipe):
             {"file": "gone.jsonl"},
             "data.train.arithmetic.file: there is no file 'gone.jsonl'",
         ),
+        ("data.test.arithmetic.grader", "gone.py:f", "arithmetic.grader: Cannot load the grader"),
+        ("data.test.arithmetic.grader", "exakt", "arithmetic.grader: Input should be 'auto'"),
+        ("data.train.arithmetic.weight", 0, "weight: Input should be greater than 0"),
+        ("traces.attempts.model", {"url": "http://localhost"}, "model: `name` is missing"),
+        ("students.direct.problems", "lessons", "no `mined` entry of kind pass_rate"),
         ("models.tiny", {"folder": "gone"}, "models.tiny.folder: 'gone' is not a folder"),
         (
             "models.tiny.config.hiden_size",
@@ -135,6 +141,32 @@ def test_shipped_recipes_are_valid(recipe):
 def test_a_mistake_is_refused_by_name(key, value, message):
     with pytest.raises(ReflectoryError, match=re.escape(message)):
         checked(**{key: value})
+
+
+def test_traces_on_the_test_set_are_refused_before_anything_runs(public_data):
+    stored = {"file": str(public_data / "gsm8k/example_model_solutions.jsonl")}
+    assert checked(**{"traces.stored": stored})
+    with pytest.raises(
+        ReflectoryError, match=r"traces\.stored, against data\.test\.gsm.*contaminate"
+    ):
+        checked(
+            **{
+                "traces.stored": stored,
+                "data.test.gsm": {"file": str(public_data / "gsm8k/test.jsonl")},
+            }
+        )
+
+
+def test_a_graders_own_modules_are_among_the_files_of_the_stages_that_use_it():
+    Path("rules/more").mkdir(parents=True)
+    sources = {"main": "import os, more.a", "more/a": "from . import b", "more/b": "", "unused": ""}
+    for name, source in sources.items():
+        Path(f"rules/{name}.py").write_text(source)
+    files = user_files(
+        overridden(smoke_params(), {"data.test.arithmetic.grader": "rules/main.py:f"})
+    )
+    assert files["graders/test"] == ["rules/main.py", "rules/more/a.py", "rules/more/b.py"]
+    assert files["graders/train"] == []
 
 
 def test_a_missing_layer_is_named():
@@ -244,6 +276,9 @@ def test_the_commands_that_users_script_against(capsys):
         {"correct": True},
         {"correct": False},
     ]
+    assert command("problems", "rows", "--column", "answer=response") == 0
+    assert command("grade", "rows", "--grader", '{"name": "numeric", "tolerance": 0.1}') == 0
+    assert "unknown key 'anser'" in command("problems", "rows", "--column", "anser=x")
     assert "Cannot read gone" in command("grade", "gone")
     assert "no params.yaml" in command("check")
     assert "Did you mean 'smoke'" in command("init", "new", "--recipe", "smok")

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
 import torch
@@ -20,8 +21,10 @@ from reflectory.errors import ReflectoryError
 from reflectory.progress import progress
 from reflectory.seeding import random_stream
 from reflectory.settings import Settings
-from reflectory.tasks.grading import is_correct
+from reflectory.tasks.grading.graders import Grade, as_graded, grade_replies
 from reflectory.tasks.problems import Attempt, Problem
+
+BLOCK = 128
 
 
 class Sampling(Settings):
@@ -84,7 +87,9 @@ def _complete(
                 logits.append(decoder.admit([prompts[index] for index in admitted]))
                 live += [(completions[index], random_stream(seed, index)) for index in admitted]
             draws = [stream.random() for _, stream in live]
-            tokens, logprobs = _choose(torch.cat(logits), draws, sampling)
+            tokens, logprobs = _choose(
+                torch.cat(logits) if logits[1:] else logits[0], draws, sampling
+            )
             # Rows end in bursts, so counting only finished ones would misjudge the time left.
             advance(len(live) / limit)
             for slot in reversed(range(len(live))):
@@ -103,26 +108,41 @@ def _complete(
 def _choose(
     logits: Tensor, draws: list[float], sampling: Sampling
 ) -> tuple[list[int], list[float]]:
-    logprobs = (logits / (sampling.temperature or 1.0)).log_softmax(-1)  # [rows, vocabulary]
-    if logprobs[:, 0].isnan().any():
+    if sampling.temperature not in (0, 1):
+        logits = logits / sampling.temperature
+    probabilities = eligible = logits.softmax(-1)  # [rows, vocabulary]
+    if probabilities[:, 0].isnan().any():
         raise ReflectoryError(
             "The model's predictions are not finite. If it is being trained, it has diverged: "
             "lower the learning rate."
         )
+    if sampling.top_p < 1:
+        ranked, order = probabilities.sort(descending=True, stable=True)
+        eligible = eligible.scatter(
+            -1, order, ranked * (ranked.cumsum(-1) - ranked < sampling.top_p)
+        )
+    # A running total over the whole vocabulary is slow, so a block is chosen and then a token.
+    if short := -logits.shape[-1] % BLOCK:
+        eligible = torch.nn.functional.pad(eligible, (0, short))
+    blocks, rows = eligible.unflatten(-1, (-1, BLOCK)), torch.arange(len(logits))
     if sampling.temperature == 0:
-        tokens = logprobs.argmax(-1, keepdim=True)
+        block = blocks.amax(-1).argmax(-1)
+        token = blocks[rows, block].argmax(-1)
     else:
-        probabilities = logprobs.exp()
-        if sampling.top_p < 1:
-            ranked, order = probabilities.sort(descending=True, stable=True)
-            probabilities.scatter_(
-                -1, order, ranked * (ranked.cumsum(-1) - ranked < sampling.top_p)
-            )
-        cumulative = probabilities.cumsum(-1)
-        # A draw that rounded up to 1 would land past the last token.
-        shares = cumulative.new_tensor(draws).clamp(max=1 - 1e-7)[:, None]
-        tokens = torch.searchsorted(cumulative, shares * cumulative[:, -1:], right=True)
-    return tokens[:, 0].tolist(), logprobs.gather(-1, tokens)[:, 0].tolist()
+        block, shares = _land(blocks.sum(-1), logits.new_tensor(draws))
+        token, _ = _land(blocks[rows, block], shares)
+    tokens = block * BLOCK + token
+    return tokens.tolist(), probabilities[rows, tokens].log().tolist()
+
+
+def _land(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row, the entry at this share of its total, and how far into that entry it is."""
+    totals = weights.cumsum(-1)
+    # A share that rounded up to 1 would land past the last entry.
+    reached = shares.clamp(0, 1 - 1e-7)[:, None] * totals[:, -1:]
+    entry = torch.searchsorted(totals, reached, right=True)
+    left = (totals.gather(-1, entry) - reached) / weights.gather(-1, entry)
+    return entry[:, 0], 1 - left[:, 0]
 
 
 def roll_out(
@@ -146,15 +166,13 @@ def roll_out(
         trajectory = trajectory.extended(completion.tokens, Author.POLICY, completion.logprobs)
         trajectories.append(replace(trajectory, ending=completion.ending, text=text))
     # Each reply is graded once: a time limit could make two processes disagree about it.
-    own = [_reward(trajectories[row]) for row in team.own_range(len(trajectories))]
-    rewards = [reward for part in team.gather(own) for reward in part]
-    return [replace(t, reward=reward) for t, reward in zip(trajectories, rewards, strict=True)]
-
-
-def _reward(trajectory: Trajectory) -> float | None:
-    if (answer := trajectory.request.problem.answer) is None:
-        return None
-    return float(trajectory.ending is Ending.STOPPED and is_correct(answer, trajectory.text))
+    own = [trajectories[row] for row in team.own_range(len(trajectories))]
+    replies = [t.text if t.ending is Ending.STOPPED else None for t in own]
+    shares = team.gather(grade_replies([t.request.problem for t in own], replies))
+    return [
+        replace(t, reward=grade.score, grading_fault=grade.fault) if grade else t
+        for t, grade in zip(trajectories, chain(*shares), strict=True)
+    ]
 
 
 def attempt_problems(
@@ -171,13 +189,7 @@ def attempt_problems(
 
 
 def as_attempt(trajectory: Trajectory) -> Attempt:
-    problem = trajectory.request.problem
-    return Attempt(
-        problem_id=problem.id,
-        question=problem.question,
-        answer=problem.answer,
-        response=trajectory.text,
-        correct=None if trajectory.reward is None else trajectory.reward >= 1,
-        truncated=trajectory.ending is Ending.CUT_OFF,
-        tokens=len(trajectory.trained_positions),
-    )
+    reward, tokens = trajectory.reward, len(trajectory.trained_positions)
+    grade = None if reward is None else Grade(reward, trajectory.grading_fault)
+    truncated = trajectory.ending is Ending.CUT_OFF
+    return as_graded(trajectory.request.problem, trajectory.text, truncated, tokens, grade)

@@ -7,6 +7,7 @@ from functools import cached_property
 from math import nan
 from typing import Self
 
+from reflectory.tasks.grading.graders import Fault
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.wording import Context
 
@@ -55,6 +56,7 @@ class Trajectory:
     ending: Ending = Ending.STOPPED
     text: str = ""  # for graders and people; never encoded again
     reward: float | None = None
+    grading_fault: Fault | None = None
 
     def extended(
         self,

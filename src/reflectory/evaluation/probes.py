@@ -25,7 +25,8 @@ class Probe(Sampling):
         self, model: LanguageModel, problems: Sequence[Problem], bank: ContextBank
     ) -> dict[str, Any]:
         """Accuracy with a problem's own text, against none and against another problem's."""
-        chosen = [p for p in problems if p.id in bank.texts and p.answer][: self.problems]
+        chosen = [p for p in problems if p.id in bank.texts and p.answer is not None]
+        chosen = chosen[: self.problems]
         if len(chosen) < 2:
             return {"name": bank.name, "problems": len(chosen)}
 

@@ -48,6 +48,8 @@ def _row(subject: Subject, benchmark: str, start: Subject | None) -> dict[str, A
         "accuracy": estimate.value,
         "low": estimate.low,
         "high": estimate.high,
+        "score": overall.get("score", estimate.value),
+        "grading_faults": overall["grading_faults"],
         "truncated": overall["truncated"],
         "length": overall["length"],
         "seeds": len(runs),

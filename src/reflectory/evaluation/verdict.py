@@ -44,6 +44,12 @@ def verdicts(rows: Sequence[Row]) -> list[str]:
         for row in rows
         if row["truncated"] >= TOO_MANY_CUT_OFF
     ]
+    sentences += [
+        f"{row['grading_faults']:.1%} of {row['name']}'s replies on {row['benchmark']} could not "
+        "be graded and count as wrong. The stage's log gives the first cause."
+        for row in rows
+        if row["grading_faults"]
+    ]
     if any(row["seeds"] == 1 for row in students):
         sentences.append("With one seed, the intervals cover the choice of problems, not of seed.")
     return sentences

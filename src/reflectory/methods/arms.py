@@ -9,9 +9,12 @@ from reflectory.engine import team
 from reflectory.engine.adapters import Adapter
 from reflectory.engine.loading import save_model
 from reflectory.engine.origins import Origin
+from reflectory.engine.resources import Resources
 from reflectory.methods.base import AnyMethod
+from reflectory.mining.pass_rates import kept_problems
 from reflectory.settings import ModelName, Names, Settings
 from reflectory.storage import write_json
+from reflectory.tasks.problems import Problem
 from reflectory.training.loop import Outcome, Trainer
 from reflectory.training.objective import Phase
 from reflectory.training.settings import Compute, Training, Validation
@@ -28,6 +31,8 @@ class Arm(Settings):
     training: Training | None = None
     phases: tuple[PhaseSettings, ...] = ()
     """In place of `method` and `training`: several of them, run one after another."""
+    problems: Annotated[str | None, Names("pass_rate")] = None
+    """Train only on those that this `mined` entry kept."""
     validation: Validation | None = None
     adapter: Adapter | None = None
     compute: Compute = Field(default_factory=Compute)
@@ -50,6 +55,11 @@ class Arm(Settings):
     @property
     def last_method(self) -> str:
         return self.schedule[-1].method.name
+
+    def chosen_from(self, problems: list[Problem], resources: Resources) -> list[Problem]:
+        return (
+            kept_problems(problems, resources.folder(self.problems)) if self.problems else problems
+        )
 
     def expanded_phases(self) -> list[Phase]:
         return [phase for part in self.schedule for phase in part.method.phases(part.training)]

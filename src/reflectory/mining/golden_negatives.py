@@ -36,8 +36,9 @@ class GoldenNegatives(Settings):
 
     def _reason_to_drop(self, attempt: Attempt, siblings: list[Attempt]) -> str | None:
         reasons = {
-            "ungraded": attempt.correct is None,
+            "ungraded": not attempt.has_verdict,
             "correct": attempt.correct,
+            "partly_correct": (attempt.score or 0) >= 0.5,
             "cut_off": attempt.truncated,
             "degenerate": is_degenerate(attempt.response),
             "answer_only": is_answer_only(attempt.response),

@@ -1,10 +1,20 @@
-"""Every kind of entry that `mined` can hold."""
+"""Every kind of entry that `traces` and `mined` can hold."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from reflectory.mining.golden_negatives import GoldenNegatives
+from reflectory.mining.importing import ImportedTraces
+from reflectory.mining.pass_rates import PassRate
 from reflectory.mining.skills import Skills
+from reflectory.mining.traces import Trace
 
-Miner = Annotated[GoldenNegatives | Skills, Field(discriminator="kind")]
+
+def _traces_of_their_kind(given: Any) -> Any:
+    imported = isinstance(given, dict) and given.keys() & {"file", "hub"}
+    return (ImportedTraces if imported else Trace).model_validate(given)
+
+
+Traces = Annotated[Trace | ImportedTraces, BeforeValidator(_traces_of_their_kind)]
+Miner = Annotated[GoldenNegatives | Skills | PassRate, Field(discriminator="kind")]

@@ -9,16 +9,18 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
+from reflectory.endpoints import Endpoint
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.resources import Resources
 from reflectory.engine.sampler import Sampling, sample
 from reflectory.engine.trajectory import Ending
 from reflectory.mining.text import MIN_WORDS, content_words, is_degenerate
 from reflectory.mining.traces import DEMONSTRATIONS, TracesName, read_attempts
-from reflectory.settings import ModelName, Settings
+from reflectory.mining.writers import Writer, as_request
+from reflectory.settings import Settings
 from reflectory.storage import read_json, write_json
 from reflectory.tables import read_table, write_table
-from reflectory.tasks.grading import visible_reply
+from reflectory.tasks.grading.final_answer import visible_reply
 from reflectory.tasks.numbers import NUMBER, parse_number
 from reflectory.tasks.problems import Attempt, Problem
 from reflectory.tasks.wording import Context, in_context, with_placeholders
@@ -68,18 +70,36 @@ class Analysis(Settings):
         return in_context(wording, "attempt", episode.response, question=episode.question)
 
     def write_skills(
-        self, model: LanguageModel, episodes: Sequence[Attempt], seed: int, label: str | None = None
+        self,
+        model: LanguageModel | Endpoint,
+        episodes: Sequence[Attempt],
+        seed: int,
+        label: str | None = None,
     ) -> list[Skill | Rejected]:
         """One result per episode. Identical episodes are analysed once."""
         distinct = list(dict.fromkeys(episodes))
-        limit = model.max_length - self.sampling.max_new_tokens
-        prompts = [model.chat.prompt(self.message(e), limit, self.opening) for e in distinct]
-        replies = sample(model, prompts, self.sampling, seed, label)
-        written = {
-            episode: self.parse(model.chat.decode(reply.tokens), reply.ending, episode)
-            for episode, reply in zip(distinct, replies, strict=True)
-        }
+        replies = self._replies(model, [self.message(e) for e in distinct], seed, label)
+        written = {e: self.parse(*reply, e) for e, reply in zip(distinct, replies, strict=True)}
         return [written[episode] for episode in episodes]
+
+    def _replies(
+        self, model: LanguageModel | Endpoint, messages: list[Context], seed: int, label: str | None
+    ) -> list[tuple[str, Ending]]:
+        """What follows the opening."""
+        if isinstance(model, Endpoint):
+            # Few servers let a reply be begun for them, so the opening is asked for.
+            wish = f"\n\nBegin with these words: {self.opening}" if self.opening else ""
+            asked = [f"{message}{wish}" for message in messages]
+            replies = model.write(asked, None, seed, label, **as_request(self.sampling))
+            rests = (visible_reply(r.text).strip().removeprefix(self.opening) for r in replies)
+            return [
+                (f" {rest.strip()}", Ending.CUT_OFF if reply.cut_off else Ending.STOPPED)
+                for rest, reply in zip(rests, replies, strict=True)
+            ]
+        limit = model.max_length - self.sampling.max_new_tokens
+        prompts = [model.chat.prompt(message, limit, self.opening) for message in messages]
+        completions = sample(model, prompts, self.sampling, seed, label)
+        return [(model.chat.decode(made.tokens), made.ending) for made in completions]
 
     def parse(self, reply: str, ending: Ending, episode: Attempt) -> Skill | Rejected:
         """Keep the reply's whole sentences that do not give the answer away."""
@@ -97,7 +117,7 @@ class Analysis(Settings):
 
 
 def _states(answer: str | None, sentence: str) -> bool:
-    if answer is None:
+    if not answer:
         return False
     if (value := parse_number(answer)) is not None:
         return any(parse_number(number) == value for number in NUMBER.findall(sentence))
@@ -108,14 +128,15 @@ class Skills(Settings):
     kind: Literal["skills"]
     traces: TracesName
     """Episodes of the student's starting model."""
-    annotator: ModelName
+    annotator: Writer
     analysis: Analysis = Field(default_factory=Analysis)
     seed: int = 0
 
     def run(self, resources: Resources, out: Path) -> Counter[str]:
         attempts = read_attempts(resources.folder(self.traces))
-        episodes = [attempt for attempt in attempts if attempt.correct is not None]
-        annotator = resources.model(self.annotator)
+        episodes = [attempt for attempt in attempts if attempt.has_verdict]
+        named = self.annotator
+        annotator = resources.model(named) if isinstance(named, str) else named
         results = self.analysis.write_skills(annotator, episodes, self.seed, "Writing skills")
         kept = [(e, s) for e, s in zip(episodes, results, strict=True) if isinstance(s, Skill)]
         write_table(out / SKILLS, Skill, [skill for _, skill in kept])
@@ -125,7 +146,7 @@ class Skills(Settings):
 
         counts = Counter(kept=len(kept), from_success=sum(skill.from_success for _, skill in kept))
         counts.update(f"dropped/{r.reason}" for r in results if isinstance(r, Rejected))
-        counts.update("dropped/ungraded" for attempt in attempts if attempt.correct is None)
+        counts.update("dropped/ungraded" for attempt in attempts if not attempt.has_verdict)
         return counts
 
 

@@ -1,6 +1,7 @@
 """A model's graded attempts at the training problems."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -8,8 +9,12 @@ from pydantic import Field, PositiveInt
 
 from reflectory.engine.resources import Resources
 from reflectory.engine.sampler import Sampling, attempt_problems
-from reflectory.settings import ModelName, Names, Settings
+from reflectory.mining.writers import Writer, as_request
+from reflectory.progress import note_counts
+from reflectory.settings import Names, Settings
+from reflectory.storage import write_json
 from reflectory.tables import read_table, write_table
+from reflectory.tasks.grading.graders import as_graded, grade_replies
 from reflectory.tasks.problems import Attempt, Problem, summarise
 
 ATTEMPTS = "attempts.parquet"
@@ -20,7 +25,7 @@ TracesName = Annotated[str, Names("traces")]
 
 
 class Trace(Settings):
-    model: ModelName
+    model: Writer
     problems: PositiveInt | None = None
     """How many training problems to attempt; all by default."""
     samples: PositiveInt = 1
@@ -28,19 +33,38 @@ class Trace(Settings):
     seed: int = 0
 
     def run(self, problems: Sequence[Problem], resources: Resources, out: Path) -> dict[str, float]:
-        chosen = {problem.id: problem for problem in problems[: self.problems]}
-        model = resources.model(self.model)
-        attempts = attempt_problems(
-            model, list(chosen.values()), self.samples, self.sampling, self.seed, "Tracing"
-        )
-        write_table(out / ATTEMPTS, Attempt, attempts)
-        usable = [
-            Problem(a.question, a.answer, a.response, chosen[a.problem_id].domain)
-            for a in attempts
-            if not a.truncated and a.correct is not False
-        ]
-        write_table(out / DEMONSTRATIONS, Problem, usable)
-        return summarise(attempts)
+        asked = [problem for problem in problems[: self.problems] for _ in range(self.samples)]
+        if isinstance(self.model, str):
+            model = resources.model(self.model)
+            attempts = attempt_problems(model, asked, 1, self.sampling, self.seed, "Tracing")
+        else:
+            questions, system = [problem.question for problem in asked], resources.chat.system
+            sampling = as_request(self.sampling)
+            replies = self.model.write(questions, system, self.seed, "Tracing", **sampling)
+            grades = grade_replies(asked, [None if r.cut_off else r.text for r in replies])
+            attempts = [
+                as_graded(problem, reply.text, reply.cut_off, reply.tokens, grade)
+                for problem, reply, grade in zip(asked, replies, grades, strict=True)
+            ]
+        return write_traces(out, asked, attempts, {"attempts": len(attempts)})
+
+
+def write_traces(
+    out: Path, problems: Sequence[Problem], attempts: Sequence[Attempt], counts: Mapping[str, int]
+) -> dict[str, float]:
+    """`problems` has one entry for each attempt. Returns the metrics."""
+    write_table(out / ATTEMPTS, Attempt, attempts)
+    # Where there is no answer to check against, any finished attempt is worth imitating.
+    usable = [
+        replace(problem, solution=attempt.response)
+        for problem, attempt in zip(problems, attempts, strict=True)
+        if attempt.correct or (attempt.correct is None and attempt.answer is None)
+        if not attempt.truncated
+    ]
+    write_table(out / DEMONSTRATIONS, Problem, usable)
+    write_json(out / "counts.json", {"counts": counts})
+    note_counts(counts)
+    return {**summarise(attempts), **counts}
 
 
 def read_attempts(folder: Path) -> list[Attempt]:

@@ -1,54 +1,32 @@
 """From sources of problems to clean train, validation and test sets."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, model_validator
+from pydantic import Field, NonNegativeInt, model_validator
 
 from reflectory.errors import ReflectoryError
+from reflectory.progress import note
 from reflectory.seeding import derive_seed
-from reflectory.settings import Settings, require_one_of
+from reflectory.settings import Settings
 from reflectory.storage import write_json
 from reflectory.tables import read_table, write_table
-from reflectory.tasks.arithmetic import generate_problems
-from reflectory.tasks.grading import is_gradable
-from reflectory.tasks.numbers import parse_number
-from reflectory.tasks.problems import Problem
-from reflectory.tasks.readers import read_problems
+from reflectory.tasks.grading.equality import Equality
+from reflectory.tasks.overlap import TestProblems
+from reflectory.tasks.problems import Problem, question_id
+from reflectory.tasks.reading.layouts import Entry
+from reflectory.tasks.sources import Name, Source
 
 HELD_OUT = "held_out"
-MAX_GENERATED = 200_000
-
-# DVC cannot address an entry whose name has a dot or an @, and a hyphen separates arm from seed.
-Name = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]{0,63}$")]
-
-
-class Source(Settings):
-    generator: Literal["arithmetic"] | None = None
-    file: str | None = None
-    problems: PositiveInt | None = None
-    """How many to generate, or to take at random from the file."""
-    max_operations: Literal[1, 2] = 2
-    """The most arithmetic steps that a generated problem takes."""
-
-    @model_validator(mode="after")
-    def _is_complete(self) -> Self:
-        require_one_of(self, "generator", "file")
-        if self.generator and not 0 < (self.problems or 0) <= MAX_GENERATED:
-            raise ValueError(f"a generator needs `problems`, at most {MAX_GENERATED:,}")
-        return self
-
-    def load(self, seed: int, for_test: bool) -> list[Problem]:
-        if self.file is None:
-            return generate_problems(self.problems or 0, seed, for_test, self.max_operations)
-        return _shuffled(read_problems(Path(self.file).expanduser()), seed)
+DROPPED = "dropped.parquet"
+RESERVED = "reserved.parquet"  # every question that nothing may be trained on
+EXAMPLES_PER_REASON = 20
 
 
 class DataSettings(Settings):
     train: dict[Name, Source] = Field(default_factory=dict)
-    """Training sources. Each one's name is the domain of its problems."""
     test: dict[Name, Source] = Field(default_factory=dict)
     """Benchmarks."""
     validation_problems: NonNegativeInt = 0
@@ -57,25 +35,33 @@ class DataSettings(Settings):
     seed: int = 0
 
     @model_validator(mode="after")
-    def _has_a_benchmark(self) -> Self:
+    def _is_consistent(self) -> Self:
         if not self.test and not self.held_out_problems:
             raise ValueError("there is nothing to test on: set `test` or `held_out_problems`")
         if self.held_out_problems and HELD_OUT in self.test:
             raise ValueError(f"the benchmark name '{HELD_OUT}' is taken by `held_out_problems`")
+        if len({source.weight is None for source in self.train.values()}) > 1:
+            raise ValueError("give a `weight` to every training source, or to none")
+        if any(source.weight for source in self.test.values()):
+            raise ValueError("only training sources have a `weight`")
         return self
 
 
-@dataclass(frozen=True)
-class Splits:
-    train: list[Problem]
-    validation: list[Problem]
-    test: dict[str, list[Problem]]
+@dataclass(frozen=True, slots=True)
+class Dropped:
+    source: str
+    reason: str
+    place: str
+    question: str
+    answer: str | None = None
+    other: str | None = None  # the place of the copy that was kept, or the test question
 
-    def save(self, folder: Path) -> None:
-        write_table(folder / "train.parquet", Problem, self.train)
-        write_table(folder / "validation.parquet", Problem, self.validation)
-        for name, problems in self.test.items():
-            write_table(folder / "test" / f"{name}.parquet", Problem, problems)
+
+@dataclass(slots=True)
+class _Candidate:
+    source: str
+    entry: Entry
+    id: str
 
 
 def read_split(folder: Path, split: Literal["train", "validation"]) -> list[Problem]:
@@ -86,88 +72,154 @@ def read_benchmarks(folder: Path) -> dict[str, list[Problem]]:
     return {path.stem: read_table(path, Problem) for path in sorted(folder.glob("test/*.parquet"))}
 
 
+def read_reserved(folder: Path) -> TestProblems:
+    return TestProblems(read_table(folder / RESERVED, Problem))
+
+
 def curate(settings: DataSettings, folder: Path) -> dict[str, int]:
-    """Write the splits and a list of every dropped problem; return the counts."""
-    dropped: list[dict[str, str]] = []
-    splits = _split(settings, dropped)
-    splits.save(folder)
-    counts = {
-        "train": len(splits.train),
-        "validation": len(splits.validation),
-        **{f"test/{name}": len(problems) for name, problems in splits.test.items()},
-        **Counter(f"dropped/{row['reason']}" for row in dropped),
-    }
-    write_json(folder / "curation.json", {"counts": counts, "dropped": dropped})
-    return counts
+    """Write the splits and a list of every dropped row; return the counts."""
+    curation = _Curation(settings)
+    splits = {f"test/{name}": curation.benchmark(name) for name in settings.test}
+    splits = curation.training_splits() | splits
+    for name, problems in splits.items():
+        write_table(folder / f"{name}.parquet", Problem, problems)
+    write_table(folder / RESERVED, Problem, curation.reserved)
+    write_table(folder / DROPPED, Dropped, curation.dropped)
+
+    counts, examples = Counter({name: len(problems) for name, problems in splits.items()}), []
+    for row in curation.dropped:
+        counts[reason := f"dropped/{row.reason}"] += 1
+        examples += [asdict(row)] if counts[reason] <= EXAMPLES_PER_REASON else []
+        if counts[reason] == 1:
+            note(f"Dropped as {row.reason}, first: {row.place}. All are in {folder / DROPPED}.")
+    counts.update(+Counter(not_chosen=curation.not_chosen))
+    write_json(folder / "curation.json", {"counts": counts, "dropped": examples})
+    return dict(counts)
 
 
-def _split(settings: DataSettings, dropped: list[dict[str, str]]) -> Splits:
-    test: dict[str, list[Problem]] = {}
-    taken: dict[str, str] = {}  # problem id -> why a further copy is dropped
-    for name, source in settings.test.items():
-        loaded = source.load(settings.seed, for_test=True)
-        unanswered = {p.id for p in loaded} - {p.id for p in loaded if p.answer}
-        barred = _unusable(loaded) | dict.fromkeys(unanswered, "no_answer")
-        gradable = _kept(_from(name, loaded), barred, dropped)
-        test[name] = gradable[: source.problems]
-        if not gradable:
-            raise ReflectoryError(f"data.test.{name}: none of its problems has a usable answer.")
+@dataclass
+class _Curation:
+    settings: DataSettings
+    dropped: list[Dropped] = field(default_factory=list)
+    reserved: list[Problem] = field(default_factory=list)
+    not_chosen: int = 0  # usable, but beyond a source's `problems`
+
+    def benchmark(self, name: str) -> list[Problem]:
+        source = self.settings.test[name]
+        loaded = self._load(name, source, for_test=True)
         # The whole benchmark stays out of training, also the part that is not evaluated.
-        taken |= {problem.id: "in_test_set" for problem in loaded}
+        self.reserved += [
+            Problem(c.entry.question, source=name) for c in loaded if c.entry.question
+        ]
+        usable = self._distinct(loaded if source.generator else self._shuffled(loaded))
+        usable = [c for c in usable if c.entry.answer is not None or self._drop(c, "no_answer")]
+        if not usable:
+            raise ReflectoryError(f"data.test.{name} has no usable problem: {self._why(name)}.")
+        return self._problems(self._chosen(usable, {name: source}), {name: source})
 
-    sources = settings.train.items()
-    loaded = [p for name, s in sources for p in _from(name, s.load(settings.seed, for_test=False))]
-    kept = _kept(_shuffled(loaded, settings.seed), _unusable(loaded) | taken, dropped)
-    pool = [p for name, s in sources for p in [p for p in kept if p.domain == name][: s.problems]]
-    pool = _shuffled(pool, settings.seed)
-    answered = [problem for problem in pool if problem.answer]
-    set_aside = answered[: settings.held_out_problems + settings.validation_problems]
-    wanted = settings.held_out_problems + settings.validation_problems
-    if len(set_aside) < wanted or (settings.train and wanted >= len(pool)):
-        raise ReflectoryError(
-            f"data: {len(pool)} training problems are left after removing duplicates and test "
-            f"problems, {len(answered)} of them with answers. That is too few to set aside "
-            f"{wanted} (validation_problems + held_out_problems) and still train."
-        )
-    if settings.held_out_problems:
-        test[HELD_OUT] = set_aside[: settings.held_out_problems]
-    not_for_training = {problem.id for problem in set_aside}
-    train = [problem for problem in pool if problem.id not in not_for_training]
-    return Splits(train, set_aside[settings.held_out_problems :], test)
+    def training_splits(self) -> dict[str, list[Problem]]:
+        settings, sources = self.settings, self.settings.train
+        loaded = [c for name, s in sources.items() for c in self._load(name, s, for_test=False)]
+        clean = self._apart_from(self.reserved, self._distinct(self._shuffled(loaded)))
+        for name in sources.keys() - {candidate.source for candidate in clean}:
+            if not clean or sources[name].weight:
+                raise ReflectoryError(f"data.train.{name} has no problem left: {self._why(name)}.")
+        pool = self._chosen(clean, sources)
 
-
-def _from(source: str, problems: list[Problem]) -> list[Problem]:
-    return [replace(problem, domain=source) for problem in problems]
-
-
-def _unusable(problems: list[Problem]) -> dict[str, str]:
-    """The ids of questions whose answer cannot be trusted, with the reason."""
-    answers: dict[str, set[object]] = {}
-    for problem in problems:
-        if problem.answer:
-            value = parse_number(problem.answer)
-            answers.setdefault(problem.id, set()).add(problem.answer if value is None else value)
-    conflicting = {key: "conflicting_answers" for key, seen in answers.items() if len(seen) > 1}
-    ungradable = [p.id for p in problems if p.answer and not is_gradable(p.answer)]
-    return conflicting | dict.fromkeys(ungradable, "unreadable_answer")
-
-
-def _kept(
-    problems: list[Problem], barred: dict[str, str], dropped: list[dict[str, str]]
-) -> list[Problem]:
-    """The first copy of each question that is not barred."""
-    kept, barred = [], dict(barred)
-    for problem in problems:
-        if reason := barred.get(problem.id):
-            dropped.append(
-                {"source": problem.domain, "reason": reason, "question": problem.question}
+        tested, wanted = settings.held_out_problems, settings.validation_problems
+        set_aside = [c for c in pool if c.entry.answer is not None][: tested + wanted]
+        held_out = self._problems(set_aside[:tested], sources)
+        guarded = [Problem(c.entry.question, source=c.source) for c in set_aside]
+        taken = {candidate.id for candidate in set_aside}
+        train = self._apart_from(guarded[:tested], [c for c in pool if c.id not in taken])
+        if len(set_aside) < tested + wanted or (sources and not train):
+            raise ReflectoryError(
+                f"data: {len(pool)} training problems are left after removing duplicates and test "
+                f"problems. Those with answers are too few to set aside {tested + wanted} "
+                "(validation_problems + held_out_problems) and still train."
             )
-        else:
-            barred[problem.id] = "duplicate"
-            kept.append(problem)
-    return kept
+        self.reserved += guarded
+        return {
+            "train": self._problems(train, sources),
+            "validation": self._problems(set_aside[tested:], sources),
+            **({f"test/{HELD_OUT}": held_out} if tested else {}),
+        }
+
+    def _load(self, name: str, source: Source, for_test: bool) -> list[_Candidate]:
+        entries, grader = source.load(self.settings.seed, for_test), source.chosen_grader
+        for entry in entries:
+            if entry.answer and not entry.fault and not grader.can_use(entry.answer):
+                entry.fault = "unreadable_answer"
+        return [_Candidate(name, entry, question_id(entry.question)) for entry in entries]
+
+    def _shuffled(self, candidates: list[_Candidate]) -> list[_Candidate]:
+        # Ordering by a hash keeps most problems in their split when rows are added or reordered.
+        seed = self.settings.seed
+        return sorted(candidates, key=lambda c: 2 * derive_seed(seed, c.id) + (not c.entry.answer))
+
+    def _distinct(self, candidates: list[_Candidate]) -> list[_Candidate]:
+        """The first sound copy of each question, unless the copies disagree on its answer."""
+        first: dict[str, _Candidate] = {}
+        copies = []
+        for candidate in candidates:
+            if candidate.entry.fault:
+                self._drop(candidate, candidate.entry.fault)
+            elif first.setdefault(candidate.id, candidate) is not candidate:
+                copies.append((candidate, first[candidate.id].entry))
+        disputed = {copy.id: copy for copy, kept in copies if _disagree(copy.entry, kept)}
+        for copy, kept in copies:
+            self._drop(
+                copy, "conflicting_answers" if copy.id in disputed else "duplicate", kept.place
+            )
+        for key, copy in disputed.items():
+            self._drop(first.pop(key), "conflicting_answers", copy.entry.place)
+        return list(first.values())
+
+    def _apart_from(self, tested: list[Problem], candidates: list[_Candidate]) -> list[_Candidate]:
+        if not tested:
+            return candidates
+        guard, clean = TestProblems(tested), []
+        for candidate in candidates:
+            if objection := guard.objection(candidate.id, candidate.entry.question):
+                self._drop(candidate, objection[0], objection[1].question)
+            else:
+                clean.append(candidate)
+        return clean
+
+    def _chosen(self, candidates: list[_Candidate], sources: dict[str, Source]) -> list[_Candidate]:
+        room = {name: source.problems or len(candidates) for name, source in sources.items()}
+        chosen = []
+        for candidate in candidates:
+            room[candidate.source] -= 1
+            chosen += [candidate] if room[candidate.source] >= 0 else []
+        self.not_chosen += len(candidates) - len(chosen)
+        return chosen
+
+    def _problems(self, candidates: list[_Candidate], sources: dict[str, Source]) -> list[Problem]:
+        graders = {name: source.chosen_grader.stored for name, source in sources.items()}
+
+        def problem(name: str, entry: Entry) -> Problem:
+            source = sources[name]
+            domain = entry.domain or source.domain or name
+            written = entry.question, entry.answer, entry.solution, domain, entry.aliases
+            return Problem(*written, graders[name], entry.row, name, source.weight)
+
+        return [problem(candidate.source, candidate.entry) for candidate in candidates]
+
+    def _drop(self, candidate: _Candidate, reason: str, other: str | None = None) -> Literal[False]:
+        entry = candidate.entry
+        row = Dropped(candidate.source, reason, entry.place, entry.question, entry.answer, other)
+        self.dropped.append(row)
+        return False
+
+    def _why(self, source: str) -> str:
+        reasons = Counter(row.reason for row in self.dropped if row.source == source)
+        return ", ".join(f"{count:,} dropped as {reason}" for reason, count in reasons.items())
 
 
-def _shuffled(problems: list[Problem], seed: int) -> list[Problem]:
-    # Ordering by a hash keeps most problems in their split when rows are added or reordered.
-    return sorted(problems, key=lambda problem: (derive_seed(seed, problem.id), not problem.answer))
+def _disagree(one: Entry, other: Entry) -> bool:
+    if not one.answer or not other.answer or one.answer == other.answer:
+        return False
+    same = Equality(algebra=lambda *_: False)
+    pairs = ((a, b) for a in (one.answer, *one.aliases) for b in (other.answer, *other.aliases))
+    return not any(same(a, b) or same(b, a) for a, b in pairs)

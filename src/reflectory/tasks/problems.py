@@ -9,22 +9,35 @@ from functools import cached_property
 from statistics import fmean
 
 # Signs, decimal points and factorials tell problems apart; spacing and other punctuation do not.
-_INSIGNIFICANT = re.compile(r"""[\s,;:?"“”]|\.(?!\d)|(?<=[a-z]{2})!|['’](?=[a-z])""")
+_BETWEEN_DIGITS = re.compile(r"(\d)(?:\s+|,\s+|\s*[;:]\s*)(?=\d)")
+_MERE_PUNCTUATION = re.compile(r"\.(?!\d)|!(?<=[a-z]{2}!)|'(?=[a-z])|’(?=[a-z])")
+
+
+def question_id(question: str) -> str:
+    """Equal for questions that differ only in case, spacing or punctuation."""
+    text = unicodedata.normalize("NFC", question).casefold()
+    text = _BETWEEN_DIGITS.sub(lambda found: f"{found[1]}|", text)  # "1, 2" is not "12"
+    text = "".join(_MERE_PUNCTUATION.sub("", text).split())
+    for mark in ',;:?"“”':
+        text = text.replace(mark, "")
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
 class Problem:
     question: str
-    answer: str | None = None
+    answer: str | None = None  # None cannot be graded; "" is for a grader that needs no answer
     solution: str | None = None
     domain: str = ""
+    aliases: tuple[str, ...] = ()  # further right answers
+    grader: str = ""  # its settings as JSON, unless they are the defaults
+    row: str | None = None  # as JSON, for a grader that reads it
+    source: str = ""
+    weight: float | None = None  # of its source as a whole
 
     @cached_property
     def id(self) -> str:
-        """Equal for questions that differ only in case, spacing or punctuation."""
-        text = unicodedata.normalize("NFC", self.question).casefold()
-        text = re.sub(r"(?<=\d)(?:\s+|,\s+|\s*[;:]\s*)(?=\d)", "|", text)  # "1, 2" is not "12"
-        return hashlib.sha256(_INSIGNIFICANT.sub("", text).encode()).hexdigest()[:16]
+        return question_id(self.question)
 
 
 @dataclass(frozen=True)
@@ -36,11 +49,19 @@ class Attempt:
     correct: bool | None
     truncated: bool
     tokens: int
+    score: float | None = None  # a grader may give part of the credit
+    grading_fault: str | None = None  # "timeout" or "error": not correct, yet not known to be wrong
+
+    @property
+    def has_verdict(self) -> bool:
+        return self.correct is not None and not self.grading_fault
 
 
 def summarise(attempts: Sequence[Attempt]) -> dict[str, float]:
-    columns: dict[str, Sequence[int]] = {
+    columns: dict[str, Sequence[float]] = {
         "accuracy": [attempt.correct for attempt in attempts if attempt.correct is not None],
+        "score": [attempt.score for attempt in attempts if attempt.score is not None],
+        "grading_faults": [attempt.grading_fault is not None for attempt in attempts],
         "truncated": [attempt.truncated for attempt in attempts],
         "length": [attempt.tokens for attempt in attempts],
     }

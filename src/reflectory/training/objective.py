@@ -14,7 +14,8 @@ from reflectory.errors import ReflectoryError
 from reflectory.tasks.problems import Problem
 from reflectory.training.aggregation import Aggregation, token_mean
 from reflectory.training.batch import Batch, Step
-from reflectory.training.rollouts import Source, choose_problems, on_policy
+from reflectory.training.mixture import Mixture
+from reflectory.training.rollouts import Source, on_policy
 from reflectory.training.settings import Training
 
 
@@ -46,9 +47,13 @@ class Objective:
     source: Source = on_policy
     reviews: tuple[Review, ...] = ()  # add hindsight after it
 
+    @cached_property
+    def mixture(self) -> Mixture:
+        return Mixture(self.problems)
+
     def collect(self, step: Step) -> list[Trajectory]:
         def draw(round_number: int) -> list[Request]:
-            chosen = choose_problems(self.problems, step, round_number)
+            chosen = self.mixture.choose(step, round_number)
             requests = [
                 Request(problem, group)
                 for group, problem in enumerate(chosen, round_number * len(chosen))

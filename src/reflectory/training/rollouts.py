@@ -1,32 +1,15 @@
-"""Choosing prompts, and the sources that turn them into trajectories."""
+"""The sources that turn requests into trajectories."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
 
-from reflectory.engine.prefix_tree import Indices
 from reflectory.engine.sampler import roll_out
 from reflectory.engine.trajectory import Author, Ending, Request, Trajectory
-from reflectory.seeding import random_stream
-from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Step, rows_by_group
 
 # Round 0 gives the step's requests; later rounds give further ones, in groups of their own.
 Draw = Callable[[int], list[Request]]
 Source = Callable[[Step, Draw], list[Trajectory]]
-
-
-def choose_problems(problems: Sequence[Problem], step: Step, round_number: int) -> list[Problem]:
-    """A step's slice of an endless run of shuffled epochs. Each round has a run of its own."""
-    count = step.training.prompts_per_step
-    places = [divmod(step.number * count + offset, len(problems)) for offset in range(count)]
-    order = partial(_shuffled_epoch, len(problems), step.phase_seed, round_number)
-    return [problems[order(epoch)[index]] for epoch, index in places]
-
-
-@lru_cache(maxsize=16)
-def _shuffled_epoch(problems: int, *labels: int) -> Indices:
-    return random_stream(*labels).permutation(problems)
 
 
 def on_policy(step: Step, draw: Draw, round_number: int = 0) -> list[Trajectory]:
@@ -35,6 +18,7 @@ def on_policy(step: Step, draw: Draw, round_number: int = 0) -> list[Trajectory]
     step.log("reward", *(t.reward for t in trajectories if t.reward is not None))
     step.log("length", *(len(t.trained_positions) for t in trajectories))
     step.log("truncated", *(t.ending is Ending.CUT_OFF for t in trajectories))
+    step.log("grading_faults", *(t.grading_fault is not None for t in trajectories))
     return trajectories
 
 

@@ -7,12 +7,18 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from reflectory.endpoints import Endpoint
 from reflectory.engine.loading import load_tokenizer
 from reflectory.engine.vocabulary import require_same_ordinary_tokens
 from reflectory.errors import ReflectoryError
 from reflectory.methods.base import Method
+from reflectory.mining.importing import CONTAMINATED, ImportedTraces
+from reflectory.progress import note
 from reflectory.settings import Settings
 from reflectory.storage import write_json
+from reflectory.tasks.overlap import TestProblems
+from reflectory.tasks.problems import Problem
+from reflectory.tasks.reading.paths import matching_files
 from reflectory.workspace.commands import user_errors
 from reflectory.workspace.fingerprints import code_hashes
 from reflectory.workspace.params import mistakes
@@ -21,21 +27,54 @@ from reflectory.workspace.recipe import ORDER, Recipe, load_recipe
 
 def check_recipe() -> Recipe:
     recipe = load_recipe()
-    for find in (_missing_files, _unusable_models, _overlong_replies, _mismatched_tokenizers):
+    of_data = _missing_files, _unusable_graders, _contaminated_traces
+    for find in (*of_data, _unusable_models, _overlong_replies, _mismatched_tokenizers):
         if found := list(find(recipe)):
             raise mistakes(found)
+    for reminder in dict.fromkeys(_missing_keys(recipe)):
+        note(reminder)
     return recipe
 
 
 def _missing_files(recipe: Recipe) -> Iterator[str]:
-    for split, sources in {"train": recipe.data.train, "test": recipe.data.test}.items():
-        for name, source in sources.items():
-            if source.file is not None and not Path(source.file).expanduser().is_file():
-                key = f"data.{split}.{name}.file"
-                yield f"{key}: there is no file '{source.file}' (looking from {Path.cwd()})."
+    for key, data in recipe.data_files().items():
+        if data.file is not None and not matching_files(data.file):
+            yield f"{key}.file: there is no file '{data.file}' (looking from {Path.cwd()})."
     for name, model in recipe.models.items():
         if model.folder is not None and not (model.files(weights=False) / "config.json").is_file():
             yield f"models.{name}.folder: '{model.folder}' is not a folder with a config.json."
+
+
+def _unusable_graders(recipe: Recipe) -> Iterator[str]:
+    for key, data in recipe.data_files().items():
+        try:
+            if data.grader.function:
+                data.grader.arguments()
+        except ReflectoryError as error:
+            yield f"{key}.grader: {error}"
+
+
+def _contaminated_traces(recipe: Recipe) -> Iterator[str]:
+    """Only files on this machine are read. The stage itself checks against every test problem."""
+    imported = {n: t for n, t in recipe.traces.items() if isinstance(t, ImportedTraces) and t.file}
+    for benchmark, source in recipe.data.test.items():
+        if imported and source.file:
+            tested = TestProblems(Problem(e.question) for e in source.entries() if e.question)
+            for name in (
+                name for name, traces in imported.items() if traces.are_all_tested(tested)
+            ):
+                yield f"traces.{name}, against data.test.{benchmark}: {CONTAMINATED}"
+
+
+def _missing_keys(recipe: Recipe) -> Iterator[str]:
+    """No mistake yet: the stage may be cached, or run on another machine."""
+    entries = [*recipe.data_files().values(), *recipe.traces.values(), *recipe.mined.values()]
+    for _, block in (found for entry in entries for found in entry.blocks()):
+        try:
+            if isinstance(block, Endpoint):
+                block.key()
+        except ReflectoryError as error:
+            yield str(error)
 
 
 def _unusable_models(recipe: Recipe) -> Iterator[str]:

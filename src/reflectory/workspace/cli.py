@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from reflectory.errors import ReflectoryError
 from reflectory.workspace import layout
 from reflectory.workspace.commands import collect_garbage_rarely, user_errors
 
@@ -61,32 +60,33 @@ def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @app.command()
-def problems(file: Path) -> None:
+def problems(
+    file: Annotated[str, typer.Argument(help="A file, or a pattern in quotes.")],
+    column: Annotated[
+        list[str] | None, typer.Option(help="As in question=Frage. It can be repeated.")
+    ] = None,
+    encoding: Annotated[str | None, typer.Option(help="If it cannot be told.")] = None,
+    decimal: Annotated[str | None, typer.Option(help="point or comma.")] = None,
+    choice_answers: Annotated[str | None, typer.Option(help="text, from_0 or from_1.")] = None,
+) -> None:
     """Print the problems that curation reads from a file, as JSON Lines."""
-    from reflectory.progress import note
-    from reflectory.tasks.readers import read_problems
+    from reflectory.workspace.previews import print_problems
 
-    found = read_problems(file)
-    for problem in found:
-        print(json.dumps({"question": problem.question, "answer": problem.answer or ""}))
-    unanswered = sum(problem.answer is None for problem in found)
-    note(f"Read {len(found)} problems, {unanswered} of them without an answer.")
+    options = {"encoding": encoding, "decimal": decimal, "choice_answers": choice_answers}
+    print_problems(file, column or [], options)
 
 
 @app.command()
-def grade(file: Path) -> None:
+def grade(
+    file: Path,
+    grader: Annotated[
+        str, typer.Option(help="A grader's name, FILE.py:FUNCTION, or its settings as JSON.")
+    ] = "auto",
+) -> None:
     """Grade JSON Lines that hold `answer` and `response`."""
-    from reflectory.tasks.grading import is_correct
-    from reflectory.tasks.readers import read_rows, text_field
+    from reflectory.workspace.previews import print_grades
 
-    pairs = []
-    for place, row in read_rows(file):
-        answer, response = (text_field(row, (key,), place) for key in ("answer", "response"))
-        if not answer or response is None:
-            raise ReflectoryError(f"{place} has no '{'response' if answer else 'answer'}'.")
-        pairs.append((answer, response))
-    for answer, response in pairs:
-        print(json.dumps({"correct": is_correct(answer, response)}))
+    print_grades(file, grader)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""Which code and which of the user's files a stage uses."""
+"""Which code a stage uses."""
 
 import ast
 import hashlib
@@ -6,7 +6,6 @@ import json
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import reflectory
 
@@ -61,12 +60,3 @@ def _module_files(dotted: str) -> Iterator[Path]:
         for depth in range(1, len(parts) + 1):
             stem = PACKAGE.joinpath(*parts[1:depth])
             yield from filter(Path.is_file, (stem / "__init__.py", stem.with_suffix(".py")))
-
-
-def user_files(params: dict[str, Any]) -> dict[str, list[str]]:
-    """The user's own files and folders that each block of valid params names."""
-    sources = [s for split in ("train", "test") for s in params["data"].get(split, {}).values()]
-    files = {"data": [source["file"] for source in sources if source.get("file")]}
-    for name, model in params["models"].items():
-        files[f"models/{name}"] = [model["folder"]] if model.get("folder") else []
-    return files

@@ -38,6 +38,6 @@ def gather_probes(recipe: Recipe) -> dict[str, Any]:
 
 
 def gather_counts(recipe: Recipe) -> dict[str, Any]:
-    files = {name: layout.LAYERS["mined"] / name / "counts.json" for name in recipe.mined}
+    files = {name: recipe.folder(name) / "counts.json" for name in (*recipe.traces, *recipe.mined)}
     files = {"curated problems": layout.CURATED / "curation.json", **files}
     return {name: read_json(path)["counts"] for name, path in files.items()}

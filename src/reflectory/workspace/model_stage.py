@@ -7,17 +7,21 @@ from pathlib import Path
 
 import torch
 
+from reflectory.endpoints import PAID_FOR, REPLIES
 from reflectory.engine.chat import ChatSettings
 from reflectory.engine.loading import keep_freed_memory
 from reflectory.engine.model import TOKENS_SPENT
 from reflectory.engine.precision import Precision
 from reflectory.engine.resources import Resources
+from reflectory.tasks.grading.graders import GRADING_FAULTS
+from reflectory.workspace import layout
 from reflectory.workspace.stage import Stage, running_stage
 
 
 @contextmanager
 def model_stage() -> Iterator[tuple[Stage, Resources]]:
     keep_freed_memory()
+    os.environ.setdefault(REPLIES, str(layout.local_state() / "replies"))
     with running_stage() as stage:
         if gpus := os.environ.get("CUDA_VISIBLE_DEVICES"):
             stage.record.tags["gpus"] = gpus
@@ -29,5 +33,7 @@ def model_stage() -> Iterator[tuple[Stage, Resources]]:
         for kind in ("sampled", "scored", "trained"):
             name = f"cost/tokens/{kind}"
             metrics[name] = metrics.get(name, 0) + TOKENS_SPENT[kind]
+        metrics |= {f"cost/hosted/{name}": count for name, count in PAID_FOR.items()}
+        metrics |= {f"grading/{name}": count for name, count in GRADING_FAULTS.items()}
         if torch.cuda.is_initialized():
             metrics["cost/peak_gpu_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9

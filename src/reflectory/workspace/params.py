@@ -46,17 +46,18 @@ def _require_bounded(params: object, path: Path) -> None:
     raise ReflectoryError(f"{path} expands to more than {MAX_VALUES:,} values.")
 
 
-def parse(kind: Any, given: object, key: str = "") -> Any:
+def parse(kind: Any, given: object, key: str = "", given_in: object = layout.PARAMS) -> Any:
     """`given` as settings of this kind, or an error that names each wrong key."""
     try:
         return TypeAdapter(kind).validate_python(given)
     except ValidationError as error:
-        raise mistakes([_describe(key, given, found) for found in error.errors()]) from None
+        described = [_describe(key, given, found) for found in error.errors()]
+        raise mistakes(described, given_in) from None
 
 
-def mistakes(descriptions: list[str]) -> ReflectoryError:
+def mistakes(descriptions: list[str], given_in: object = layout.PARAMS) -> ReflectoryError:
     listed = "".join(f"\n  {description}" for description in dict.fromkeys(descriptions))
-    return ReflectoryError(f"{layout.PARAMS} needs correcting:{listed}")
+    return ReflectoryError(f"{given_in} needs correcting:{listed}")
 
 
 def _describe(key: str, given: Any, error: Mapping[str, Any]) -> str:

@@ -12,10 +12,11 @@ from typing import Any
 
 from reflectory.storage import read_json, write_json
 from reflectory.workspace import layout
-from reflectory.workspace.fingerprints import PACKAGE, code_hashes, digest, user_files
+from reflectory.workspace.fingerprints import PACKAGE, code_hashes, digest
 from reflectory.workspace.leftovers import delete_spent_checkpoints
 from reflectory.workspace.params import read_params
 from reflectory.workspace.pipeline import dvc_hash
+from reflectory.workspace.user_files import user_files
 
 CHECKS = "reflectory.workspace.checks"
 

@@ -13,10 +13,13 @@ from reflectory.errors import suggest
 from reflectory.evaluation.benchmarks import Evaluation
 from reflectory.evaluation.probes import Probe
 from reflectory.methods.arms import Arm, NamedTeacher, StartingModel, Teacher
-from reflectory.mining.kinds import Miner
+from reflectory.mining.importing import ImportedTraces
+from reflectory.mining.kinds import Miner, Traces
 from reflectory.mining.traces import Trace
 from reflectory.settings import EntryKind, NamesDomains, Reference, Settings
-from reflectory.tasks.curation import DataSettings, Name
+from reflectory.tasks.curation import RESERVED, DataSettings
+from reflectory.tasks.reading.files import DataFiles
+from reflectory.tasks.sources import Name
 from reflectory.training.settings import Checkpointing
 from reflectory.workspace import layout
 from reflectory.workspace.params import mistakes, parse, read_params
@@ -30,6 +33,7 @@ _WANTED: dict[EntryKind, str] = {
     "traces": "entry of `traces`",
     "golden_negatives": "`mined` entry of kind golden_negatives",
     "skills": "`mined` entry of kind skills",
+    "pass_rate": "`mined` entry of kind pass_rate",
     "demonstrations": "entry of `traces` or mined skills",
 }
 
@@ -42,7 +46,7 @@ class Recipe(Settings):
     data: DataSettings
     models: dict[Name, StartingModel] = Field(min_length=1)
     teachers: dict[Name, Teacher]
-    traces: dict[Name, Trace]
+    traces: dict[Name, Traces]
     mined: dict[Name, Miner]
     students: dict[Name, Arm]
     probe: Probe
@@ -74,6 +78,20 @@ class Recipe(Settings):
             if isinstance(entry, Arm)
         }
 
+    def data_files(self) -> dict[str, DataFiles]:
+        """Every source of problems or of imported traces, by its key in params.yaml."""
+        maps: dict[str, Mapping[str, Settings]] = {
+            "data.train": self.data.train,
+            "data.test": self.data.test,
+            "traces": self.traces,
+        }
+        return {
+            f"{key}.{name}": entry
+            for key, entries in maps.items()
+            for name, entry in entries.items()
+            if isinstance(entry, DataFiles)
+        }
+
     def pair(self, teacher: str) -> tuple[str, str]:
         """The names of a teacher's models before and after."""
         entry = self.teachers[teacher]
@@ -99,7 +117,8 @@ class Recipe(Settings):
 
     def reads(self, entry: Settings) -> dict[str, Path]:
         """The folders that an entry's stage reads, by the names that it knows them by."""
-        folders = {}
+        # Other traces are of training problems, so a change of test set need not rerun them.
+        folders = {RESERVED: layout.CURATED / RESERVED} if isinstance(entry, ImportedTraces) else {}
         for reference in entry.references():
             folders[reference.name] = self.folder(reference.name)
             if reference.target.kind == "pair":
@@ -114,15 +133,21 @@ class Recipe(Settings):
                     yield f"{layer}.{name}: the name is also used in `{seen[name]}`. Rename one."
                 for reference in entry.references(f"{layer}.{name}."):
                     yield from self._reference_mistakes(reference, layer)
-        if not self.data.train and (self.arms() or self.traces):
+        if not self.data.train and (self.arms() or Trace in map(type, self.traces.values())):
             yield "data.train: it is empty, but the recipe trains or traces a model."
         for key, arm in self.arms().items():
             if arm.validation and not self.data.validation_problems:
                 yield f"{key}.validation: there are no problems; set data.validation_problems."
-            for place, domains, _ in arm.marked(NamesDomains, f"{key}."):
-                for domain in sorted(set(domains) - self.data.train.keys()):
-                    advice = suggest(domain, self.data.train)
-                    yield f"{place}: there is no training source '{domain}'. {advice}"
+            yield from self._domain_mistakes(key, arm)
+
+    def _domain_mistakes(self, key: str, arm: Arm) -> Iterator[str]:
+        if any(source.columns.domain for source in self.data.train.values()):
+            return  # the rows name their domains, and the method checks those
+        known = {source.domain or name for name, source in self.data.train.items()}
+        for place, domains, _ in arm.marked(NamesDomains, f"{key}."):
+            for domain in sorted(set(domains) - known):
+                advice = suggest(domain, known)
+                yield f"{place}: no training source has the domain '{domain}'. {advice}"
 
     def _reference_mistakes(self, reference: Reference, layer: str) -> Iterator[str]:
         key, name, kind = reference.key, reference.name, reference.target.kind

@@ -40,10 +40,11 @@ def train(
     arm: Arm | None = None,
 ) -> None:
     validation = arm.validation if arm else None
+    problems = read_split(layout.CURATED, "train")
     trainer = Trainer(
         policy,
         phases,
-        read_split(layout.CURATED, "train"),
+        arm.chosen_from(problems, resources) if arm else problems,
         resources,
         seed,
         Checkpoints(stage.checkpoint_folder),

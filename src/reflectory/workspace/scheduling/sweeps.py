@@ -19,6 +19,7 @@ from reflectory.workspace.params import read_params
 from reflectory.workspace.pipeline import open_repo
 from reflectory.workspace.recipe import validated_recipe
 from reflectory.workspace.scaffold import copy_machinery
+from reflectory.workspace.user_files import grader_function, user_files
 
 MAX_POINTS = 256
 
@@ -67,11 +68,7 @@ def _make_workspace(folder: Path, params: dict[str, Any]) -> None:
         cache = repo.cache.local_cache_dir
     local = f'[core]\n    no_scm = true\n[cache]\n    dir = """{cache}"""\n'
     (folder / ".dvc" / "config.local").write_text(local, encoding="utf-8")
-    sources = [s for split in ("train", "test") for s in params["data"].get(split, {}).values()]
-    for entry in [*sources, *params["models"].values()]:
-        for key in ("file", "folder"):
-            if entry.get(key):
-                entry[key] = _reachable_from(folder, entry[key])
+    _make_reachable(folder, params)
     YAML().dump(params, folder / layout.PARAMS)
     if layout.LOCK.exists() and not (folder / layout.LOCK).exists():
         # Results that were pulled are in the cache, but only the lock file says whose they are.
@@ -80,14 +77,23 @@ def _make_workspace(folder: Path, params: dict[str, Any]) -> None:
         subprocess.run(checkout, cwd=folder, env=tool_environment(), capture_output=True)
 
 
-def _reachable_from(folder: Path, written: str) -> str:
-    """A link keeps the path as written. Another would be a change of params, and rerun stages."""
-    path = Path(written).expanduser()
-    if path.is_absolute():
-        return written
-    if ".." in path.parts or path.parts[0] == layout.SWEEPS.name:
-        return str(path.resolve())
-    if not (folder / path).exists():
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).symlink_to(path.resolve())
-    return written
+def _make_reachable(folder: Path, params: dict[str, Any]) -> None:
+    """A link keeps a path as written. Another would be a change of params, and rerun stages."""
+    for path in map(Path, itertools.chain(*user_files(params).values())):
+        if _can_be_linked(path) and not (folder / path).exists():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).symlink_to(path.resolve())
+    sources = [s for split in ("train", "test") for s in params["data"].get(split, {}).values()]
+    for entry in [*sources, *params["models"].values(), *params["traces"].values()]:
+        places = [(entry, "file"), (entry, "folder")]
+        if grader_function(entry):
+            is_map = isinstance(entry["grader"], dict)
+            places.append((entry["grader"], "function") if is_map else (entry, "grader"))
+        for block, key in places:
+            if block.get(key) and not _can_be_linked(Path(block[key])) and block[key][0] != "~":
+                block[key] = str(Path(block[key]).absolute())
+
+
+def _can_be_linked(path: Path) -> bool:
+    outside = path.expanduser().is_absolute() or ".." in path.parts
+    return not outside and path.parts[0] != layout.SWEEPS.name

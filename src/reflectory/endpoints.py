@@ -1,0 +1,214 @@
+"""Models behind an OpenAI-compatible API, for roles that only write text."""
+
+import hashlib
+import json
+import os
+import random
+import re
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, field_validator
+
+from reflectory.errors import ReflectoryError
+from reflectory.progress import progress
+from reflectory.seeding import derive_seed
+from reflectory.settings import Settings
+from reflectory.storage import read_json, write_json
+
+REPLIES = "REFLECTORY_REPLIES"  # the variable that names the folder of kept replies
+MAX_REPLY_BYTES = 8_000_000
+LONGEST_WAIT_SECONDS = 600
+FIRST_WAIT_SECONDS = 1.0
+
+# "requests" that were answered, and their "tokens". Kept replies cost nothing.
+PAID_FOR: Counter[str] = Counter()
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    cut_off: bool
+    tokens: int
+
+
+class Endpoint(Settings):
+    url: str
+    """Up to and including /v1."""
+    name: str
+    """The model's, as the server knows it."""
+    key_variable: str | None = None
+    """The environment variable that holds the API key. Without it, no key is sent."""
+    concurrency: int = Field(default=4, ge=1, le=256)
+    retries: NonNegativeInt = 6
+    timeout_seconds: PositiveFloat = 600
+    extra: dict[str, JsonValue] = Field(default_factory=dict)
+    """Further fields of each request. Null takes one away."""
+
+    @field_validator("url")
+    @classmethod
+    def _holds_no_secret(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("write it like http://localhost:8000/v1")
+        if "@" in parts.netloc or parts.query or parts.fragment:
+            raise ValueError("it may hold no password or query. Use `key_variable` for a key")
+        return url.rstrip("/").removesuffix("/chat/completions")
+
+    @field_validator("key_variable")
+    @classmethod
+    def _is_no_key(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"[A-Z][A-Z0-9_]{0,63}", name):
+            raise ValueError("give the name of an environment variable, in capitals, not the key")
+        return name
+
+    def key(self) -> str:
+        key = os.environ.get(self.key_variable or "", "").strip()
+        if self.key_variable and not re.fullmatch(r"[!-~]+", key):
+            raise ReflectoryError(f"Set {self.key_variable} to the API key for {self.url}.")
+        return key
+
+    def write(
+        self,
+        messages: Sequence[str],
+        system: str | None = None,
+        seed: int = 0,
+        label: str | None = None,
+        **sampling: float,
+    ) -> list[Reply]:
+        """One reply to each message. Each is kept on disk, and never asked for again."""
+        opening = [{"role": "system", "content": system}] if system else []
+        seen: Counter[str] = Counter()
+        requests = []
+        for message in messages:
+            seen[message] += 1
+            turns = [*opening, {"role": "user", "content": message}]
+            body: dict[str, Any] = {"model": self.name, "messages": turns, **sampling}
+            if sampling.get("temperature"):
+                # By message, not by place, so that adding problems keeps the earlier replies.
+                body["seed"] = derive_seed(seed, message, seen[message]) % 2**31
+            sent = {key: value for key, value in (body | self.extra).items() if value is not None}
+            requests.append((json.dumps(sent, sort_keys=True), body.get("seed")))
+        distinct, replies = list(dict.fromkeys(requests)), {}
+        with (
+            httpx.Client(timeout=self.timeout_seconds, limits=httpx.Limits()) as client,
+            ThreadPoolExecutor(self.concurrency) as pool,
+            progress(label, len(distinct)) as advance,
+        ):
+            caller = _Caller(self, client)
+            try:
+                for request, reply in zip(distinct, pool.map(caller.reply, distinct), strict=True):
+                    replies[request] = reply
+                    advance(1)
+            finally:
+                caller.stopping.set()  # requests under way are finished and kept
+        return [replies[request] for request in requests]
+
+
+class _Passing(Exception):
+    """A fault that another try may not meet."""
+
+
+class _Caller:
+    def __init__(self, endpoint: Endpoint, client: httpx.Client) -> None:
+        self.endpoint, self.client = endpoint, client
+        self.stopping, self.cause = threading.Event(), "The run was stopped."
+        self.quiet_until = 0.0  # one Retry-After holds back every thread
+        self.lock = threading.Lock()
+
+    def reply(self, request: tuple[str, int | None]) -> Reply:
+        name = hashlib.sha256(repr((self.endpoint.url, *request)).encode()).hexdigest()
+        path = Path(os.environ.get(REPLIES, ".reflectory/replies")) / name[:2] / f"{name}.json"
+        with suppress(FileNotFoundError, ReflectoryError):
+            return Reply(**read_json(path))
+        try:
+            reply = self._with_retries(request[0])
+        except ReflectoryError as error:
+            with self.lock:
+                if not self.stopping.is_set():
+                    self.cause = f"{error} The replies so far are kept for the next run."
+                    self.stopping.set()
+            raise ReflectoryError(self.cause) from None
+        write_json(path, asdict(reply))
+        with self.lock:
+            PAID_FOR.update(requests=1, tokens=reply.tokens)
+        return reply
+
+    def _with_retries(self, body: str) -> Reply:
+        next_try, last = 0.0, ""
+        for tries in range(self.endpoint.retries + 1):
+            while (wait := max(next_try, self.quiet_until) - time.time()) > 0:
+                if self.stopping.wait(wait):
+                    break
+            if self.stopping.is_set():
+                break
+            try:
+                return self._ask(body)
+            except (_Passing, httpx.RequestError) as fault:
+                last = self._without_key(str(fault) or type(fault).__name__)
+            backoff = min(FIRST_WAIT_SECONDS * 2 ** min(tries, 9), 60) * random.uniform(0.5, 1)
+            next_try = time.time() + backoff
+        raise ReflectoryError(f"{self.endpoint.url} failed {tries + 1} times, last with: {last}.")
+
+    def _ask(self, body: str) -> Reply:
+        url, key = self.endpoint.url, self.endpoint.key()
+        headers = {"Content-Type": "application/json"}
+        headers |= {"Authorization": f"Bearer {key}"} if key else {}
+        content, deadline = bytearray(), time.monotonic() + self.endpoint.timeout_seconds
+        with self.client.stream(
+            "POST", f"{url}/chat/completions", content=body, headers=headers
+        ) as response:
+            for piece in response.iter_bytes():
+                content += piece
+                if len(content) > MAX_REPLY_BYTES:
+                    raise ReflectoryError(f"{url} sent a reply of over {MAX_REPLY_BYTES:,} bytes.")
+                if time.monotonic() > deadline:
+                    raise _Passing("the reply took too long")
+        text = self._without_key(content.decode(errors="replace"))
+        said = f"status {response.status_code}, {text[:300]!r}"
+        if response.status_code in (408, 409, 429) or response.is_server_error:
+            if (wait := _seconds(response.headers.get("Retry-After", ""))) > LONGEST_WAIT_SECONDS:
+                raise ReflectoryError(f"{url} asks for a wait of {wait:,.0f} seconds: {said}.")
+            self.quiet_until = max(self.quiet_until, time.time() + wait)
+            raise _Passing(said)
+        if not response.is_success:
+            raise ReflectoryError(f"{url} refused a request for '{self.endpoint.name}': {said}.")
+        try:
+            return _read_reply(json.loads(text))
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise _Passing(f"no chat completion, but {said}") from None
+
+    def _without_key(self, text: str) -> str:
+        # A short one is a placeholder for a local server, and may well occur in a reply.
+        key = self.endpoint.key()
+        return text.replace(key, "[key]") if len(key) >= 8 else text
+
+
+def _read_reply(completion: dict[str, Any]) -> Reply:
+    choice = completion["choices"][0]
+    message = choice["message"]
+    text = message.get("content") or ""
+    if thinking := message.get("reasoning_content") or message.get("reasoning"):
+        text = f"<think>{thinking}</think>{text}"
+    tokens = int((completion.get("usage") or {}).get("completion_tokens") or 0)
+    finished = choice.get("finish_reason") in ("stop", None)
+    return Reply(text.encode(errors="replace").decode(), not finished, tokens)
+
+
+def _seconds(retry_after: str) -> float:
+    """It is either a number of seconds or a date."""
+    with suppress(ValueError):
+        return max(0, float(retry_after))
+    with suppress(ValueError):
+        return parsedate_to_datetime(retry_after).timestamp() - time.time()
+    return 0

@@ -1,0 +1,66 @@
+"""Training problems of the right difficulty, by a model's measured pass rate."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from reflectory.engine.resources import Resources
+from reflectory.errors import ReflectoryError
+from reflectory.mining.traces import TracesName, read_attempts
+from reflectory.settings import Settings
+from reflectory.tables import read_table, write_table
+from reflectory.tasks.problems import Problem
+
+PASS_RATES = "pass_rates.parquet"
+
+
+@dataclass(frozen=True)
+class Measured:
+    problem_id: str
+    question: str
+    attempts: int
+    pass_rate: float
+    kept: bool
+
+
+class PassRate(Settings):
+    kind: Literal["pass_rate"]
+    traces: TracesName
+    at_least: float = Field(default=0.01, ge=0, le=1)
+    at_most: float = Field(default=0.99, ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.at_least > self.at_most:
+            raise ValueError("`at_least` is above `at_most`")
+        return self
+
+    def run(self, resources: Resources, out: Path) -> Counter[str]:
+        attempts_at = defaultdict(list)
+        for attempt in read_attempts(resources.folder(self.traces)):
+            if attempt.has_verdict:
+                attempts_at[attempt.problem_id].append(attempt)
+        counts, rows = Counter(kept=0), []
+        for key, attempts in attempts_at.items():
+            rate = fmean(bool(attempt.correct) for attempt in attempts)
+            kept = self.at_least <= rate <= self.at_most
+            reason = "too_hard" if rate < self.at_least else "too_easy"
+            counts["kept" if kept else f"dropped/{reason}"] += 1
+            rows.append(Measured(key, attempts[0].question, len(attempts), rate, kept))
+        write_table(out / PASS_RATES, Measured, rows)
+        return counts
+
+
+def kept_problems(problems: Sequence[Problem], folder: Path) -> list[Problem]:
+    kept = {row.problem_id for row in read_table(folder / PASS_RATES, Measured) if row.kept}
+    if not (chosen := [problem for problem in problems if problem.id in kept]):
+        raise ReflectoryError(
+            f"'{folder.name}' kept no training problem. See its counts.json, and widen its range "
+            "or trace more samples."
+        )
+    return chosen

@@ -1,0 +1,90 @@
+"""Attempts that were made elsewhere, in the layouts that they are published in."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from reflectory.errors import ReflectoryError
+from reflectory.tasks.reading.fields import Finder, Row, inside, plain_key, unpacked
+from reflectory.tasks.reading.layouts import Entry, as_text
+
+_YES = {"true", "yes", "1", "1.0", "correct", "stop", "end_turn", "eos"}
+_NO = {"false", "no", "0", "0.0", "-1", "-1.0", "incorrect", "wrong", "length", "max_tokens"}
+
+
+@dataclass(frozen=True)
+class Stored:
+    response: str
+    flag: bool | None  # the file's own verdict
+    finished: bool
+
+
+def stored_attempts(finder: Finder, row: Row, entry: Entry) -> list[Stored]:
+    """In lists side by side, in single fields, in an object each, or as a chat's reply."""
+    try:
+        found = list(_in_fields(finder, row))
+        if not found and not finder.columns.response:
+            for value in map(unpacked, row.values()):
+                for inner in value if isinstance(value, list) else [value]:
+                    if isinstance(inner, dict) and finder.fields(inner, "correct"):
+                        found += _in_fields(finder, inner, "solution", "text")
+            # Under `solution` is a worked reference, unless the row says how it did.
+            is_chat = not finder.fields(row, "solution")
+            if not found and entry.solution and (is_chat or finder.fields(row, "correct")):
+                found += _beside(finder, row, [entry.solution])
+        return found
+    except (TypeError, UnicodeError) as error:
+        raise ReflectoryError(f"{entry.place}: {error}.") from None
+
+
+def _in_fields(finder: Finder, row: Row, *more_names: str) -> Iterator[Stored]:
+    fields = [value for _, value in finder.fields(row, "response")] or [inside(row, *more_names)]
+    # The usual names are alternatives. Those that the user lists are all read.
+    for value in map(unpacked, fields if finder.columns.response else fields[:1]):
+        items = value if isinstance(value, list) else [] if value is None else [value]
+        if any(isinstance(item, dict) for item in items):
+            nested = Finder(type(finder.columns)())
+            for item in filter(None, items):
+                yield from _in_fields(nested, item, "solution", "text")
+        elif items:
+            yield from _beside(finder, row, items)
+
+
+def _beside(finder: Finder, row: Row, responses: list[Any]) -> Iterator[Stored]:
+    """Each response, with what the row's other fields say about it."""
+
+    def aligned(role: str) -> list[Any]:
+        for key, value in finder.fields(row, role):
+            values = value if isinstance(value := _listed(value), list) else [value]
+            if len(values) == len(responses):
+                return values
+            if isinstance(value, list) or plain_key(key).startswith("is"):
+                raise TypeError(f"'{key}' has {len(values)} values for {len(responses)} responses")
+        return [None] * len(responses)
+
+    columns = (aligned(role) for role in ("thinking", "correct", "finished"))
+    for response, thinking, flag, finished in zip(responses, *columns, strict=True):
+        text = as_text(response or "", "response")
+        if thinking and "</think>" not in text:
+            text = f"<think>\n{as_text(thinking, 'thinking')}\n</think>\n\n{text}"
+        is_open = text.rfind("<think>") > text.rfind("</think>") or text.endswith("</think>\n\n")
+        yield Stored(text, _flag(flag), _flag(finished) is not False and not is_open)
+
+
+def _listed(value: Any) -> Any:
+    """A table's cell may hold a list of flags, as in [True, False]."""
+    value = unpacked(value)
+    if (
+        isinstance(value, str)
+        and value.startswith("[")
+        and value.endswith("]")
+        and len(value) < 9999
+    ):
+        return value[1:-1].replace(",", " ").split()
+    return value
+
+
+def _flag(value: Any) -> bool | None:
+    """A reward model's score is no verdict."""
+    text = str(value).strip().casefold()
+    return True if text in _YES else False if text in _NO else None

@@ -1,0 +1,230 @@
+"""The graders that a source can name, and grading with them."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+
+from reflectory.endpoints import Endpoint
+from reflectory.errors import ReflectoryError, suggest
+from reflectory.progress import note
+from reflectory.settings import Settings
+from reflectory.tasks.grading import final_answer, words
+from reflectory.tasks.grading.equality import Equality, is_a_number
+from reflectory.tasks.grading.notation import tidied
+from reflectory.tasks.grading.worker import GradingFault, GradingTimeout, worker_for
+from reflectory.tasks.numbers import MAX_ANSWER_CHARACTERS
+from reflectory.tasks.problems import Attempt, Problem
+from reflectory.tasks.wording import fill, with_placeholders
+
+if TYPE_CHECKING:
+    # Workers import these. Naming them here makes their code a dependency of the stages.
+    from reflectory.tasks import gym  # noqa: F401
+    from reflectory.tasks.grading import algebra  # noqa: F401
+
+ALGEBRA, GYM = "reflectory.tasks.grading.algebra:equal", "reflectory.tasks.gym:score"
+ARGUMENTS = ("response", "final_answer", "answer", "aliases", "question", "row")
+JUDGE_PROMPT = (
+    "Question: {question}\n\nReference answer: {answer}\n\nReply to grade:\n{response}\n\n"
+    "Does the reply's final answer agree with the reference? End on one word: yes or no."
+)
+
+Fault = Literal["timeout", "error"]
+
+# "timeouts" and "errors" in this process.
+GRADING_FAULTS: Counter[str] = Counter()
+
+
+@dataclass(frozen=True)
+class Grade:
+    score: float  # from 0 to 1; only 1 is correct
+    fault: Fault | None = None  # why it is 0 without being known to be wrong
+
+
+class Grader(Settings):
+    name: Literal[
+        "auto", "numeric", "math", "choice", "exact", "f1", "function", "judge", "reasoning_gym"
+    ] = "auto"
+    tolerance: float = Field(default=0, ge=0, lt=1)
+    """Of `numeric`: how far off a number may be, as a share of the reference."""
+    function: str | None = None
+    """Of `function`: as in `graders.py:check`."""
+    endpoint: Endpoint | None = None
+    prompt: Annotated[str, with_placeholders("response")] = JUDGE_PROMPT
+    max_new_tokens: int = Field(default=512, gt=0)
+    """These three are the judge's."""
+    seconds: PositiveFloat = 5
+    """The time that algebra or a function gets for one call."""
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        for name, key in {"function": "function", "judge": "endpoint"}.items():
+            if (self.name == name) != (getattr(self, key) is not None):
+                raise ValueError(f"`{key}` and `name: {name}` go together")
+        if self.function and not re.fullmatch(r".+\.py:\w+", self.function):
+            raise ValueError("name a file and a function in it, as in graders.py:check")
+        if self.tolerance and self.name != "numeric":
+            raise ValueError("`tolerance` has no effect without `name: numeric`")
+        return self
+
+    @property
+    def stored(self) -> str:
+        """As a problem carries it."""
+        return self.model_dump_json(exclude_defaults=True).removeprefix("{}")
+
+    @property
+    def needs_answer(self) -> bool:
+        if self.function:
+            return "answer" in self.arguments()
+        return self.name != "reasoning_gym" and "{answer}" in self.prompt
+
+    def arguments(self) -> list[str]:
+        """Load the user's function, and say which of ARGUMENTS it takes."""
+        try:
+            taken = worker_for(self.function).parameters()
+        except GradingFault as fault:
+            raise ReflectoryError(f"Cannot load the grader {self.function}: {fault}.") from fault
+        for name in set(taken) - set(ARGUMENTS):
+            advice = suggest(name, ARGUMENTS)
+            raise ReflectoryError(f"The grader {self.function} cannot be given '{name}'. {advice}")
+        return taken
+
+    def can_use(self, answer: str) -> bool:
+        """Whether any reply could match this reference."""
+        if answer.isdecimal() and len(answer) < 99 and self.name != "choice":
+            return True
+        match self.name:
+            case "numeric":
+                return is_a_number(answer)
+            case "choice":
+                return words.choice_letter(answer) is not None
+            case "auto" | "math":
+                balanced = final_answer.boxed_answer(f"\\boxed{{{answer} }}") == answer
+                return len(answer) <= MAX_ANSWER_CHARACTERS and balanced
+            case "exact" | "f1":
+                return len(answer) <= MAX_ANSWER_CHARACTERS
+        return True
+
+    def grade(self, problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
+        replies = [final_answer.visible_reply(response) for response in responses]
+        if self.endpoint:
+            asked = [
+                fill(self.prompt, question=p.question, answer=p.answer or "", response=reply)
+                for p, reply in zip(problems, replies, strict=True)
+            ]
+            verdicts = self.endpoint.write(asked, max_tokens=self.max_new_tokens, temperature=0)
+            return [_judged("" if verdict.cut_off else verdict.text) for verdict in verdicts]
+        return list(map(self._grade, problems, replies))
+
+    def _grade(self, problem: Problem, reply: str) -> Grade:
+        try:
+            if self.name in ("function", "reasoning_gym"):
+                return Grade(self._call(problem, reply))
+            answers = (problem.answer or "", *problem.aliases)
+            return Grade(max(float(self._score(problem, answer, reply)) for answer in answers))
+        except GradingFault as fault:
+            return _failed("timeout" if isinstance(fault, GradingTimeout) else "error", str(fault))
+
+    def _score(self, problem: Problem, answer: str, reply: str) -> float:
+        phrases = dict.fromkeys(final_answer.final_phrases(reply))
+        is_letter = self.name == "auto" and re.fullmatch(r"\(?[A-J]\)?", tidied(answer))
+        if self.name == "choice" or is_letter:
+            chosen = words.chosen_letter(phrases, words.options_in(problem.question))
+            return chosen is not None and chosen == words.choice_letter(answer)
+        if self.name in ("exact", "f1"):
+            best = max(words.f1(answer, phrase) for phrase in phrases)
+            is_exact = any(words.normalised(answer) == words.normalised(p) for p in phrases)
+            return best if self.name == "f1" else is_exact
+        same = Equality(self._algebra, Fraction(str(self.tolerance)))
+        if is_a_number(answer) and (number := final_answer.final_number(reply)) is not None:
+            return same(answer, number)
+        return any(same(answer, phrase) for phrase in phrases)
+
+    def _algebra(self, answer: str, given: str) -> bool:
+        return self.name != "numeric" and _equal_by_algebra(answer, given, self.seconds)
+
+    def _call(self, problem: Problem, reply: str) -> float:
+        marked, rest = final_answer.marked_answer(reply)
+        known = {
+            "response": reply,
+            "final_answer": marked or final_answer.stated_answer(rest).removesuffix(".") or rest,
+            "answer": problem.answer,
+            "aliases": problem.aliases,
+            "question": problem.question,
+            "row": json.loads(problem.row or "{}"),
+        }
+        taken = self.arguments() if self.function else ("final_answer", "row")
+        score = worker_for(self.function or GYM).call(self.seconds, **{k: known[k] for k in taken})
+        if not isinstance(score, int | float) or not 0 <= score <= 1:
+            raise GradingFault(
+                f"it returned {score!r:.60}, not true, false or a number from 0 to 1"
+            )
+        return float(score)
+
+
+def _spelt_out(given: Any) -> Any:
+    if isinstance(given, str):
+        given = {"function": given} if ":" in given or ".py" in given else {"name": given}
+    for name, key in {"function": "function", "judge": "endpoint"}.items():
+        if isinstance(given, dict) and key in given:
+            return {"name": name, **given}
+    return given
+
+
+# A name, `file.py:function`, or a map.
+AnyGrader = Annotated[Grader, BeforeValidator(_spelt_out)]
+
+
+def grade(problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
+    """Each response, by its problem's own grader."""
+    rows_of, grades = defaultdict(list), dict[int, Grade]()
+    for row, problem in enumerate(problems):
+        rows_of[problem.grader].append(row)
+    for stored, rows in rows_of.items():
+        grader = Grader.model_validate_json(stored or "{}")
+        found = grader.grade([problems[row] for row in rows], [responses[row] for row in rows])
+        grades.update(zip(rows, found, strict=True))
+    return [grades[row] for row in range(len(problems))]
+
+
+def grade_replies(problems: Sequence[Problem], replies: Sequence[str | None]) -> list[Grade | None]:
+    """A reply of None was cut off, and earns nothing. A problem with no answer gets no grade."""
+    answered = [row for row, problem in enumerate(problems) if problem.answer is not None]
+    whole = {row: reply for row in answered if (reply := replies[row]) is not None}
+    found = zip(whole, grade([problems[row] for row in whole], [*whole.values()]), strict=True)
+    grades = dict.fromkeys(answered, Grade(0.0)) | dict(found)
+    return [grades.get(row) for row in range(len(problems))]
+
+
+def as_graded(
+    problem: Problem, response: str, truncated: bool, tokens: int, grade: Grade | None
+) -> Attempt:
+    asked = problem.id, problem.question, problem.answer
+    if grade is None:
+        return Attempt(*asked, response, None, truncated, tokens)
+    return Attempt(*asked, response, grade.score >= 1, truncated, tokens, grade.score, grade.fault)
+
+
+@lru_cache(maxsize=4096)
+def _equal_by_algebra(answer: str, given: str, seconds: float) -> bool:
+    return bool(worker_for(ALGEBRA).call(seconds, answer=answer, given=given))
+
+
+def _judged(verdict: str) -> Grade:
+    said = words.normalised(final_answer.visible_reply(verdict)) or [""]
+    if (word := said[-1] if said[-1] in ("yes", "no") else said[0]) in ("yes", "no"):
+        return Grade(float(word == "yes"))
+    return _failed("error", "the judge said neither yes nor no")
+
+
+def _failed(fault: Fault, cause: str) -> Grade:
+    if not GRADING_FAULTS[f"{fault}s"]:
+        note(f"A reply could not be graded, and scores 0: {cause}. Any more are only counted.")
+    GRADING_FAULTS[f"{fault}s"] += 1
+    return Grade(0.0, fault)

@@ -1,0 +1,100 @@
+"""Telling a value from its unit."""
+
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+
+# What is measured -> each unit's spellings, and its size.
+_MEASURES = {
+    "length": {
+        "mm millimeter millimetre": "1/1000",
+        "cm centimeter centimetre": "1/100",
+        "m meter metre": "1",
+        "km kilometer kilometre": "1000",
+        "in inch inches": "0.0254",
+        "ft foot feet": "0.3048",
+        "yd yard": "0.9144",
+        "mi mile": "1609.344",
+    },
+    "mass": {
+        "mg milligram": "1/1000",
+        "g gram": "1",
+        "kg kilogram": "1000",
+        "oz ounce": "28.349523125",
+        "lb pound": "453.59237",
+    },
+    "time": {
+        "ms millisecond": "1/1000",
+        "s sec second": "1",
+        "min minute": "60",
+        "h hr hour": "3600",
+        "day": "86400",
+        "week": "604800",
+    },
+    "calendar": {"month": "1", "yr year": "12"},
+    "volume": {"ml milliliter millilitre": "1/1000", "l liter litre": "1"},
+    "speed": {"m/s": "1", "km/h kph": "5/18", "mph": "0.44704"},
+    "money": {"cent": "1", "dollar": "100"},
+    "angle": {"deg degree": "1"},
+    "share": {"percent": "1"},
+}
+_UNITS = {
+    spelling + plural: (measure, Fraction(size))
+    for measure, units in _MEASURES.items()
+    for spellings, size in units.items()
+    for spelling in spellings.split()
+    for plural in ("", "s")[: len(spelling)]
+}
+_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_NAMED = "|".join(sorted(_UNITS.keys() - {"in"}, key=len, reverse=True))
+
+# What belongs to the number before it, in a sentence.
+UNIT_IN_PROSE = re.compile(
+    rf" ?\\?%| (?:{'|'.join(_SCALES)})\b| ?(?:square |cubic )?(?:{_NAMED})[²³]?(?![\w/]| per\b)"
+)
+
+_SIGNS = {r"\\?%": " percent", r"\^ ?\{?\\circ\}?|°|\\degree": " degrees", r"^\\?[$€£¥]": ""}
+_WORDS = r"[A-Za-z][A-Za-z ./'-]*(?:\^\{?[23]\}?)?"
+_IN_TEXT = re.compile(rf"(.*?[^\s=,(])\s*((?:\\text\{{ *{_WORDS} *\}} *)+(?:\^\{{?[23]\}}?)?)")
+# Bare letters could be variables, so they count only after a space or as a known unit.
+_BARE = re.compile(
+    rf"(.*(?:[\d}})]|\\pi))(?: +((?=[A-Za-z]{{3}}|(?:{_NAMED})\b){_WORDS})"
+    rf"|((?=[a-z]{{2}})(?:{_NAMED}|st|nd|rd|th)(?:\^\{{?[23]\}}?)?))"
+)
+_NO_UNIT = re.compile(r"(?:pi|sqrt|sin|cos|tan|log|or|and|not|squared|cubed|[a-z]) *$|.*\bor\b")
+
+
+@dataclass(frozen=True)
+class Quantity:
+    value: str
+    measure: str | None = None  # None if there is no unit, or none that is known here
+    size: Fraction = Fraction(1)
+
+    @classmethod
+    def read(cls, text: str) -> "Quantity":
+        """From tidied text. Words that are no known unit, as in "5 apples", are let go."""
+        currency = " dollars" if text.startswith(("\\$", "$")) else ""
+        if base := re.fullmatch(r"([0-9A-F]+)_\{?(\d+)\}?", text):
+            return cls(base[1], f"base {base[2]}") if base[1][0].isdigit() else cls(text)
+        for sign, name in _SIGNS.items():
+            text = re.sub(
+                rf"(?:{sign})(?= ?(?:\\text\{{ ?)?[CF]\b|$)" if name else sign, name, text
+            )
+        value, words = text, ""
+        if found := _IN_TEXT.fullmatch(text) or _BARE.fullmatch(text):
+            words = re.sub(r"\\text|[{}.]", "", found[found.lastindex or 0]).strip()
+            is_unit = words.casefold() in _UNITS or not _NO_UNIT.match(words)
+            value, words = (found[1], words.casefold()) if is_unit else (text, "")
+        scale, _, rest = words.partition(" ")
+        if scale in _SCALES:
+            value, words = f"{value}e{_SCALES[scale]}", rest
+        return cls(value.strip(), *_unit(words or currency.strip()))
+
+
+def _unit(words: str) -> tuple[str | None, Fraction]:
+    power = 2 if re.search(r"^sq|\^2$", words) else 3 if re.search(r"^cubic|\^3$", words) else 1
+    name = re.sub(r"^(?:square|sq|cubic) | ?\^[23]$", "", words)
+    if name not in _UNITS:
+        return None, Fraction(1)
+    measure, size = _UNITS[name]
+    return measure if power == 1 else f"{measure}^{power}", size**power

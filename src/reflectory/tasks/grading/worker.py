@@ -1,0 +1,138 @@
+"""Running a grading function in a process that can be killed.
+
+A signal's handler cannot stop a long multiplication, and works only on the main thread.
+"""
+
+import importlib.util
+import inspect
+import json
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+LOADING_SECONDS = 120
+
+
+class GradingFault(Exception):
+    """The grader raised an error, or died."""
+
+
+class GradingTimeout(GradingFault):
+    pass
+
+
+class Worker:
+    """Calls `module:function` or `file.py:function`. It is started again after any failure."""
+
+    def __init__(self, target: str) -> None:
+        self.target, self._lock = target, threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._parameters: list[str] = []
+
+    def parameters(self) -> list[str]:
+        """The names that the function takes. Loading it does not count against a call's time."""
+        with self._lock:
+            self._start()
+            return self._parameters
+
+    def call(self, seconds: float, **arguments: Any) -> Any:
+        with self._lock:
+            self._start()
+            return self._exchange([seconds, arguments])
+
+    def _start(self) -> None:
+        if self._process is None:
+            command = [sys.executable, "-P", "-m", __name__, self.target]
+            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            try:
+                self._parameters = self._exchange(None)
+            except GradingFault:
+                self._stop()
+                raise
+
+    def _exchange(self, request: Any) -> Any:
+        assert self._process and self._process.stdin and self._process.stdout
+        answers = self._process.stdout
+        try:
+            with suppress(BrokenPipeError):
+                if request:
+                    self._process.stdin.write(json.dumps(request).encode() + b"\n")
+                    self._process.stdin.flush()
+            # The worker's own alarm ends it. This wait is for code that has turned that off.
+            with selectors.DefaultSelector() as waiting:
+                waiting.register(answers, selectors.EVENT_READ)
+                in_time = waiting.select(1 + (request[0] if request else LOADING_SECONDS))
+            line = answers.readline() if in_time else b""
+        except BaseException:
+            self._stop()  # or its late answer would be taken for the next call's
+            raise
+        if not line:
+            if (status := self._stop()) == -signal.SIGALRM or not in_time:
+                raise GradingTimeout("it ran out of time")
+            raise GradingFault(f"its process ended with status {status}")
+        succeeded, outcome = json.loads(line)
+        if not succeeded:
+            raise GradingFault(outcome)
+        return outcome
+
+    def _stop(self) -> int | None:
+        process, self._process = self._process, None
+        if process is None:
+            return None
+        with suppress(BrokenPipeError), process:  # closes its pipes, and waits for it
+            process.kill()
+        return process.wait()
+
+
+worker_for = cache(Worker)
+
+
+def _load(target: str) -> Callable[..., Any]:
+    where, _, name = target.rpartition(":")
+    if where.endswith(".py"):
+        path = Path(where).expanduser().resolve()
+        sys.path.insert(0, str(path.parent))
+        sys.dont_write_bytecode = True  # stale bytecode could outlive a quick edit
+        spec = importlib.util.spec_from_file_location("users_grader", path)
+        assert spec and spec.loader
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    else:
+        module = importlib.import_module(where)
+    if not callable(function := getattr(module, name, None)):
+        raise LookupError(f"{where} has no function '{name}'")
+    return function  # type: ignore[no-any-return]
+
+
+def _serve(target: str) -> None:
+    # What the function prints or reads must not mix with the requests and answers.
+    requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    load = cache(_load)
+
+    def answer(seconds: float, work: Callable[[], Any]) -> None:
+        signal.setitimer(signal.ITIMER_REAL, seconds)  # unhandled, so it also ends an orphan
+        try:
+            line = json.dumps([True, work()], default=float)
+        except Exception as error:
+            line = json.dumps([False, f"{type(error).__name__}: {error}"[:300]])
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(line, file=answers, flush=True)
+
+    answer(LOADING_SECONDS, lambda: [*inspect.signature(load(target)).parameters])
+    for seconds, arguments in map(json.loads, requests):
+        answer(seconds, lambda: load(target)(**arguments))  # noqa: B023
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])

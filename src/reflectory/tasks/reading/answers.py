@@ -1,0 +1,122 @@
+"""What only a file's answers as a whole can settle: how it writes numbers, and counts options."""
+
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Literal
+
+from reflectory.errors import ReflectoryError
+from reflectory.progress import note
+from reflectory.tasks.numbers import with_plain_signs
+from reflectory.tasks.reading.layouts import LETTERS, Entry
+
+DecimalMark = Literal["point", "comma"]
+ChoiceAnswers = Literal["text", "from_0", "from_1"]
+
+_NUMERIC = re.compile(r"[-+(]?\d[\d., ]*(?:[eE][-+]?\d{1,2})?[-)]?")
+_WITH_POINT = re.compile(r"-?(?:[1-9]\d{0,2}(?:([, ])\d{3})+|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,2})?")
+_WITH_COMMA = re.compile(r"-?(?:[1-9]\d{0,2}(?:[. ]\d{3})+|\d+)(?:,\d+)?(?:[eE][-+]?\d{1,2})?")
+_ACCOUNTANTS = re.compile(r"\((\d+(?:\.\d+)?|\d{1,3}(?:,\d{3})+\.\d+)\)|([\d.,]+)-")
+_MONTHS = "Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec"
+# What a spreadsheet or pandas leaves where a value was lost. 1/2 typed into a cell becomes 2-Jan.
+_DAMAGED = re.compile(rf"#(?:N/A|[A-Z/0]+[!?])|#+|NaN|nan|<NA>|\d\d?-(?:{_MONTHS})")
+_MISSING = {"n/a", "na", "null", "-", "?", "tbd"}
+
+
+def settle_numbers(
+    entries: Sequence[Entry], delimiter: str | None, mark: DecimalMark | None
+) -> None:
+    """Write each answer that is a number in the one plain way. Leading zeros stay."""
+    numbers, others = [], []
+    for entry in entries:
+        if entry.answer and not (entry.answer.isdecimal() and entry.answer.isascii()):
+            if _NUMERIC.fullmatch(plain := with_plain_signs(entry.answer)):
+                numbers.append((entry, plain))
+            else:
+                others.append(entry)
+    words = [e for e in others if str(e.answer).casefold() not in _MISSING and not _is_damaged(e)]
+    # Only a table's column of numbers has been through a spreadsheet's formats.
+    is_column = delimiter is not None and len(words) <= len(entries) // 4
+    for entry in others:
+        if _is_damaged(entry) or (not words and len(others) < len(entries)):
+            entry.fault = "unreadable_answer"
+    if is_column:
+        numbers = _with_minus_signs(numbers)
+        mark = mark or _decimal_mark(numbers, delimiter)
+    for entry, text in numbers:
+        if mark == "comma" and _WITH_COMMA.fullmatch(text):
+            text = text.replace(".", "").replace(",", ".")
+        if _WITH_POINT.fullmatch(text := text.removeprefix("+")):
+            text = text.replace(",", "").replace(" ", "")
+            if "e" in text.lower():
+                text = f"{Decimal(text).normalize():f}" if len(text) < 28 else text
+            entry.answer = re.sub(r"\.0+$", "", text)
+
+
+def _is_damaged(entry: Entry) -> bool:
+    return bool(_DAMAGED.fullmatch(str(entry.answer)))
+
+
+def _with_minus_signs(numbers: list[tuple[Entry, str]]) -> list[tuple[Entry, str]]:
+    odd = [(entry, text) for entry, text in numbers if _ACCOUNTANTS.fullmatch(text)]
+    if odd and odd[0][1].endswith("-"):
+        note(f"{odd[0][0].place}: answers like {odd[0][1]} are read as negative numbers.")
+    for entry, text in odd:
+        if text.startswith("("):
+            raise ReflectoryError(
+                f"{entry.place}: the answer {text} could be a negative number or a label. Write it "
+                "with a minus sign, or without the brackets."
+            )
+    return [(entry, re.sub(r"^(.+)-$", r"-\1", text)) for entry, text in numbers]
+
+
+def _decimal_mark(numbers: list[tuple[Entry, str]], delimiter: str | None) -> DecimalMark:
+    readings = [
+        (bool(_WITH_POINT.fullmatch(t)), bool(_WITH_COMMA.fullmatch(t))) for _, t in numbers
+    ]
+    if (True, False) in readings and (False, True) not in readings:
+        return "point"
+    # Spreadsheets part cells with semicolons where the comma is the decimal mark.
+    if delimiter == ";" and (False, True) in readings and (True, False) not in readings:
+        entry, text = numbers[readings.index((False, True))]
+        note(f"{entry.place}: answers like {text} are read with a decimal comma.")
+        return "comma"
+    for (entry, text), (as_point, as_comma) in zip(numbers, readings, strict=True):
+        if as_comma and (not as_point or (delimiter == ";" and re.search("[.,]", text))):
+            raise ReflectoryError(
+                f"{entry.place}: the answer {text} depends on whether the decimal mark is a point "
+                "or a comma. Say which, with `decimal: point` or `decimal: comma`."
+            )
+    return "point"
+
+
+def settle_choices(entries: Sequence[Entry], given: ChoiceAnswers | None) -> None:
+    """Turn each multiple-choice answer into its option's letter."""
+    asked = [entry for entry in entries if entry.choices and entry.answer and not entry.fault]
+    if not given and all(_letter(entry, None) for entry in asked):
+        readings = {"letters": [_letter(entry, None) for entry in asked]}
+    else:
+        ways: Sequence[ChoiceAnswers] = [given] if given else ["text", "from_0", "from_1"]
+        readings = {way: [_letter(entry, way) for entry in asked] for way in ways}
+    fewest = min(letters.count(None) for letters in readings.values())
+    best = {way: letters for way, letters in readings.items() if letters.count(None) == fewest}
+    for entry, *letters in zip(asked, *best.values(), strict=True):
+        if len(set(letters)) > 1:
+            raise ReflectoryError(
+                f"{entry.place}: the answer {entry.answer} could name more than one option. Set "
+                f"`choice_answers` to one of: {', '.join(best)}."
+            )
+        entry.answer, entry.fault = (
+            letters[0] or entry.answer,
+            None if letters[0] else "no_such_choice",
+        )
+
+
+def _letter(entry: Entry, way: ChoiceAnswers | None) -> str | None:
+    answer, letters = str(entry.answer), LETTERS[: len(entry.choices)]
+    if way != "text" or answer not in entry.choices:
+        if (letter := answer.strip("(). ").upper()) in list(letters):
+            return letter
+        labels = {"from_0": range(10), "from_1": range(1, 11)}.get(way or "", ())
+        return dict(zip(map(str, labels), letters, strict=False)).get(answer)
+    return letters[entry.choices.index(answer)]

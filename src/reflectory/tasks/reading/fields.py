@@ -1,0 +1,134 @@
+"""The usual names of a row's fields, and finding them however they are spelt."""
+
+import ast
+import json
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from itertools import takewhile
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from reflectory.settings import Settings
+
+Row = dict[str, Any]
+
+# In order of preference. A dot leads into a nested object.
+USUAL = {
+    "question": "question problem prompt query instruction input inputs messages conversations "
+    "conversation question_text problem_text problem_statement s_question q",
+    "body": "body context passage story paragraph",
+    "answer": "final_answer reward_model.ground_truth answer answer_key target ground_truth "
+    "correct_answer expected_answer gold_answer gt_answer gtruth_answer reference_answer "
+    "golden_answers answers targets l_solutions gold gt reference correct_option label correct a",
+    "solution": "solution gt_cot rationale explanation extra_info.answer response output "
+    "completion",
+    "aliases": "aliases answer_aliases alternative_answers",
+    "choices": "choices options answer_choices",
+    "domain": "",
+    # Of stored attempts.
+    "response": "generations responses response completions completion generation "
+    "message_content reply output outputs generated_solution model_response attempt content",
+    "thinking": "message_thinking thinking reasoning reasoning_content thought",
+    "correct": "is_correct correctness_math_verify correctness correct score scores reward rewards",
+    "finished": "is_reasoning_complete finish_reasons finish_reason finished",
+}
+
+Paths = Annotated[
+    tuple[str, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
+]
+
+
+class Columns(Settings):
+    """Where fields are, if not under their usual names: `Frage`, or `meta.answers.0`."""
+
+    question: Paths = ()
+    """Several are joined, as paragraphs."""
+    answer: Paths = ()
+    solution: Paths = ()
+    aliases: Paths = ()
+    choices: Paths = ()
+    domain: Paths = ()
+    response: Paths = ()
+    thinking: Paths = ()
+    correct: Paths = ()
+    finished: Paths = ()
+
+    def paths(self, role: str) -> tuple[str, ...]:
+        return getattr(self, role, ()) or tuple(USUAL[role].split())
+
+    def known(self, *roles: str) -> set[str]:
+        """The plain keys that a row may have these fields under."""
+        paths = [path for role in roles for path in self.paths(role)]
+        return {plain_key(key) for path in paths for key in (path, path.partition(".")[0])}
+
+
+@lru_cache(maxsize=4096)
+def plain_key(key: str) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFC", key).casefold()) or key
+
+
+class Finder:
+    """Remembers where each role is for each set of keys, which nearly all rows share."""
+
+    def __init__(self, columns: Columns) -> None:
+        self.columns = columns
+        self.plan = lru_cache(maxsize=256)(self._plan)
+
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def lettered(keys: tuple[str, ...]) -> list[str]:
+        """Columns of options, named A, B and so on, or like option_a."""
+        by_letter = {re.sub("^(?:option|choice|op)", "", plain_key(key)): key for key in keys}
+        found = [by_letter[letter] for letter in takewhile(by_letter.get, "abcdefghij")]
+        return found if len(found) > 1 else []
+
+    def _plan(self, keys: tuple[str, ...]) -> dict[str, list[tuple[str, list[str]]]]:
+        def ways(path: str) -> Iterator[tuple[str, list[str]]]:
+            first, *inner = path.split(".")
+            for key in keys:
+                if plain_key(key) == plain_key(path):
+                    yield key, []
+                elif inner and plain_key(key) == plain_key(first):
+                    yield key, inner
+
+        return {
+            role: [w for path in self.columns.paths(role) for w in ways(path)] for role in USUAL
+        }
+
+    def fields(self, row: Row, role: str) -> list[tuple[str, Any]]:
+        """The keys and values that are filled in, best first."""
+        found = []
+        for key, inner in self.plan(tuple(row))[role]:
+            value = row[key]
+            for part in inner:
+                value = inside(value, part)
+            if value is not None and value != [] and (not isinstance(value, str) or value.strip()):
+                found.append((key, value))
+        return found
+
+
+def inside(value: Any, *names: str) -> Any:
+    """What an object has under the first of these names, or a list at that index."""
+    value = unpacked(value)
+    for name in names:
+        if isinstance(value, list) and name.isdecimal() and int(name) < len(value):
+            return value[int(name)]
+        for key in value if isinstance(value, dict) else ():
+            if plain_key(key) == plain_key(name) and value[key] is not None:
+                return value[key]
+    return None
+
+
+def unpacked(value: Any) -> Any:
+    """A table's cell can hold a list or an object, written out as JSON or as Python prints it."""
+    if isinstance(value, str) and value.startswith(('["', "['", "[{", '{"', "{'")):
+        for parse in (json.loads, ast.literal_eval)[: 2 if len(value) < 100_000 else 1]:
+            with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+                # Python would join the items of numpy's ['a' 'b'] into one.
+                if parse is json.loads or not re.search(r"""['"]\s+['"]""", value):
+                    return parse(value)
+    return value

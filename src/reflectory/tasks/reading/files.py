@@ -1,0 +1,108 @@
+"""A user's data, on this machine or on the Hub, and the options for reading it."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, field_validator, model_validator
+
+from reflectory.errors import ReflectoryError, suggest
+from reflectory.progress import note
+from reflectory.settings import Settings
+from reflectory.tasks.grading.graders import AnyGrader, Grader
+from reflectory.tasks.reading.answers import (
+    ChoiceAnswers,
+    DecimalMark,
+    settle_choices,
+    settle_numbers,
+)
+from reflectory.tasks.reading.fields import Columns, Row
+from reflectory.tasks.reading.hub import dataset_files
+from reflectory.tasks.reading.layouts import ROLES, Entry, Layout
+from reflectory.tasks.reading.paths import matching_files
+from reflectory.tasks.reading.rows import RowFile
+
+_TOTALS = ("total", "totals", "sum", "grand total")
+
+
+class DataFiles(Settings):
+    file: str | None = None
+    """A path, or a pattern such as `shards/*.jsonl.gz`."""
+    hub: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    columns: Columns = Field(default_factory=Columns)
+    encoding: str | None = None
+    decimal: DecimalMark | None = None
+    choice_answers: ChoiceAnswers | None = None
+    grader: AnyGrader = Field(default_factory=Grader)
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_for_text(cls, encoding: str | None) -> str | None:
+        try:
+            "".encode(codecs.lookup(encoding or "utf-8").name)
+        except LookupError:
+            raise ValueError(f"'{encoding}' is no text encoding, as cp1251 or gbk are") from None
+        return encoding
+
+    @model_validator(mode="after")
+    def _hub_settings_apply(self) -> Self:
+        if not self.hub and (self.subset or self.split or self.revision):
+            raise ValueError("`subset`, `split` and `revision` are for a data set on the `hub`")
+        return self
+
+    def files(self, usual_split: str = "train") -> list[RowFile]:
+        if self.hub:
+            paths = dataset_files(self.hub, self.subset, self.split or usual_split, self.revision)
+        elif not (paths := [Path(path).expanduser() for path in matching_files(self.file or "")]):
+            raise ReflectoryError(f"There is no file '{self.file}' (looking from {Path.cwd()}).")
+        return [RowFile(path, self.columns.known(*ROLES), self.encoding) for path in paths]
+
+    def entries(self, usual_split: str = "train") -> list[Entry]:
+        """One for every row. Those that cannot be used say why."""
+        found = []
+        for file in self.files(usual_split):
+            found += self.settled(file, [entry for entry, _ in self.read(file)])
+        return found
+
+    def read(self, file: RowFile) -> Iterator[tuple[Entry, Row]]:
+        layout, keys, has_question = Layout(self.columns), dict[str, None](), False
+        keeps_row = bool(self.grader.function) and "row" in self.grader.arguments()
+        for place, row in file:
+            entry = layout.entry(place, row)
+            entry.row = json.dumps(row, default=str) if keeps_row else None
+            has_question |= entry.fault != "no_question"
+            if len(keys) < 1000:
+                keys.update(dict.fromkeys(row))
+            yield entry, row
+        if not keys:
+            raise ReflectoryError(f"{file.name} holds no problems.")
+        for role, paths in self.columns:
+            if len(layout.finder.plan(tuple(keys))[role]) < len(paths):
+                advice = suggest(paths[0], keys)
+                raise ReflectoryError(
+                    f"{file.name} lacks the {role} column {', '.join(paths)}. {advice}"
+                )
+        if not has_question:
+            raise ReflectoryError(
+                f"{file.name}: no row has a question. Its fields are: {', '.join(keys):.300}. Name "
+                "the one to read, as in `columns: {question: NAME}`."
+            )
+        if layout.has_system_turns:
+            note(f"{file.name}: its system messages are not read. Set one in `chat.system`.")
+
+    def settled(self, file: RowFile, entries: list[Entry]) -> list[Entry]:
+        if file.delimiter and entries[-1].question.casefold().rstrip(":") in _TOTALS:
+            entries[-1].fault = "total_row"
+        settle_numbers(entries, file.delimiter, self.decimal)
+        settle_choices(entries, self.choice_answers)
+        if not self.grader.needs_answer:
+            for entry in entries:
+                entry.answer = entry.answer or ""
+        elif not any(entry.answer for entry in entries):
+            note(f"{file.name} has no answers under a usual name. See `columns`, if it has any.")
+        return entries

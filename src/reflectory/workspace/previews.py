@@ -1,0 +1,75 @@
+"""Trying a file or a grader from the command line, before a run depends on it."""
+
+import json
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+from reflectory.errors import ReflectoryError
+from reflectory.progress import note
+from reflectory.tasks.grading.graders import AnyGrader, Grader
+from reflectory.tasks.problems import Problem
+from reflectory.tasks.reading.fields import Columns, inside
+from reflectory.tasks.reading.files import DataFiles
+from reflectory.tasks.reading.layouts import answer_within, answers_in, as_text
+from reflectory.tasks.reading.rows import RowFile
+from reflectory.workspace.params import parse
+
+MOST_NOTES = 20
+OPTIONS = "The command"
+
+
+def print_problems(file: str, mappings: list[str], options: dict[str, Any]) -> None:
+    columns = defaultdict(list)
+    for role, _, name in (mapping.partition("=") for mapping in mappings):
+        if not name:
+            raise ReflectoryError(
+                f"Write --column as ROLE=NAME, like question=Frage, not '{role}'."
+            )
+        columns[role].append(name)
+    data = parse(DataFiles, {"file": file, "columns": dict(columns), **options}, given_in=OPTIONS)
+    counts: Counter[str] = Counter()
+    for entry in data.entries():
+        if entry.question:
+            answer = None if entry.fault else entry.answer
+            shown = {"question": entry.question, "answer": answer or ""}
+            print(json.dumps(shown | ({"aliases": entry.aliases} if entry.aliases else {})))
+            counts.update(read=1, unanswered=not answer)
+        if entry.fault:
+            counts["faulty"] += 1
+            if counts["faulty"] <= MOST_NOTES:
+                found = f" (the answer is {entry.answer!r:.60})" if entry.answer else ""
+                note(f"{entry.place} is dropped by curation: {entry.fault}{found}.")
+    dropped = f" Curation drops {counts['faulty']:,} rows as unusable." if counts["faulty"] else ""
+    note(f"Read {counts['read']:,} problems, {counts['unanswered']:,} without an answer.{dropped}")
+
+
+def print_grades(file: Path, named: str) -> None:
+    try:
+        given = json.loads(named) if named.startswith("{") else named
+    except ValueError as error:
+        raise ReflectoryError(f"--grader is not valid JSON: {error}.") from None
+    grader: Grader = parse(AnyGrader, given, "--grader", given_in=OPTIONS)
+    needs_answer, problems, responses = grader.needs_answer, [], []
+    for place, row in RowFile(file, Columns().known("answer", "response")):
+        response = inside(row, "response")
+        try:
+            found = (
+                *answers_in(inside(row, "answer"), "answer"),
+                *answers_in(inside(row, "aliases")),
+            )
+            responses.append(as_text("" if response is None else response, "response"))
+        except (TypeError, UnicodeError) as error:
+            raise ReflectoryError(f"{place}: {error}.") from None
+        if response is None or (needs_answer and not found):
+            raise ReflectoryError(
+                f"{place} has no '{'response' if response is None else 'answer'}'."
+            )
+        answer, *aliases = found or [""]
+        question = str(inside(row, "question", "problem") or "")
+        answer, stored = answer_within(answer) or answer, json.dumps(row, default=str)
+        problems.append(Problem(question, answer, aliases=tuple(aliases), row=stored))
+    for grade in grader.grade(problems, responses):
+        shown: dict[str, object] = {"correct": grade.score >= 1}
+        shown |= {"score": grade.score} if 0 < grade.score < 1 else {}
+        print(json.dumps(shown | ({"fault": grade.fault} if grade.fault else {})))

@@ -1,0 +1,67 @@
+"""The user's own files that valid params name. It reads plain maps, so `inputs` needs no torch."""
+
+import ast
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from reflectory.tasks.reading.paths import matching_files
+
+Entry = dict[str, Any]
+
+
+def user_files(params: dict[str, Any]) -> dict[str, list[str]]:
+    """The files and folders that each block of params names."""
+    data = params["data"]
+    train, test = ([*data.get(split, {}).values()] for split in ("train", "test"))
+    files = {
+        "data": [*_data(train + test), *_graders(train + test)],
+        "graders/train": _graders(train),
+        "graders/test": _graders(test + (train if data.get("held_out_problems") else [])),
+    }
+    for name, model in params["models"].items():
+        files[f"models/{name}"] = [model["folder"]] if model.get("folder") else []
+    for name, traces in params["traces"].items():
+        files[f"traces/{name}"] = [*_data([traces]), *_graders([traces])]
+    return files
+
+
+def grader_function(entry: Entry) -> str | None:
+    """As in `graders.py:check`."""
+    grader = entry.get("grader")
+    function = grader.get("function") if isinstance(grader, dict) else grader
+    return function if function and ":" in function else None
+
+
+def _data(entries: Iterable[Entry]) -> list[str]:
+    return [
+        path for entry in entries if entry.get("file") for path in matching_files(entry["file"])
+    ]
+
+
+def _graders(entries: Iterable[Entry]) -> list[str]:
+    """Each grader's file, and the modules beside it that it can reach through imports."""
+    found: set[Path] = set()
+    for function in filter(None, map(grader_function, entries)):
+        pending = [first := Path(function.rpartition(":")[0])]
+        while pending:
+            if (path := pending.pop()) not in found:
+                found.add(path)
+                pending += _imported(path, first.parent)
+    return sorted(path.as_posix() for path in found)
+
+
+def _imported(path: Path, root: Path) -> Iterator[Path]:
+    with suppress(SyntaxError, ValueError):  # loading the grader says what is wrong with it
+        for node in ast.walk(ast.parse(path.expanduser().read_bytes())):
+            names, folder = [], root
+            if isinstance(node, ast.Import):
+                names = [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                names = [f"{node.module or ''}.{alias.name}" for alias in node.names]
+                folder = [root, *path.parents][min(node.level, len(path.parents))]
+            for parts in (name.strip(".").split(".") for name in names):
+                for stem in (folder.joinpath(*parts[: n + 1]) for n in range(len(parts))):
+                    files = stem / "__init__.py", stem.with_suffix(".py")
+                    yield from (file for file in files if file.expanduser().is_file())

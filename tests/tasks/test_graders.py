@@ -1,0 +1,134 @@
+"""The graders that a source can name, and their time limits."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from reflectory.errors import ReflectoryError
+from reflectory.tasks import gym
+from reflectory.tasks.curation import DataSettings, curate, read_benchmarks, read_split
+from reflectory.tasks.grading.graders import GRADING_FAULTS, AnyGrader, Grade, grade
+from reflectory.tasks.problems import Problem
+from reflectory.workspace.params import parse
+
+CHOICE = "Which is a fruit?\nA. Leek\nB. Pear\nC. Kale"
+
+
+def graded(grader, answer, response, **problem):
+    stored = parse(AnyGrader, grader).stored
+    return grade([Problem(CHOICE, answer, grader=stored, **problem)], [response])[0]
+
+
+@pytest.mark.parametrize(
+    ("grader", "answer", "response", "score"),
+    [
+        ("choice", "B", "A leek is no fruit. The answer is (B).", 1),
+        ("choice", "B", "**B. Pear**", 1),
+        ("choice", "B", "The answer is pear.", 1),
+        ("choice", "A", "A pear is a fruit, so the answer is B", 0),
+        ("choice", "B", "The answer is A or B.", 0),
+        ("exact", "The Beatles", "It took a while. The answer is beatles!", 1),
+        ("exact", "Paris", "The answer is not Paris.", 0),
+        ("exact", "C++", "C", 0),
+        ("exact", "0.5", "1/2", 0),
+        ("f1", "Barack Hussein Obama", "<answer>Barack Obama</answer>", 0.8),
+        ("f1", "Obama", "<think>Obama</think>Lincoln", 0),
+        ("numeric", "100", "About 101", 0),
+        ({"name": "numeric", "tolerance": 0.02}, "100", "About 101", 1),
+        ({"name": "numeric", "tolerance": 0.02}, "100", "About 103", 0),
+        ("math", "C", r"\boxed{2C - C}", 1),
+    ],
+)
+def test_built_in_graders(grader, answer, response, score):
+    assert graded(grader, answer, response) == Grade(score)
+
+
+def test_any_alias_will_do():
+    assert graded("exact", "New York", "NYC", aliases=("Big Apple", "NYC")) == Grade(1)
+
+
+def test_a_tower_of_powers_is_timed_out_and_counted_off_the_main_thread():
+    assert graded("math", "x", r"\boxed{2x - x}") == Grade(1)  # which starts the worker
+    before, started = GRADING_FAULTS["timeouts"], time.monotonic()
+    with ThreadPoolExecutor(1) as pool:
+        found = pool.submit(graded, {"seconds": 0.5}, "x", r"\boxed{5^{5^{5^{5^5}}}}").result()
+    assert (found, GRADING_FAULTS["timeouts"]) == (Grade(0, "timeout"), before + 1)
+    assert time.monotonic() - started < 5
+    assert graded("math", "x", r"\boxed{3x - 2x}") == Grade(1)
+
+
+def test_a_reply_is_never_run_as_code(tmp_path):
+    code = f"open({str(tmp_path / 'ran')!r}, 'w')"
+    for response in (code, rf"\boxed{{{code}}}", f"The answer is ${code}$"):
+        assert graded("math", "x + 1", response).score == 0
+    assert not (tmp_path / "ran").exists()
+
+
+OWN = """
+import os, signal
+
+def check(final_answer, row):
+    print("noise")
+    if final_answer == "hang":
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        while True: pass
+    if final_answer == "die":
+        os._exit(3)
+    return {"half": row["part"], "right": True, "many": 7, "nothing": None}[final_answer]
+
+def misspelt(respons): ...
+"""
+
+
+def test_a_users_function_can_neither_hang_nor_crash_a_run(tmp_path):
+    (tmp_path / "own.py").write_text(OWN)
+    grader = {"function": f"{tmp_path}/own.py:check", "seconds": 0.5}
+    expected = {
+        "hang": Grade(0, "timeout"),
+        "half": Grade(0.5),
+        **dict.fromkeys(["die", "raise", "many", "nothing"], Grade(0, "error")),
+        "right": Grade(1),
+    }
+    for word, outcome in expected.items():
+        assert graded(grader, "", f"The answer is {word}.", row='{"part": 0.5}') == outcome
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [
+        ("own.py:misspelt", "Did you mean 'response'"),
+        ("own.py:gone", "no function 'gone'"),
+        ("gone.py:f", "No such file"),
+    ],
+)
+def test_a_function_that_cannot_be_used_is_refused(target, cause, tmp_path):
+    (tmp_path / "own.py").write_text(OWN)
+    with pytest.raises(ReflectoryError, match=cause):
+        graded(f"{tmp_path}/{target}", "1", "1")
+
+
+def test_a_reasoning_gym_task_is_curated_and_scores_its_own_way(tmp_path):
+    pytest.importorskip("reasoning_gym")
+    source = {"reasoning_gym": "word_ladder", "problems": 6, "options": {"max_word_length": 4}}
+    counts = curate(DataSettings(train={"g": source}, test={"g": source}), tmp_path)
+    assert counts == {"train": 6, "validation": 0, "test/g": 6}
+    problems = read_split(tmp_path, "train") + read_benchmarks(tmp_path)["g"]
+    assert set(grade(problems, [f"<answer>{p.answer}</answer>" for p in problems])) == {Grade(1)}
+    assert max(found.score for found in grade(problems, ["COLD,WARM"] * 12)) < 0.5
+
+
+def test_reasoning_gym_mistakes_are_named_and_no_task_runs_a_reply(tmp_path):
+    tasks = pytest.importorskip("reasoning_gym.factory").DATASETS
+    with pytest.raises(ReflectoryError, match="Did you mean 'chain_sum'"):
+        gym.generate("chainsum", {}, 1, 0, False)
+    with pytest.raises(ReflectoryError, match="Did you mean 'max_terms'"):
+        gym.generate("chain_sum", {"max_term": 3}, 1, 0, False)
+    for name in ("countdown", "n_queens", "polynomial_multiplication"):
+        assert name in tasks
+        with pytest.raises(ReflectoryError, match="running it as code"):
+            gym.score("1", {"task": name, "options": {}})
+    [entry] = gym.generate("propositional_logic", {}, 1, 0, False)
+    assert gym.score(f"open({str(tmp_path / 'ran')!r}, 'w')", json.loads(entry.row)) < 1
+    assert not (tmp_path / "ran").exists()

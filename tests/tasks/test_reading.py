@@ -1,0 +1,225 @@
+"""Users' files, as they are saved and laid out."""
+
+import csv
+import gzip
+import io
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from reflectory.errors import ReflectoryError
+from reflectory.tasks.grading.graders import Grade, Grader, grade
+from reflectory.tasks.problems import Problem
+from reflectory.tasks.reading.files import DataFiles
+
+PAIRS = [('Zoë paid €5, or "so".\nHow much?', "27"), ("Agent?", "007"), ("Half; of -3?", "-1.5")]
+ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def entries(content, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "data.json")
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return DataFiles(file=str(path), **options).entries()
+
+
+def read(content, **options):
+    return [(entry.question, entry.answer) for entry in entries(content, **options)]
+
+
+def table(rows=PAIRS, header=("question", "answer"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows([header, *rows])
+    return text.getvalue()
+
+
+def parquet(rows):
+    pl.DataFrame(rows).write_parquet(content := io.BytesIO())
+    return content.getvalue()
+
+
+SAVED = {
+    "lines": LINES,
+    "blank lines": LINES.replace("}\n", "}\r\n\r\n"),
+    "numbers": LINES.replace('"27"', "27.0").replace('"-1.5"', "-15e-1"),
+    "array": json.dumps(ROWS, indent=2),
+    "wrapped": json.dumps({"version": 2, "data": ROWS}),
+    "by id": json.dumps(dict(enumerate(ROWS))),
+    "by column": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
+    "parquet": parquet(ROWS),
+    "gzip": gzip.compress(table().encode()),
+    "crlf": table().replace("\n", "\r\n"),
+    "tabs": table(delimiter="\t"),
+    "semicolons": table(delimiter=";").replace("-1.5", "-1,5"),
+    "title": "Our questions, March\n\n" + table(header=(" QUESTION ", "Answer")) + ",\n\n",
+    "index": table(
+        [(n, *pair, "") for n, pair in enumerate(PAIRS)], ("", "question", "answer", "")
+    ),
+    **{
+        f"{name} in {encoding}": text.encode(encoding)
+        for name, text in {"table": table(), "lines": LINES}.items()
+        for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "cp1252")
+    },
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_however_a_file_is_saved_it_gives_the_same_problems(way):
+    assert read(SAVED[way]) == PAIRS
+
+
+TEXTS = st.text("ab é\u2028\"',;\t\n\\", max_size=12).map(lambda text: f"Q{text}?")
+
+
+@given(st.lists(st.tuples(TEXTS, st.integers().map(str)), min_size=1), st.sampled_from(",;\t"))
+def test_any_text_survives_a_table_and_json(pairs, delimiter):
+    assert read(table(pairs, delimiter=delimiter)) == pairs
+    rows = [json.dumps({"q": q, "a": a}, ensure_ascii=False) for q, a in pairs]
+    assert read("\n".join(rows)) == pairs
+
+
+@given(st.data())
+def test_a_damaged_file_is_read_or_refused_but_never_crashes(data):
+    content = SAVED[data.draw(st.sampled_from(["lines", "array", "by column", "gzip", "title"]))]
+    content = content.encode() if isinstance(content, str) else content
+    start = data.draw(st.integers(0, len(content)))
+    try:
+        assert read(content[:start] + data.draw(st.binary(max_size=3)) + content[start + 2 :])
+    except ReflectoryError as error:
+        assert "data.json" in str(error)
+
+
+def chat(*turns):
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+@pytest.mark.parametrize(
+    ("row", "question", "answer"),
+    [
+        ({"Input": "Q", "Target": 1e-7}, "Q", "0.0000001"),
+        ({"question": "Q", "answer": 0}, "Q", "0"),
+        ({"question": "Q", "answer": "", "target": "4"}, "Q", "4"),
+        ({"question": "Q", "answer": "0,125"}, "Q", "0,125"),
+        ({"question": "Q", "answer": "1,-2"}, "Q", "1,-2"),
+        ({"question": "Q", "answer": [4]}, "Q", "4"),
+        ({"question": "Q", "answer": "Add.\n#### 2,125"}, "Q", "2125"),
+        ({"problem": "Q", "solution": r"So \boxed{\frac{1}{2}}."}, "Q", r"\frac{1}{2}"),
+        ({"question": "Q"}, "Q", None),
+        ({"Body": "B.", "Question": "Q", "Answer": 3.0}, "B. Q", "3"),
+        ({"instruction": "Add.", "input": "1, 2", "output": "3"}, "Add.\n\n1, 2", "3"),
+        ({"prompt": chat(("user", "Q")), "reward_model": {"ground_truth": "4"}}, "Q", "4"),
+        (
+            {"messages": chat(("system", "S"), ("user", "Q"), ("assistant", "So.\n#### 4"))},
+            "Q",
+            "4",
+        ),
+        ({"conversations": [{"from": "human", "value": "Q"}], "label": 4}, "Q", "4"),
+        ({"question": "Q", "answers": {"text": ["Lima"], "answer_start": [3]}}, "Q", "Lima"),
+        ({"question": "Q", "choices": ["x", "y"], "answer": "y"}, "Q\nA. x\nB. y", "B"),
+        ({"question": "Q", "choices": ["x", "y"], "answer": 0}, "Q\nA. x\nB. y", "A"),
+        ({"question": "Q", "A": "x", "B": "y", "answer": "b"}, "Q\nA. x\nB. y", "B"),
+    ],
+)
+def test_common_layouts_need_no_mapping(row, question, answer):
+    assert read(json.dumps(row)) == [(question, answer)]
+
+
+def test_any_other_layout_takes_a_mapping():
+    row = json.dumps({"Text": "T", "Frage": "F", "meta": {"ok": ["1", "2"]}, "answer": "decoy"})
+    columns = {"question": ["Text", "Frage"], "answer": "meta.ok.1"}
+    assert read(row, columns=columns) == [("T\n\nF", "2")]
+    with pytest.raises(
+        ReflectoryError, match=r"lacks the question column Frag\. Did you mean 'Frage'"
+    ):
+        read(row, columns={"question": "Frag"})
+
+
+def test_what_is_ambiguous_is_settled_by_an_option():
+    assert read("question;answer\nQ;1.234", decimal="comma") == [("Q", "1234")]
+    assert read("question,answer\nСколько?,1".encode("cp1251"), encoding="cp1251") == [
+        ("Сколько?", "1")
+    ]
+    row = json.dumps({"question": "Q", "choices": ["x", "y"], "answer": 1})
+    assert read(row, choice_answers="from_1")[0][1] == "A"
+
+
+def test_a_row_that_cannot_be_used_says_why():
+    rows = [
+        {"question": "Q", "answer": 1},
+        {"answer": 1},
+        {"question": "Q", "answer": float("nan")},
+        {"messages": chat(("user", "a"), ("assistant", "b"), ("user", "c"))},
+    ]
+    found = [entry.fault for entry in entries("\n".join(map(json.dumps, rows)))]
+    assert found == [None, "no_question", "unreadable_answer", "several_turns"]
+
+
+REFUSED = {
+    "line 2 is not valid JSON": '{"question": "Q"}\n{"question": ',
+    "no row has a question.*fields are: text": '{"text": "Q"}',
+    "line 1 is not valid JSON": '# ours\n{"question": "Q"}',
+    "not a JSON object": '["Q"]',
+    "ends inside an array": '[{"question": "Q"},',
+    "line 1: the key 'answer' has two values": '{"question": "Q", "answer": 1, "answer": 2}',
+    "line 1: 'answer' is a list": '{"question": "Q", "answer": [1, 2]}',
+    "line 1.*surrogate": '{"question": "\\ud800"}',
+    "line 1.*more than one option": '{"question": "Q", "choices": ["x", "y"], "answer": 1}',
+    "line 3 has 3 cells": "question,answer\nQ,1\nOne, two?,3",
+    "line 2: its quotes do not pair up": 'question,answer\n"Q,1\nR,2',
+    "line 2.*decimal mark": "question;answer\nQ;1.234",
+    "line 2.*neither all UTF-8 nor": "question,answer\nСколько?,1".encode("cp1251"),
+    "no header": "What is 1 + 1?,2",
+    "two columns are named 'answer'": "question,answer,Answer\nQ,1,2",
+    "Excel workbook": b"PK\x03\x04",
+    "not valid Parquet": parquet(ROWS)[:-9],
+    "holds no problems": "\n",
+    "nests more than 32 deep": '{"question": ' + "[" * 100_000,
+    "line 1 is longer than 4,000,000": '{"question": "' + "x" * 9_000_000,
+    "line 2 is longer than 4,000,000": "question\n" + "x" * 9_000_000,
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_a_broken_or_ambiguous_file_is_refused_quickly_with_the_cause(cause):
+    started = time.process_time()
+    with pytest.raises(ReflectoryError, match=f"data.json.*{cause}"):
+        read(REFUSED[cause])
+    assert time.process_time() - started < 3
+
+
+@pytest.mark.parametrize(
+    ("file", "count", "answers"),
+    [
+        ("benchmarks/aime24.jsonl", 30, {0: "204"}),
+        ("benchmarks/amc23.jsonl", 40, {0: "27"}),
+        ("benchmarks/math500.jsonl", 500, {25: "1,-2", 343: "58500", 4: r"\text{Evelyn}"}),
+        ("graded/math_cot_100.jsonl", 100, {3: r"\text{4:30 p.m.}"}),
+        ("gsm8k/example_model_solutions.jsonl", 1319, {0: "18", 146: "2125"}),
+        ("gsm8k/t*.jsonl", 1319 + 7473, {146: "2125", 489: "-10", 611: "1450000"}),
+        ("layouts/thinking_traces.json", 5, {}),
+        ("layouts/verl_dsr_sub.parquet", 1209, {265: None}),
+        ("layouts/verl_gsm8k_val.jsonl", 100, {0: "18"}),
+        ("layouts/verl_math500.parquet", 500, {25: "1,-2"}),
+        ("multihop/hotpotqa_train.json", 100, {}),
+        ("word_problems/SVAMP.json", 1000, {0: "51"}),
+        ("word_problems/*.jsonl", 395 + 600 + 508 + 562, {175: "0.6666666667"}),
+    ],
+)
+def test_public_files_read_whole_and_each_answer_passes_against_itself(
+    file, count, answers, public_data
+):
+    found = DataFiles(file=str(public_data / file)).entries()
+    assert len(found) == count and not any(entry.fault for entry in found)
+    assert {row: found[row].answer for row in answers} == answers
+    problems = [Problem(entry.question, entry.answer) for entry in found if entry.answer]
+    assert len(problems) == count - (None in answers.values())
+    usable = [problem for problem in problems if Grader().can_use(problem.answer)]
+    assert len(problems) - len(usable) == ("dsr" in file)  # one answer there lacks a brace
+    assert set(grade(usable, [rf"\boxed{{{p.answer}}}" for p in usable])) == {Grade(1)}
