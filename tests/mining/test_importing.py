@@ -51,6 +51,16 @@ def negatives(folder):
             },
             [(RIGHT, True, False), (WRONG, False, False)],
         ),
+        (
+            {
+                "generations": [WRONG],
+                "correctness_math_verify": [False],
+                "correctness_llama": [True],
+                "is_reasoning_complete": [True],
+                "finish_reasons": ["length"],
+            },
+            [(WRONG, None, True)],
+        ),
         ({"response": WRONG, "finish_reason": "length"}, [(WRONG, False, True)]),
     ],
 )

@@ -159,6 +159,7 @@ TESTED = (
         (TESTED.replace("16", "19"), False),
         ("Janet has 16 ducks and 2 hens. How many birds does she have?", False),
         ("What is 12 + 7? Think step by step.", True),
+        ("Problem 3. (5 points) What is 12 + 7? Use at most 3 sentences.", True),
         ("What is 12 - 7?", False),
         ("What is 12 + 7 + 3?", False),
     ],

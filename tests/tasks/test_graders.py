@@ -76,7 +76,7 @@ def check(final_answer, row):
         while True: pass
     if final_answer == "die":
         os._exit(3)
-    return {"half": row["part"], "right": True, "many": 7, "nothing": None}[final_answer]
+    return {"half": row["part"], "full": True, "many": 7, "nothing": None}[final_answer]
 
 def misspelt(respons): ...
 """
@@ -89,7 +89,7 @@ def test_a_users_function_can_neither_hang_nor_crash_a_run(tmp_path):
         "hang": Grade(0, "timeout"),
         "half": Grade(0.5),
         **dict.fromkeys(["die", "raise", "many", "nothing"], Grade(0, "error")),
-        "right": Grade(1),
+        "full": Grade(1),
     }
     for word, outcome in expected.items():
         assert graded(grader, "", f"The answer is {word}.", row='{"part": 0.5}') == outcome

@@ -1,5 +1,7 @@
 import json
+import time
 from fractions import Fraction
+from itertools import product
 
 import pytest
 from hypothesis import given
@@ -55,6 +57,38 @@ def is_correct(answer, response):
         ("12", "**Answer:** After 3 days, Ben has 12 apples."),
         ("12", "The answer isn't 5; it's 12."),
         ("12", "The answer is not 10, it is 12."),
+        ("12", "So she has 12, not 10."),
+        ("18", "\\boxed{18}\n\nThe final answer is correct since 18 / 2 = 9."),
+        ("18", "The answer is 18.\n\nTo check that this answer is correct: 18 / 2 = 9."),
+        ("18", "\\boxed{18}\n\nA common mistake is to say the answer is 20."),
+        ("18", "\\boxed{18}\nWait, let me check: 18 / 2 = 9. Good."),
+        ("18", "\\boxed{20}\n\nOops, I miscalculated. The answer is 18."),
+        ("18", "The answer is 20. Wait, I made an error. It should be 18."),
+        ("18", "### Answer: 18\n\nCheck: 18/2 = 9"),
+        ("18", "- **Answer:** 18 (that is 9 x 2)"),
+        ("18", "Janet makes **$18** per day from selling 9 eggs."),
+        ("18", '{"answer": 18, "confidence": 0.9}'),
+        ("-18", "The answer is negative 18."),
+        ("120", "The answer is 5! = 120."),
+        ("2", "That is 120 minutes or 2 hours."),
+        (r"\frac{1}{3}", r"So the probability is $\frac{1}{3} \approx 0.333$."),
+        ("0.33", "So it is 1/3 ≈ 0.33."),
+        (r"90^\circ", r"The answer is $\pi/2$."),
+        ("x^2+1", "Thus:\n\\[\nx^2+1\n\\]"),
+        ("Paris", "The answer is Paris.\n\nI hope this answer is helpful!"),
+        ("yes", "Yes. Both are American directors."),
+        ("no", "**No**, they are not."),
+        ("B", "The correct answer is B.\n\nA. Rome: this option is incorrect."),
+        ("B", "✅ Answer: B"),
+        ("B", "Option B is correct."),
+        ("B", "So B is the correct answer."),
+        ("B", "I would choose B."),
+        ("B", 'The answer is "B".'),
+        ("B", "The answer is B, Paris."),
+        ("B", "The answer is B. Well, I hope so."),
+        ("B", "B\n\nExplanation: it is the capital."),
+        ("C", "The answer is B. Wait, no, it's C."),
+        ("D", "The answer is D. Both A and B"),
     ],
 )
 def test_right_answers(answer, response):
@@ -86,6 +120,18 @@ def test_right_answers(answer, response):
         (r"\frac{1}{2^{99}}", r"\boxed{\frac{1}{2^{98}}}"),
         ("2:30", r"\boxed{1:15}"),
         ("no", r"\boxed{on}"),
+        ("18", "\\boxed{18}\nWait, that's wrong. It's 20."),
+        *(
+            ("18", f"The answer is {hedged}.")
+            for hedged in (
+                *("either 20 or 18", "**18** or **20**", "18 dollars or 20 dollars", "18 (or 20)"),
+                *("not 18", "between 16 and 18", r"$-\$18$", "sqrt(18)", "18k", "(1, 18)", "π/18"),
+            )
+        ),
+        ("5", r"x = \pm 5"),
+        ("5", "The solutions are x = 3 and x = 5."),
+        ("3", "So y = 2x + 3"),
+        ("D", "Let me see.\nA. Rome - no\nD. Bern - no"),
         (r"\sqrt{8}", r"\boxed{2}"),
     ],
 )
@@ -137,6 +183,11 @@ SAME = [
     (".0000672", r"6.72 \times 10^{-5}"),
     (r"10,\!080", "10080"),
     ("7", "seven"),
+    ("9 (apples)", "9"),
+    ("25", r"25^\circ\text{C}"),
+    ("10", r"10\% \text{ increase}"),
+    ("5", r"5\,\Omega"),
+    ("R - r", "-r + R"),
     ("x=5", "5"),
     ("5", "x = 5"),
     ("y = 2x + 3", "y=3+2x"),
@@ -190,6 +241,13 @@ DIFFERENT = [
     ("4:30 am", "4:30 pm"),
     ("x^2", "x^3"),
     ("east", "seat"),
+    ("UK", "KU"),
+    ("2020-01-05", "2020-05-01"),
+    ("01/02/2020", "02/04/2020"),
+    ("1 2 3", "3 2 1"),
+    ("6", "1 2 3"),
+    ("R-r", "r-R"),
+    ("(1,2)", "y = 1, x = 2"),
     ("C", "B or C"),
 ]
 
@@ -202,6 +260,37 @@ def test_equal_answers_written_differently(answer, given):
 @pytest.mark.parametrize(("answer", "given"), DIFFERENT)
 def test_different_answers_that_look_alike(answer, given):
     assert not is_correct(answer, rf"So we have \boxed{{{given}}}.")
+
+
+PIECES = [
+    "#### ",
+    "#",
+    " ",
+    "\n",
+    "Answer: ",
+    r"\text{ cm }",
+    r"\boxed{",
+    "}",
+    "$",
+    "1",
+    "1,",
+    "a ",
+    "**",
+    r"\[",
+    "(",
+    "= ",
+    "A. ",
+]
+
+
+@pytest.mark.parametrize("piece", PIECES)
+def test_a_reply_that_loops_is_graded_in_time_that_follows_its_length(piece):
+    started = time.process_time()
+    for other, times in product(PIECES, (30, 2000)):
+        for response in (f"{other}{piece * times}x\ny", rf"\boxed{{5{(piece + other) * times}+1}}"):
+            problems = [Problem("", "18", grader='{"name": "numeric"}'), Problem("", "B")]
+            assert len(grade(problems, [response] * 2)) == 2
+    assert time.process_time() - started < 10
 
 
 def rows_of(path):

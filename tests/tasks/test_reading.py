@@ -124,6 +124,54 @@ def chat(*turns):
         ({"question": "Q", "answers": {"text": ["Lima"], "answer_start": [3]}}, "Q", "Lima"),
         ({"question": "Q", "choices": ["x", "y"], "answer": "y"}, "Q\nA. x\nB. y", "B"),
         ({"question": "Q", "choices": ["x", "y"], "answer": 0}, "Q\nA. x\nB. y", "A"),
+        (
+            {
+                "question": {
+                    "stem": "Q",
+                    "choices": [{"text": "x", "label": "1"}, {"text": "y", "label": "2"}],
+                },
+                "answerKey": "2",
+            },
+            "Q\nA. x\nB. y",
+            "B",
+        ),
+        (
+            {
+                "question_stem": "Q",
+                "choices": {"text": ["x", "y"], "label": ["1", "2"]},
+                "answerKey": "1",
+            },
+            "Q\nA. x\nB. y",
+            "A",
+        ),
+        ({"question": "Q", "choices": "['x' \"y's\"]", "answer": 0}, "Q\nA. x\nB. y's", "A"),
+        ({"question": "Q", "choices": "[3, 4]", "answer": 0}, "Q\nA. 3\nB. 4", "A"),
+        ({"question": "Q", "option1": "x", "option2": "y", "answer": "2"}, "Q\nA. x\nB. y", "B"),
+        (
+            {"question": "Q", "A": "", "B": "x", "C": "y", "D": "", "answer": "C"},
+            "Q\nA. \nB. x\nC. y",
+            "C",
+        ),
+        ({"question": "Q", "a": 3, "b": 1, "answer": 3}, "Q", "3"),
+        (
+            {"Problem": "Q", "Rationale": "4", "options": "a ) 3 , b ) 4", "correct": "b"},
+            "Q\na ) 3 , b ) 4",
+            "b",
+        ),
+        (
+            {"question": "Q", "solution": r"<think>\boxed{3}</think>The answer is 4. Enjoy!"},
+            "Q",
+            "4",
+        ),
+        ({"question": "Q", "solution": "<answer>4</answer>"}, "Q", "4"),
+        ({"question": "Q", "solution": r"\boxed{4}", "label": "algebra"}, "Q", "4"),
+        ({"question": "Q", "answer": "3", "ground_truth": "4"}, "Q", "4"),
+        ({"question": "Q", "answer": ["one", "1"]}, "Q", "one"),
+        (
+            {"prompt": "Solve.", "input": "Q", "context": ["a.", "b."]},
+            "a.\nb.\n\nSolve.\n\nQ",
+            None,
+        ),
         ({"question": "Q", "A": "x", "B": "y", "answer": "b"}, "Q\nA. x\nB. y", "B"),
     ],
 )

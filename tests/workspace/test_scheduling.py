@@ -238,7 +238,9 @@ def test_in_a_browser_a_run_is_started_scheduled_and_cancelled_and_arms_are_comp
         query = {"flow_runs": filters, "sort": "EXPECTED_START_TIME_DESC", "limit": 1}
         return wait_until(lambda: served.api("flow_runs/filter", query), pause=1)[0]
 
-    workspace.write_params(small_params(12))
+    params = small_params(12)
+    params["students"]["two"]["training"]["steps"] = 12  # so that both arms run under this server
+    workspace.write_params(params)
     page.goto(deployment_page)
     button("Run").click()
     page.get_by_text("Custom run").click()

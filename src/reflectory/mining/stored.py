@@ -53,22 +53,26 @@ def _in_fields(finder: Finder, row: Row, *more_names: str) -> Iterator[Stored]:
 def _beside(finder: Finder, row: Row, responses: list[Any]) -> Iterator[Stored]:
     """Each response, with what the row's other fields say about it."""
 
-    def aligned(role: str) -> list[Any]:
+    def aligned(role: str) -> list[tuple[Any, ...]]:
+        """For each response, the values of all fields of this role."""
+        columns = [[None] * len(responses)]
         for key, value in finder.fields(row, role):
             values = value if isinstance(value := _listed(value), list) else [value]
             if len(values) == len(responses):
-                return values
-            if isinstance(value, list) or plain_key(key).startswith("is"):
+                columns.append(values)
+            elif not columns[1:] and (isinstance(value, list) or plain_key(key).startswith("is")):
                 raise TypeError(f"'{key}' has {len(values)} values for {len(responses)} responses")
-        return [None] * len(responses)
+        return list(zip(*(columns[1:] or columns), strict=True))
 
     columns = (aligned(role) for role in ("thinking", "correct", "finished"))
-    for response, thinking, flag, finished in zip(responses, *columns, strict=True):
+    for response, (thinking, *_), flags, endings in zip(responses, *columns, strict=True):
         text = as_text(response or "", "response")
         if thinking and "</think>" not in text:
             text = f"<think>\n{as_text(thinking, 'thinking')}\n</think>\n\n{text}"
         is_open = text.rfind("<think>") > text.rfind("</think>") or text.endswith("</think>\n\n")
-        yield Stored(text, _flag(flag), _flag(finished) is not False and not is_open)
+        # Where a file has two verifiers, as OpenR1 does, either one can vouch for an attempt.
+        flag = any(verdict is True for verdict in flags) or _flag(flags[0])
+        yield Stored(text, flag, False not in map(_flag, endings) and not is_open)
 
 
 def _listed(value: Any) -> Any:

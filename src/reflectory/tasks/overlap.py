@@ -43,6 +43,10 @@ class _Guarded:
         numbers = Counter(filter(str.isdecimal, tokens))
         if len(self.telling) >= SHORT:
             return self.numbers <= numbers
+        # "What is 1 + 2" is within "What is 1 + 2 + 3", and is another question.
+        whole = f" {re.escape(' '.join(_tokens(self.problem.question)))}(?: (?![-+*/^=<>\\d])|$)"
+        if len(self.pairs) >= 3 and re.search(whole, f" {' '.join(tokens)}"):
+            return True
         alike = len(self.pairs & pairs) >= SHARED * min(len(self.pairs), len(pairs))
         return alike and self.numbers == numbers
 

@@ -11,7 +11,7 @@ from reflectory.tasks.grading.graders import AnyGrader, Grader
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.reading.fields import Columns, inside
 from reflectory.tasks.reading.files import DataFiles
-from reflectory.tasks.reading.layouts import answer_within, answers_in, as_text
+from reflectory.tasks.reading.layouts import Layout, answer_within, answers_in, as_text
 from reflectory.tasks.reading.rows import RowFile
 from reflectory.workspace.params import parse
 
@@ -51,6 +51,7 @@ def print_grades(file: Path, named: str) -> None:
         raise ReflectoryError(f"--grader is not valid JSON: {error}.") from None
     grader: Grader = parse(AnyGrader, given, "--grader", given_in=OPTIONS)
     needs_answer, problems, responses = grader.needs_answer, [], []
+    layout = Layout(Columns())
     for place, row in RowFile(file, Columns().known("answer", "response")):
         response = inside(row, "response")
         try:
@@ -66,7 +67,7 @@ def print_grades(file: Path, named: str) -> None:
                 f"{place} has no '{'response' if response is None else 'answer'}'."
             )
         answer, *aliases = found or [""]
-        question = str(inside(row, "question", "problem") or "")
+        question = layout.entry(place, row | {"answer": None}).question  # with its options
         answer, stored = answer_within(answer) or answer, json.dumps(row, default=str)
         problems.append(Problem(question, answer, aliases=tuple(aliases), row=stored))
     for grade in grader.grade(problems, responses):

@@ -1,6 +1,7 @@
 """Whether two expressions or relations are equal. It can stall, so it runs in a worker."""
 
 import logging
+import re
 from typing import Any
 
 import math_verify
@@ -22,7 +23,7 @@ _LATEX = math_verify.LatexExtractionConfig(
 
 
 def equal(answer: str, given: str) -> bool:
-    ours, theirs = _parsed(answer), _parsed(given)
+    ours, theirs = map(_parsed, _with_capitals_apart(answer, given))
     if ours is None or theirs is None:
         return False
     try:
@@ -33,6 +34,17 @@ def equal(answer: str, given: str) -> bool:
     except (TypeError, ValueError, ArithmeticError, AttributeError, NotImplementedError):
         return False  # how SymPy says that what it was given has no meaning
     return bool(math_verify.verify(ours, theirs, float_rounding=15, timeout_seconds=None))
+
+
+def _with_capitals_apart(*sides: str) -> list[str]:
+    """The parser ignores case, so where one side has both R and r, R gets a subscript."""
+    letters = [set(re.sub(r"\\[a-zA-Z]+", "", side)) for side in sides]
+    twice = {c for used in letters for c in used if c.isupper() and c.lower() in used}
+
+    def renamed(found: re.Match[str]) -> str:
+        return f"{found[0]}_{{0}} " if found[0] in twice else found[0]
+
+    return [re.sub(r"\\[a-zA-Z]+|[A-Z]", renamed, side) for side in sides]
 
 
 def _parsed(text: str) -> Any:

@@ -17,7 +17,8 @@ _COMMA = r"(?:[,;] ?)?(?:\\text\{ ?(?:and|or) ?\}|\b(?:and|or)\b)|[,;]"
 _NAME = re.compile(r"(\\?[a-zA-Z]+(?:_\{?\w+\}?)?(?:\([\w, ]+\))?|\([a-z, ]+\)) ?(?:=|\\in\b) ?")
 _INEQUALITY = re.compile(r"[<>]|\\(?:le|ge|ne|lt|gt)(?![a-z])")
 _MATRIX = re.compile(r"\\begin\{[pb]?matrix\}(.*)\\end\{[pb]?matrix\}")
-_WORDS = re.compile(r"[^\\^_=+*/()]*[^\W\d_]{3}[^\\^=+*/]*|(?i:no|on)")
+_WORDS = re.compile(r"[^\\^_=+*/()]*[^\W\d_]{3}[^\\^=+*/]*|(?i:no|on)|[A-Z]{2}")
+_DATE_OR_ROW = re.compile(r"\d+(?:[- ]\d+)+|\d+(?:[./]\d+){2,}")
 
 
 def is_a_number(answer: str) -> bool:
@@ -49,6 +50,8 @@ class Equality:
             return parted != given and self._same(answer, parted)
         if kind == their_kind == "union" or {kind, their_kind} <= {"", "{}"}:
             return self._same_in_any_order(ours, theirs)
+        if not their_kind and all(re.match("[xyz] ?=", part) for part in theirs):
+            theirs.sort()  # coordinates
         # With two parts, square brackets are an interval's.
         tuples = {"", "()", "column"} | ({"[]"} if len(ours) > 2 else set())
         alike = kind == their_kind or {kind, their_kind} <= tuples
@@ -65,8 +68,11 @@ class Equality:
         (name, value), (their_name, their_value) = _named(answer), _named(given)
         if "=" in value or (name and "=" in given and their_name != name):
             return "=" in given and self.algebra(answer, given)
-        exact = their_value.partition("\\approx")
-        their_value = split_outside_brackets(exact[0].strip() or exact[2], "=")[-1]
+        if "\\approx" in their_value and "\\approx" not in value:
+            return any(
+                self._same(value, side.strip()) for side in their_value.split("\\approx")[:2]
+            )
+        their_value = split_outside_brackets(their_value, "=")[-1]
         if (value, their_value) != (answer, given):
             return self._same(value, their_value)
         if time := as_time(answer):
@@ -97,8 +103,9 @@ class Equality:
             return gap < slack or gap <= self.tolerance * abs(expected)
         if scale == 1 and answer.replace(" ", "") == given.replace(" ", ""):
             return True
-        # As mathematics, "no" would equal "on", and 2:30 would equal 1:15.
-        if _WORDS.fullmatch(answer) or _WORDS.fullmatch(given) or as_time(given):
+        # As mathematics, "no" would equal "on", 2:30 would equal 1:15, and 1 2 3 would equal 6.
+        is_text = any(kind.fullmatch(s) for kind in (_WORDS, _DATE_OR_ROW) for s in (answer, given))
+        if is_text or as_time(given):
             return expected is None and normalised(answer) == normalised(given)
         return self.algebra(answer, given if scale == 1 else f"({given}) \\cdot ({scale})")
 

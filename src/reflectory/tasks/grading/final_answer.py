@@ -1,39 +1,42 @@
-"""Finding what a reply gives as its final answer."""
+"""Finding what a reply gives as its final answer.
+
+These patterns run with no time limit, so none may look ahead without a bound.
+"""
 
 import re
 from collections.abc import Iterator
 
-from reflectory.tasks.grading.units import UNIT_IN_PROSE
-from reflectory.tasks.numbers import MAX_ANSWER_CHARACTERS, NUMBER, with_plain_numbers
+from reflectory.tasks.numbers import MAX_ANSWER_CHARACTERS
 
-_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?: *\{| +([^\s${}]+))")
-_BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[()\[\] ]|\\q?quad|\\text\{|\}|and|or|\w(?:_\w)? ?=)*")
-_SECOND_THOUGHTS = re.compile(r"\b(?:wait|actually|mistake|wrong|sorry|correction|final)\b", re.I)
-_LIST_ITEM = r"\d+[.)] +[A-Za-z*]"
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?: ?\{| ([^\s${}]{1,99}))")
+_BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[()\[\] ]|\\q?quad|\\text\{|\}|and|or|\w(?:_\w)? ?=)*+")
+_IN_JSON = re.compile(r'"(?:final_)?answer": ?(?:"([^"\n]{1,400})"|(-?[\d.]{1,99}))', re.I)
+_SECOND_THOUGHTS = re.compile(r"\b(?:wait|actually|final)\b", re.I)
+_RETRACTION = re.compile(
+    r"\b(?:that(?:'s| is| was) (?:wrong|incorrect|not right)|I made (?:a mistake|an error)|oops"
+    r"|I mis(?:calculated|counted|read)|my mistake|(?:wait|actually),? no|no, wait|correction)\b",
+    re.IGNORECASE,
+)
+_LIST_ITEM = r"\d{1,3}[.)] [A-Za-z*]"
 _MARKER = re.compile(
-    rf"####(?![ \t]*{_LIST_ITEM})(?![ \t]*(?:step|part)\b)(?=[ \t]*(?:[-$\\\d(]|[^\n]*\s*\Z))"
-    r"|^A:|\b(?:answer|option|choice) (?:is|should be)\b:?|(?:^\**|final |correct )answer\**:",
+    rf"####(?!#)(?! ?{_LIST_ITEM})(?! ?(?:step|part)\b)(?= ?(?:[-$\\\d(]|[^\n]{{0,400}}+\n*\Z))"
+    r"|^A:|(?<!to )\banswer\*{0,2}:"
+    r"|(?<!\bthis )(?<!\bsay the )\b(?:answer|option|choice) (?:is|(?:should|must|would|will) be)\b"
+    r"(?! (?:indeed |also )?(?:(?:in)?correct|right|wrong|valid|consistent|reasonable)\b):?",
     re.IGNORECASE | re.MULTILINE,
 )
 _SENTENCE_END = re.compile(
-    r"\n|(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][rst]\.)(?<!\b[ap]\.)\s(?![a-z])"
+    r"\n|(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[A-Z][rst]\.)(?<!\b[ap]\.)\s(?![a-z=])"
 )
 _FORMULA = re.compile(r"\$\$(.+?)\$\$|(?<!\\)\$(.+?)(?<!\\)\$(?!\d)|\\[(\[](.+?)\\[)\]]", re.DOTALL)
-_REASON = re.compile(r",? (?:because|since|which|as)\b|(?<=^yes)[,.!]|(?<=^no)[,.!]", re.I)
-# What may stand between a marker and its value, as in "the answer is about $x = 3 + 4 = 7$".
-_LEAD_IN = re.compile(
-    r"(?:[\s*$:€£]|\\[($\[]|about |approximately |[a-zA-Z] ?=)*"
-    r"(?:(?:[-+*/×÷x^()\d.,$= ]|\\times|\\cdot|\\div)*=[ $*]*)?"
+REASON = re.compile(r",? (?:because|since|which|as)\b|(?<=^yes)[,.!]|(?<=^no)[,.!]", re.I)
+# The answer first, and then its explanation.
+_OPENING = re.compile(r"\**((?i:yes|no)(?=\**[,.!])|\(?[A-J](?=[).*]*\n))")
+_OPTION_LINE = re.compile(r"^[-*( ]{0,4}[A-J][).]", re.MULTILINE)
+_CALLED_RIGHT = re.compile(
+    r"(?:(?:so|thus|therefore),? )?(.+) is (?:the )?(?:correct|right|best)\b", re.I
 )
-_LEADS_TO_CIRCUMSTANCE = re.compile(
-    r"(?: (?!result)[a-z]+){0,3} (?:in|after|over|within|among|for) "
-)
-_COUNTED = re.compile(r" (?!dollar|cent|euro|pound)[a-z]")
-# Beside these, digits are only part of a value: a power, a root, a multiple of pi or a time.
-_BINDS_NEXT = re.compile(r"(?:[\^√]|\\sqrt|\\[dt]?frac|\}\{|\d:)\{?$")
-_BINDS_PREVIOUS = re.compile(r"\^(?!\{?\\circ)|:\d|\}\{| ?(?:[√π]|\\sqrt|\\pi|\\overline)|[xyi]\b")
-_GOES_ON = re.compile(r" ?(?:[-+*/×÷]|\\times|\\cdot|\\pm) ?[\d(\\]|\$? or \$?-?\d|, -?\d+[$.]*$")
-_POWER_OF_UNIT = re.compile(r"(?<=[a-z}])\^\{?([23])\}?(?!\d)")
+_LINK = re.compile(r"(?:\b(?:is|are|was|were|equals|be|get|choose|pick|select)|\b[Ii]t's)\b:? ")
 
 
 def visible_reply(response: str) -> str:
@@ -47,14 +50,21 @@ def boxed_answer(text: str) -> str | None:
 
 
 def marked_answer(reply: str) -> tuple[str | None, str]:
-    """The answer if a box or <answer> tags mark it, and the part of the reply that counts."""
+    """The answer if a box, <answer> tags or JSON mark it, and the part of the reply that counts."""
+    reply = re.sub(r"\s{2,}|\t", lambda gap: "\n" if "\n" in gap[0] else " ", reply)
     before, closed, _ = reply.rpartition("</answer>")
     if closed and "<answer>" in before:
         reply = before.rpartition("<answer>")[2].strip()
         return boxed_answer(reply) or (reply if len(reply.split()) == 1 else None), reply
     boxed, end = _last_boxes(reply)
+    if boxed is None and (fields := _IN_JSON.findall(reply)):
+        return "".join(fields[-1]).replace("\\\\", "\\"), reply
     if boxed and _SECOND_THOUGHTS.search(reply, end) and stated_answer(reply[end:]):
-        return None, reply[end:]
+        boxed, reply = None, reply[end:]
+    if boxed is None:
+        end = max((marker.end() for marker in _MARKER.finditer(reply)), default=len(reply))
+    if retractions := list(_RETRACTION.finditer(reply, end)):
+        return None, reply[retractions[-1].end() :]
     return boxed, reply
 
 
@@ -62,11 +72,13 @@ def stated_answer(reply: str) -> str:
     """The sentence after the last "####", "A:" or "the answer is"."""
     markers = list(_MARKER.finditer(reply))
     rest = reply[markers[-1].end() :].lstrip("*")[: 4 * MAX_ANSWER_CHARACTERS] if markers else ""
-    if re.match(rf" *\n\s*{_LIST_ITEM}", rest):
+    if re.match(rf" ?\n{_LIST_ITEM}", rest):
         return ""
-    if formula := _FORMULA.match(rest := rest.strip()):  # it may be set on lines of its own
-        rest = " ".join(formula[0].split()) + rest[formula.end() :]
-    return _SENTENCE_END.split(rest)[0].strip()
+    return _SENTENCE_END.split(_with_formulas_inline(rest.strip()))[0].strip()
+
+
+def last_sentence(reply: str) -> str:
+    return _SENTENCE_END.split(_with_formulas_inline(reply.strip()[-MAX_ANSWER_CHARACTERS:]))[-1]
 
 
 def final_phrases(reply: str) -> Iterator[str]:
@@ -77,35 +89,28 @@ def final_phrases(reply: str) -> Iterator[str]:
         return
     reply = reply.strip()
     if not (sentence := stated_answer(reply)):
+        if opening := _OPENING.match(reply):
+            yield opening[1]
+        sentence = last_sentence(reply)
+        if _OPTION_LINE.match(sentence) and len(_OPTION_LINE.findall(reply)) > 1:
+            return  # it goes through the options, and the last is only the last
         if len(reply) <= MAX_ANSWER_CHARACTERS:
             yield reply
-        sentence = _SENTENCE_END.split(reply[-MAX_ANSWER_CHARACTERS:])[-1]
+    sentence = sentence[:MAX_ANSWER_CHARACTERS]
     yield sentence
-    yield (claim := _REASON.split(sentence)[0])
+    yield (claim := REASON.split(sentence)[0])
     if re.search(r"\b(?:not|never|or|maybe)\b|n't", claim):
         return
-    yield re.split(r"\b(?:is|are|was|were|equals|be|get)\b:? ", claim)[-1]
+    if subject := _CALLED_RIGHT.match(claim):
+        yield subject[1]
+    yield _LINK.split(claim)[-1]
     if len(formulas := list(_FORMULA.finditer(claim))) == 1:
         yield formulas[0][formulas[0].lastindex or 0]
 
 
-def final_number(reply: str) -> str | None:
-    """The number that a reply ends on, with its unit, or the expression that it is part of."""
-    marked, reply = marked_answer(reply)
-    if marked is not None:
-        return marked
-    # Raised digits are no numbers, so "12 cm^2" ends on 12.
-    reply = _POWER_OF_UNIT.sub(lambda power: "²³"[power[1] == "3"], with_plain_numbers(reply))
-    reply = re.sub(r"(?<=\d):00\b(?! ?[apAP]\.?[mM])", "", reply)
-    stated = stated_answer(reply)[:MAX_ANSWER_CHARACTERS]
-    if (lead_in := _LEAD_IN.match(stated)) and (value := NUMBER.match(stated, lead_in.end())):
-        if _GOES_ON.match(stated, value.end()):
-            return _REASON.split(stated[value.start() :])[0]
-        return _with_surroundings(value)
-    numbers = list(NUMBER.finditer(reply))
-    while len(numbers) > 1 and _is_circumstance(reply, numbers[-2], numbers[-1]):
-        numbers.pop()
-    return _with_surroundings(numbers[-1]) if numbers else None
+def _with_formulas_inline(text: str) -> str:
+    displayed = r"\$\$.{1,400}?\$\$|\\\[.{1,400}?\\\]"
+    return re.sub(displayed, lambda formula: " ".join(formula[0].split()), text, flags=re.DOTALL)
 
 
 def _last_boxes(text: str) -> tuple[str | None, int]:
@@ -129,18 +134,3 @@ def _past_closing_brace(text: str, start: int) -> int | None:
         if depth == 0:
             return brace.end()
     return None
-
-
-def _with_surroundings(number: re.Match[str]) -> str:
-    text, (start, end) = number.string, number.span()
-    before, after = text[max(start - 99, 0) : start], text[start : end + 99]
-    if _BINDS_NEXT.search(before) or _BINDS_PREVIOUS.match(text, end):
-        return re.split(r"[\s$=]|\\\(", before)[-1] + re.split(r"[$=]|\\\)|\s(?!\\)", after)[0]
-    unit = UNIT_IN_PROSE.match(text, end)
-    return number[0] + (unit[0] if unit else "")
-
-
-def _is_circumstance(reply: str, earlier: re.Match[str], later: re.Match[str]) -> bool:
-    """Like the 5 of "30 stamps in 5 days", which only qualifies the number before it."""
-    between = reply[earlier.end() : later.start()]
-    return bool(_LEADS_TO_CIRCUMSTANCE.fullmatch(between) and _COUNTED.match(reply, later.end()))

@@ -17,6 +17,7 @@ from reflectory.progress import note
 from reflectory.settings import Settings
 from reflectory.tasks.grading import final_answer, words
 from reflectory.tasks.grading.equality import Equality, is_a_number
+from reflectory.tasks.grading.final_number import final_number
 from reflectory.tasks.grading.notation import tidied
 from reflectory.tasks.grading.worker import GradingFault, GradingTimeout, worker_for
 from reflectory.tasks.numbers import MAX_ANSWER_CHARACTERS
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 ALGEBRA, GYM = "reflectory.tasks.grading.algebra:equal", "reflectory.tasks.gym:score"
 ARGUMENTS = ("response", "final_answer", "answer", "aliases", "question", "row")
+MOST_WORDS = 15  # of a reference. No reply matches a longer one word for word.
 JUDGE_PROMPT = (
     "Question: {question}\n\nReference answer: {answer}\n\nReply to grade:\n{response}\n\n"
     "Does the reply's final answer agree with the reference? End on one word: yes or no."
@@ -106,7 +108,8 @@ class Grader(Settings):
                 return words.choice_letter(answer) is not None
             case "auto" | "math":
                 balanced = final_answer.boxed_answer(f"\\boxed{{{answer} }}") == answer
-                return len(answer) <= MAX_ANSWER_CHARACTERS and balanced
+                is_prose = len(re.findall(r" [a-z]{2,}(?= )", answer)) > MOST_WORDS
+                return len(answer) <= MAX_ANSWER_CHARACTERS and balanced and not is_prose
             case "exact" | "f1":
                 return len(answer) <= MAX_ANSWER_CHARACTERS
         return True
@@ -142,7 +145,7 @@ class Grader(Settings):
             is_exact = any(words.normalised(answer) == words.normalised(p) for p in phrases)
             return best if self.name == "f1" else is_exact
         same = Equality(self._algebra, Fraction(str(self.tolerance)))
-        if is_a_number(answer) and (number := final_answer.final_number(reply)) is not None:
+        if is_a_number(answer) and (number := final_number(reply)) is not None:
             return same(answer, number)
         return any(same(answer, phrase) for phrase in phrases)
 

@@ -53,8 +53,9 @@ UNIT_IN_PROSE = re.compile(
     rf" ?\\?%| (?:{'|'.join(_SCALES)})\b| ?(?:square |cubic )?(?:{_NAMED})[²³]?(?![\w/]| per\b)"
 )
 
-_SIGNS = {r"\\?%": " percent", r"\^ ?\{?\\circ\}?|°|\\degree": " degrees", r"^\\?[$€£¥]": ""}
-_WORDS = r"[A-Za-z][A-Za-z ./'-]*(?:\^\{?[23]\}?)?"
+_SIGNS = {r"\\?%": " percent", r"\^ ?\{?\\circ\}?|°|\\degree": " degrees", r"\\Omega|Ω": " ohms"}
+_AFTER_SIGN = r"(?: ?\\text\{[^{}]*\}| [A-Za-z ]+|[CF])?$"
+_WORDS = r"[A-Za-z][A-Za-z ./'-]*+(?:\^\{?[23]\}?)?"
 _IN_TEXT = re.compile(rf"(.*?[^\s=,(])\s*((?:\\text\{{ *{_WORDS} *\}} *)+(?:\^\{{?[23]\}}?)?)")
 # Bare letters could be variables, so they count only after a space or as a known unit.
 _BARE = re.compile(
@@ -76,10 +77,9 @@ class Quantity:
         currency = " dollars" if text.startswith(("\\$", "$")) else ""
         if base := re.fullmatch(r"([0-9A-F]+)_\{?(\d+)\}?", text):
             return cls(base[1], f"base {base[2]}") if base[1][0].isdigit() else cls(text)
+        text = re.sub(r"(?<=\d) \(([a-z ]{3,})\)$", r" \1", re.sub(r"^\\?[$€£¥]", "", text))
         for sign, name in _SIGNS.items():
-            text = re.sub(
-                rf"(?:{sign})(?= ?(?:\\text\{{ ?)?[CF]\b|$)" if name else sign, name, text
-            )
+            text = re.sub(rf"(?<=[\d}}]) ?(?:{sign}){_AFTER_SIGN}", name, text)
         value, words = text, ""
         if found := _IN_TEXT.fullmatch(text) or _BARE.fullmatch(text):
             words = re.sub(r"\\text|[{}.]", "", found[found.lastindex or 0]).strip()

@@ -21,7 +21,10 @@ _SPELT = {name: number for number, name in enumerate(_SMALL)} | {
 _TIME = re.compile(r"(\d\d?)(?::(\d\d)|(?= ?[ap]m)) ?([ap]m)?")
 # Signs and decimal points tell numbers apart, and + and # do names; other punctuation does not.
 _WORD = re.compile(r"(?:(?<!\w)-)?\d+(?:[./]\d+)*(?!\w)|\w+[+#]*")
-_LETTER = re.compile(r"(?:(?i:option|choice|answer):? )?[(\[]?([A-Ja-j])(?:[)\]:.].*| [-=(].*|$)")
+_LETTER = re.compile(
+    r"(?:(?i:option|choice|answer):? )?[(\[]?([A-Ja-j])(?:[)\]:.,].*| ?—.*| [-=(].*|$)"
+)
+_SECOND_LETTER = re.compile(r"(?:\bor|^\(?[A-J]\)? ?(?:and|,|/)) ?\(?[A-J]\b(?! (?:think|am|hope))")
 _OPTION = re.compile(r"(?:^|(?<=\s))\(?([A-J])[).:] *(.+?)(?=\s+\(?[A-J][).:]|\s*$)", re.MULTILINE)
 
 
@@ -58,8 +61,8 @@ def f1(answer: str, given: str) -> float:
 
 def choice_letter(text: str) -> str | None:
     """The B of "B", "(b)" or "Option B: 12". Two letters are no choice."""
-    text = re.sub(r"\\text|[{}*]", "", tidied(text)).strip()
-    found = None if re.search(r"(?:\bor|\band|,|/) ?\(?[A-J]\b", text) else _LETTER.fullmatch(text)
+    text = re.sub(r"\\text|[{}*\"'“”]", "", tidied(text)).strip()
+    found = None if _SECOND_LETTER.search(text) else _LETTER.fullmatch(text)
     return found[1].upper() if found else None
 
 

@@ -19,7 +19,8 @@ _WITH_COMMA = re.compile(r"-?(?:[1-9]\d{0,2}(?:[. ]\d{3})+|\d+)(?:,\d+)?(?:[eE][
 _ACCOUNTANTS = re.compile(r"\((\d+(?:\.\d+)?|\d{1,3}(?:,\d{3})+\.\d+)\)|([\d.,]+)-")
 _MONTHS = "Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec"
 # What a spreadsheet or pandas leaves where a value was lost. 1/2 typed into a cell becomes 2-Jan.
-_DAMAGED = re.compile(rf"#(?:N/A|[A-Z/0]+[!?])|#+|NaN|nan|<NA>|\d\d?-(?:{_MONTHS})")
+# NuminaMath writes "proof" or "notfound" where it has no answer.
+_DAMAGED = re.compile(rf"#(?:N/A|[A-Z/0]+[!?])|#+|NaN|nan|<NA>|proof|notfound|\d\d?-(?:{_MONTHS})")
 _MISSING = {"n/a", "na", "null", "-", "?", "tbd"}
 
 
@@ -110,6 +111,13 @@ def settle_choices(entries: Sequence[Entry], given: ChoiceAnswers | None) -> Non
             letters[0] or entry.answer,
             None if letters[0] else "no_such_choice",
         )
+
+
+def lacks_its_options(entries: Sequence[Entry]) -> bool:
+    answered = [entry for entry in entries[:100] if entry.answer]
+    if not answered or not all(re.fullmatch("[A-Ea-e]", str(entry.answer)) for entry in answered):
+        return False
+    return not any(re.search(r"\b[Bb] ?[).:]", entry.question) for entry in answered)
 
 
 def _letter(entry: Entry, way: ChoiceAnswers | None) -> str | None:

@@ -19,21 +19,23 @@ Row = dict[str, Any]
 # In order of preference. A dot leads into a nested object.
 USUAL = {
     "question": "question problem prompt query instruction input inputs messages conversations "
-    "conversation question_text problem_text problem_statement s_question q",
-    "body": "body context passage story paragraph",
+    "conversation question_text question_stem problem_text problem_statement "
+    "s_question q",
+    "body": "body context passage story paragraph article premise",
     "answer": "final_answer reward_model.ground_truth answer answer_key target ground_truth "
     "correct_answer expected_answer gold_answer gt_answer gtruth_answer reference_answer "
     "golden_answers answers targets l_solutions gold gt reference correct_option label correct a",
     "solution": "solution gt_cot rationale explanation extra_info.answer response output "
     "completion",
     "aliases": "aliases answer_aliases alternative_answers",
-    "choices": "choices options answer_choices",
+    "choices": "choices options answer_choices question.choices",
     "domain": "",
     # Of stored attempts.
     "response": "generations responses response completions completion generation "
     "message_content reply output outputs generated_solution model_response attempt content",
     "thinking": "message_thinking thinking reasoning reasoning_content thought",
-    "correct": "is_correct correctness_math_verify correctness correct score scores reward rewards",
+    "correct": "is_correct correctness_math_verify correctness_llama correctness correct score "
+    "scores reward rewards",
     "finished": "is_reasoning_complete finish_reasons finish_reason finished",
 }
 
@@ -81,9 +83,15 @@ class Finder:
     @staticmethod
     @lru_cache(maxsize=256)
     def lettered(keys: tuple[str, ...]) -> list[str]:
-        """Columns of options, named A, B and so on, or like option_a."""
-        by_letter = {re.sub("^(?:option|choice|op)", "", plain_key(key)): key for key in keys}
-        found = [by_letter[letter] for letter in takewhile(by_letter.get, "abcdefghij")]
+        """Columns of options, named A, B and so on, or like option_a or choice1."""
+        named = {
+            re.sub("^(?:option|choice|op|answer(?=[a-j]$))", "", plain_key(k)): k for k in keys
+        }
+        numbered = {label: key for label, key in named.items() if not key.isdecimal()}
+        runs = (
+            takewhile(numbered.get, labels) for labels in ("abcdefghij", "0123456789", "123456789")
+        )
+        found = max(([numbered[label] for label in run] for run in runs), key=len)
         return found if len(found) > 1 else []
 
     def _plan(self, keys: tuple[str, ...]) -> dict[str, list[tuple[str, list[str]]]]:
@@ -126,9 +134,13 @@ def inside(value: Any, *names: str) -> Any:
 def unpacked(value: Any) -> Any:
     """A table's cell can hold a list or an object, written out as JSON or as Python prints it."""
     if isinstance(value, str) and value.startswith(('["', "['", "[{", '{"', "{'")):
-        for parse in (json.loads, ast.literal_eval)[: 2 if len(value) < 100_000 else 1]:
+        for parse in (json.loads, _as_python)[: 2 if len(value) < 100_000 else 1]:
             with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-                # Python would join the items of numpy's ['a' 'b'] into one.
-                if parse is json.loads or not re.search(r"""['"]\s+['"]""", value):
-                    return parse(value)
+                return parse(value)
     return value
+
+
+def _as_python(text: str) -> Any:
+    # numpy prints ['a' 'b'], whose items Python would join into one.
+    quoted = r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")(\s+(?=['"]))?"""
+    return ast.literal_eval(re.sub(quoted, lambda found: found[1] + "," * bool(found[2]), text))

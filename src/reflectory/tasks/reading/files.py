@@ -15,6 +15,7 @@ from reflectory.tasks.grading.graders import AnyGrader, Grader
 from reflectory.tasks.reading.answers import (
     ChoiceAnswers,
     DecimalMark,
+    lacks_its_options,
     settle_choices,
     settle_numbers,
 )
@@ -92,14 +93,16 @@ class DataFiles(Settings):
                 f"{file.name}: no row has a question. Its fields are: {', '.join(keys):.300}. Name "
                 "the one to read, as in `columns: {question: NAME}`."
             )
-        if layout.has_system_turns:
-            note(f"{file.name}: its system messages are not read. Set one in `chat.system`.")
+        for remark in layout.notes:
+            note(f"{file.name}: {remark}.")
 
     def settled(self, file: RowFile, entries: list[Entry]) -> list[Entry]:
         if file.delimiter and entries[-1].question.casefold().rstrip(":") in _TOTALS:
             entries[-1].fault = "total_row"
         settle_numbers(entries, file.delimiter, self.decimal)
         settle_choices(entries, self.choice_answers)
+        if lacks_its_options(entries):
+            note(f"{file.name}: its answers are letters, but no options were found. See `columns`.")
         if not self.grader.needs_answer:
             for entry in entries:
                 entry.answer = entry.answer or ""

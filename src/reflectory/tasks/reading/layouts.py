@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from reflectory.errors import ReflectoryError
-from reflectory.tasks.grading.final_answer import boxed_answer
+from reflectory.tasks.grading.final_answer import boxed_answer, visible_reply
 from reflectory.tasks.reading.fields import Columns, Finder, Row, inside, plain_key, unpacked
 from reflectory.tasks.reading.text import MAX_ROW_CHARACTERS
 
@@ -17,8 +17,10 @@ LETTERS = "ABCDEFGHIJ"
 _SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
 _CLOSING_ANSWER = re.compile(
     r"(?:\n(?:A|(?:Final )?Answer): *|[Tt]he (?:final |correct )?answer is:? +(?:[Oo]ption )?)"
-    r"((?![A-Za-z]{2,} )[^\n]{1,80}?)\.?$"
+    r"((?![A-Za-z]{2,} )[^\n]{1,80}?)(?:\.?$|\.\s+[A-Z][a-z][^\d]*$)"
 )
+# Names that can only mean the reference, where `answer` may be a model's.
+_SURELY_REFERENCE = re.compile("groundtruth|(?:correct|expected|gold|gt|gtruth|reference)answer")
 _LABEL = re.compile(r"\(?([A-Ja-j])[).:] *")
 
 
@@ -44,7 +46,7 @@ class Unusable(Exception):
 class Layout:
     def __init__(self, columns: Columns) -> None:
         self.columns, self.finder = columns, Finder(columns)
-        self.has_system_turns = False
+        self.notes: dict[str, None] = {}  # on the file as a whole, each once
 
     def entry(self, place: str, row: Row) -> Entry:
         try:
@@ -63,16 +65,20 @@ class Layout:
         entry = Entry(place, question, solution=reply)
         if plan["body"] and not self.columns.question:
             for key, body in fields(row, "body"):
-                if isinstance(body, str) and (body := as_text(body)) not in entry.question:
-                    entry.question = (
-                        body + (" " if plain_key(key) == "body" else "\n\n") + entry.question
-                    )
+                if isinstance(body, list) and all(isinstance(part, str) for part in body):
+                    body = "\n".join(body)
+                if not isinstance(body, str):
+                    self.notes[f"its '{key}' is not text, and is not read"] = None
+                elif (body := as_text(body)) not in entry.question:
+                    gap = " " if plain_key(key) == "body" else "\n\n"
+                    entry.question = body + gap + entry.question
         if plan["solution"]:
             written = (as_text(v) for _, v in fields(row, "solution") if isinstance(v, str | int))
             entry.solution = next(written, entry.solution)
-        if plan["choices"] or len(row) > 3:
-            self._add_choices(entry, row)
+        labels = self._add_choices(entry, row) if plan["choices"] or len(row) > 3 else []
         self._add_answer(entry, row)
+        if entry.answer and entry.answer in labels:
+            entry.answer = LETTERS[labels.index(entry.answer)]
         if plan["aliases"]:
             for _, listed in fields(row, "aliases"):
                 every = (*filter(None, [entry.answer]), *entry.aliases, *answers_in(listed))
@@ -92,8 +98,10 @@ class Layout:
         if self.columns.question:
             return "\n\n".join(as_text(part, name) for name, part in found), None
         question = as_text(inside(value, "text", "stem") or found[0][1], key)
-        if len(found) > 1 and plain_key(key) == "instruction" and plain_key(found[1][0]) == "input":
-            question += f"\n\n{as_text(found[1][1])}"
+        if len(found) > 1 and plain_key(key) in ("instruction", "prompt"):
+            other, given = found[1]
+            if plain_key(other) == "input" and isinstance(given, str) and given not in question:
+                question += f"\n\n{as_text(given)}"
         return question, None
 
     def _conversation(self, messages: list[Any]) -> tuple[str, str | None]:
@@ -105,26 +113,36 @@ class Layout:
                 if None in (content := [inside(part, "text") for part in content]):
                     raise Unusable("not_text")
                 content = "\n".join(content)
+            if thinking := inside(message, "reasoning_content", "thinking"):
+                content = f"<think>\n{as_text(thinking)}\n</think>\n\n{as_text(content)}"
             said.setdefault(_SPEAKERS.get(speaker, speaker), []).append(as_text(content))
         if len(said) > 3 or len(said["user"]) > 1 or len(said["assistant"]) > 1:
             raise Unusable("several_turns")
         if not any(said["user"]):
             raise Unusable("no_question")
-        self.has_system_turns |= any(said["system"])
+        if any(said["system"]):
+            self.notes["its system messages are not read. Set one in `chat.system`"] = None
         return said["user"][0], next(iter(said["assistant"]), None)
 
-    def _add_choices(self, entry: Entry, row: Row) -> None:
+    def _add_choices(self, entry: Entry, row: Row) -> list[str]:
+        """Returns the file's own labels for them."""
         found = [value for _, value in self.finder.fields(row, "choices")]
-        listed = (
-            unpacked(found[0]) if len(found) == 1 or (not self.columns.choices and found) else found
-        )
-        listed = listed or [row[key] for key in self.finder.lettered(tuple(row)) if row[key] != ""]
-        if isinstance(listed, str):  # already written out
-            entry.question += "" if listed.strip() in entry.question else f"\n{as_text(listed)}"
-            return
+        is_one = len(found) == 1 or (found and not self.columns.choices)
+        listed = (unpacked(found[0]) if is_one else found) or self._option_columns(row)
+        if isinstance(listed, str) and re.fullmatch(r"\[[-\d.,\s]+\]", listed):
+            listed = listed[1:-1].replace(",", " ").split()
+        if not isinstance(listed, list | dict):  # already written out
+            written = as_text(listed, "choices")
+            entry.question += "" if written in entry.question else f"\n{written}"
+            return []
         if isinstance(listed, dict):
-            listed = inside(listed, "text") or list(listed.values())
-        texts = [as_text(inside(c, "text") or c, "choices") for c in listed if c is not None]
+            own = inside(listed, "label") or ([] if inside(listed, "text") else [*listed])
+            listed = inside(listed, "text") or [*listed.values()]
+        else:
+            own = [inside(choice, "label") for choice in listed]
+        texts = ["" if c is None else as_text(inside(c, "text") or c, "choices") for c in listed]
+        while texts and not texts[-1]:  # a gap further up keeps its letter
+            texts.pop()
         labels = [_LABEL.match(text) for text in texts]
         if all(label and label[1].upper() == n for label, n in zip(labels, LETTERS, strict=False)):
             texts = [_LABEL.sub("", text, count=1) for text in texts]
@@ -134,13 +152,21 @@ class Layout:
         lettered = [f"{letter}. {text}" for letter, text in zip(LETTERS, texts, strict=False)]
         if not all(line in entry.question for line in lettered):
             entry.question = "\n".join([entry.question, *lettered])
+        return [str(label) for label in own[: len(texts)] if label is not None]
+
+    def _option_columns(self, row: Row) -> list[Any]:
+        keys = self.finder.lettered(tuple(row))
+        # Columns named a and b may as well be the numbers of a sum.
+        if keys and len(keys[0]) == 1 and (len(keys) < 3 or keys[0].islower()):
+            answers = (value for key, value in self.finder.fields(row, "answer") if key not in keys)
+            if not re.fullmatch(r"\(?[A-Ja-j]\)?", str(next(answers, "")).strip()):
+                return []
+        return [row[key] for key in keys]
 
     def _add_answer(self, entry: Entry, row: Row) -> None:
         found = self.finder.fields(row, "answer")
-        if not self.columns.answer:
-            # These names mean other things too: a flag on an attempt, or the first option.
-            unsure = ("a",) if entry.choices else ("correct",)
-            found = [(key, value) for key, value in found if plain_key(key) not in unsure]
+        if found and not self.columns.answer and (len(found) > 1 or len(row) > 2):
+            found = self._likeliest_answers(entry, found)
         if found:
             _require_agreement(found)
             key, value = found[0]
@@ -159,19 +185,47 @@ class Layout:
             )
             entry.answer = answer_within(entry.solution) or (entry.solution if is_bare else None)
 
+    def _likeliest_answers(
+        self, entry: Entry, found: list[tuple[str, Any]]
+    ) -> list[tuple[str, Any]]:
+        """Some of the usual names mean other things too."""
+
+        def means_another_thing(key: str, value: Any) -> bool:
+            match plain_key(key):
+                case "a":
+                    return bool(entry.choices)
+                case "correct":
+                    return not entry.choices and not re.fullmatch("[A-Ja-j]", str(value))
+                case "label" | "reference":
+                    return bool(entry.solution and boxed_answer(entry.solution))
+            return False
+
+        found = [field for field in found if not means_another_thing(*field)]
+        sure = [
+            f for f in found if _SURELY_REFERENCE.fullmatch(plain_key(f[0])) and len(str(f[1])) < 80
+        ]
+        if sure and sure[0] != found[0] and str(sure[0][1]) not in str(found[0][1]):
+            self.notes[f"where they differ, '{sure[0][0]}' is read, not '{found[0][0]}'"] = None
+            return sure
+        return found
+
     def _are_alternatives(self, key: str, value: Any, answers: tuple[str, ...]) -> bool:
         said = (
             bool(self.columns.aliases)
             or isinstance(value, dict)
             or plain_key(key).endswith("answers")
         )
-        return said or all(re.search(r"[^\W\d]{2}", answer) for answer in answers)
+        return said or any(re.search(r"[^\W\d]{2}", answer) for answer in answers)
 
 
 def answer_within(solution: str) -> str | None:
     """The answer that a worked solution marks as such."""
     if len(solution) < 6:
         return None
+    solution = visible_reply(solution)
+    if solution.endswith("</answer>") and "<answer>" in solution:
+        tagged = solution.removesuffix("</answer>").rpartition("<answer>")[2].strip()
+        return boxed_answer(tagged) or tagged
     _, marked, rest = solution.rpartition("####")
     if marked and "\n" not in (rest := rest.strip()) and rest:
         return boxed_answer(rest) or rest
