@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -32,10 +33,12 @@ def per_token(result: dict[str, float]) -> float:
 
 
 def compare(name: str, job: Job, micro_batches: list[int]) -> dict[str, Any]:
-    ours, tried = in_own_process(run_ours, job), []
-    note(f"{name}: ours, {ours['seconds']:.1f} s")
+    """Ours runs before each of TRL's tries, so that both meet the same load on the machine."""
+    own, tried = [], []
     replies = len(QUESTIONS) * job.workload.rollouts
     for size in sorted({min(size, replies) for size in micro_batches}):
+        own.append(in_own_process(run_ours, job))
+        note(f"{name}: ours, {own[-1]['seconds']:.1f} s")
         try:
             tried.append(in_own_process(run_trl, job, size))
             note(f"{name}: TRL with micro-batches of {size}, {tried[-1]['seconds']:.1f} s")
@@ -43,6 +46,8 @@ def compare(name: str, job: Job, micro_batches: list[int]) -> dict[str, Any]:
             note(f"{name}: TRL with micro-batches of {size} ran out of memory, or was killed")
     if not tried:
         raise ReflectoryError("TRL finished no run. Try smaller --micro-batches.")
+    ours = {key: fmean(run[key] for run in own) for key in own[0]}
+    ours["tokens"] = round(ours["tokens"])
     best = min(tried, key=per_token)
     return {
         "workload": name,
@@ -51,6 +56,7 @@ def compare(name: str, job: Job, micro_batches: list[int]) -> dict[str, Any]:
         "speedup": per_token(best) / per_token(ours),
         "target": job.workload.target,
         "share_of_floor": ours["floor_seconds"] / ours["seconds"],
+        "ours_tried": own,
         "trl_tried": tried,
     }
 
@@ -81,7 +87,6 @@ def main() -> None:
         nargs="+",
         type=int,
         choices=[1, 2, 4, 8, 16, 32],
-        default=[2, 4, 8],
         help="TRL runs once with each, and its best counts",
     )
     parser.add_argument("--json", action="store_true")
@@ -100,7 +105,7 @@ def main() -> None:
             if workload.method == "opd":
                 teacher = model_folder(given.teacher or usual_teacher, Path(scratch))
             job = Job(workload, student, teacher, given.device, given.precision, given.steps)
-            results.append(compare(name, job, given.micro_batches))
+            results.append(compare(name, job, given.micro_batches or [*workload.micro_batches]))
             print(describe(results[-1]), file=sys.stderr if given.json else sys.stdout, flush=True)
     if given.json:
         print(json.dumps(results, indent=2))

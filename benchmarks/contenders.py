@@ -13,8 +13,7 @@ import torch
 from workloads import (
     LEARNING_RATE,
     NEW_TOKENS,
-    WARM_UP_QUESTIONS,
-    WARM_UP_TOKENS,
+    QUESTIONS,
     Workload,
     alternating_rewards,
 )
@@ -24,7 +23,7 @@ from reflectory.engine.precision import Precision
 
 @dataclass(frozen=True)
 class Job:
-    """A short step sets up the optimiser, and then `steps` are timed."""
+    """A step on the bare questions pays the one-off costs, and then `steps` are timed."""
 
     workload: Workload
     student: Path
@@ -32,11 +31,6 @@ class Job:
     device: str
     precision: Precision
     steps: int
-
-    @property
-    def warm_up_tokens(self) -> int:
-        """A GPU sets up its kernels for each new length, which must not be timed."""
-        return WARM_UP_TOKENS if self.device == "cpu" else NEW_TOKENS
 
 
 def now() -> float:
@@ -90,7 +84,7 @@ def run_ours(job: Job) -> dict[str, float]:
     method = Opd(teacher="teacher", rollouts=rollouts) if distilling else grpo
     training = Training(
         steps=1 + job.steps,
-        prompts_per_step=len(WARM_UP_QUESTIONS),
+        prompts_per_step=len(QUESTIONS),
         learning_rate=LEARNING_RATE,
         max_new_tokens=NEW_TOKENS,
         **({} if job.device == "cpu" else {"micro_batch_tokens": 8192}),
@@ -103,15 +97,15 @@ def run_ours(job: Job) -> dict[str, float]:
         rewards = alternating_rewards(len(made))
         return [replace(t, reward=r) for t, r in zip(made, rewards, strict=True)]
 
-    def run(number: int, questions: Any, training: Training) -> None:
+    def run(number: int, questions: Any) -> None:
         objective = method.objective(Setup(policy, [Problem(q, "0") for q in questions], resources))
         take_step(replace(objective, reviews=(reward,)), Step(number, 0, policy, training), learner)
 
-    run(0, WARM_UP_QUESTIONS, training.model_copy(update={"max_new_tokens": job.warm_up_tokens}))
+    run(0, QUESTIONS)
     batches.clear()
     prompts, started = job.workload.prompts(policy.chat.tokenizer), now()
     for number in range(1, 1 + job.steps):
-        run(number, prompts, training)
+        run(number, prompts)
     seconds, memory = now() - started, peak_memory_gb()
 
     # Per parameter and distinct token: 2 FLOP to sample, 6 to train, and 2 for a teacher to score.
@@ -134,7 +128,7 @@ def run_trl(job: Job, micro_batch: int) -> dict[str, float]:
     from reflectory.engine.precision import DTYPES
 
     tokenizer = AutoTokenizer.from_pretrained(job.student)
-    questions = [*WARM_UP_QUESTIONS, *job.workload.prompts(tokenizer) * job.steps]
+    questions = [*QUESTIONS, *job.workload.prompts(tokenizer) * job.steps]
     rollouts = job.workload.rollouts
     settings = {
         # Its defaults, bf16 and activation checkpointing, would handicap it on a CPU.
@@ -149,7 +143,7 @@ def run_trl(job: Job, micro_batch: int) -> dict[str, float]:
         "max_steps": 1 + job.steps,
         "max_completion_length": NEW_TOKENS,
         "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": len(WARM_UP_QUESTIONS) * rollouts // micro_batch,
+        "gradient_accumulation_steps": len(QUESTIONS) * rollouts // micro_batch,
         "save_strategy": "no",
         "logging_strategy": "no",
         "report_to": "none",
@@ -161,7 +155,6 @@ def run_trl(job: Job, micro_batch: int) -> dict[str, float]:
     class Clock(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
             step_ends.append(now())
-            trainer.generation_config.max_new_tokens = NEW_TOKENS
 
     with tempfile.TemporaryDirectory() as scratch:
         if job.workload.method == "opd":
@@ -189,7 +182,6 @@ def run_trl(job: Job, micro_batch: int) -> dict[str, float]:
             **extra,
         )
         trainer.remove_callback(PrinterCallback)
-        trainer.generation_config.max_new_tokens = job.warm_up_tokens
         trainer.train()
     return {
         "seconds": step_ends[-1] - step_ends[0],

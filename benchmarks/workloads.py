@@ -24,8 +24,6 @@ QUESTIONS = (
     " one before. There are five shelves in all. During the holidays, a third of all the books "
     "are lent out and 11 come back. How many books are on the shelves then?",
 )
-WARM_UP_QUESTIONS = ("One?", "Two?", "Three?", "Four?")
-WARM_UP_TOKENS = 2
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,7 @@ class Workload:
     rollouts: int
     target: float  # times TRL's speed
     with_negative: bool = False
+    micro_batches: tuple[int, ...] = (4, 8)  # of replies, for TRL to try
 
     def prompts(self, tokenizer: Any) -> list[str]:
         if not self.with_negative:
@@ -48,7 +47,9 @@ class Workload:
 WORKLOADS = {
     "grpo": Workload("grpo", rollouts=8, target=3),
     "opd": Workload("opd", rollouts=4, target=2),
-    "grpo_long_prompt": Workload("grpo", rollouts=8, target=6, with_negative=True),
+    "grpo_long_prompt": Workload(
+        "grpo", rollouts=8, target=6, with_negative=True, micro_batches=(2, 4)
+    ),
 }
 
 
@@ -96,7 +97,7 @@ def random_model(kind: str, vocabulary: int, *sizes: int) -> tuple[Any, Any]:
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
     # One token a word, which makes prompts about as long as a real tokenizer would.
-    text = " ".join([*QUESTIONS, *WARM_UP_QUESTIONS, *map(str, range(1000))])
+    text = " ".join([*QUESTIONS, *map(str, range(1000))])
     words = ["<end>", "<unknown>", *sorted(set(re.findall(r"\w+|[^\w\s]", text)))]
     words += [f"filler{index}" for index in range(vocabulary - len(words))]
     core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unknown>"))

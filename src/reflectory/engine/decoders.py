@@ -17,7 +17,7 @@ from reflectory.engine.tape import Tape
 
 PREFILL_TOKENS = 1024
 SHORTEST_SPAN = 256
-GROUPED_FROM = 80  # repeated prompt tokens a row; below it, attending twice costs what it saves
+GROUPED_FROM = 128  # repeated prompt tokens a row; below it, attending twice costs what it saves
 
 
 class Decoder(Protocol):
@@ -163,7 +163,9 @@ def decoding(
     model: LanguageModel, prompts: Sequence[Tokens], slots: int, new_tokens: int, tape: Tape | None
 ) -> Iterator[Decoder]:
     """For up to `slots` of these prompts at once, each with up to `new_tokens` more."""
-    with torch.no_grad(), prepared_for_decoding(model.network, model.dtype):
+    # Inference mode saves a CPU a twentieth of each step, which is many small operations.
+    untracked = torch.inference_mode if model.device.type == "cpu" else torch.no_grad
+    with untracked(), prepared_for_decoding(model.network, model.dtype):
         if not model.shares_prefixes:
             yield PlainDecoder(model)
         elif model.device.type == "cuda":

@@ -1,4 +1,4 @@
-"""Linear layers prepared for decoding, where they see few rows and weights that do not change."""
+"""Faster ways to run a model's linear layers, for decoding and for training."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -44,3 +44,41 @@ def _prepared(linear: nn.Linear, dtype: torch.dtype) -> Callable[[Tensor], Tenso
             multiply = torch.ops.mkldnn._linear_pointwise.default
             return lambda rows: multiply(rows, packed, linear.bias, "none", [], "")
     return partial(nn.functional.linear, weight=weight, bias=linear.bias)
+
+
+def adding_gradients_in_place(network: nn.Module) -> AbstractContextManager[None]:
+    """Autograd makes each pass's gradient apart and then adds it, which on a CPU takes as long."""
+
+    def forward(linear: nn.Linear, input: Tensor) -> Any:
+        given = input, linear.weight, linear.bias
+        return Product.apply(*given, partial(nn.functional.linear, *given))
+
+    return replacing_forwards({m: partial(forward, m) for m in plain_linears(network)})
+
+
+class Product(torch.autograd.Function):
+    """A linear layer's backward pass, for an output that may have been looked up."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        output: Callable[[], Tensor],
+    ) -> Tensor:
+        context.weight = weight
+        context.save_for_backward(input if weight.requires_grad else None)
+        return output()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        [input], weight = context.saved_tensors, context.weight
+        for_input, for_weight, for_bias, _ = context.needs_input_grad
+        rows, of_weight = gradient.flatten(0, -2), None  # [tokens, width]
+        if for_weight and weight.is_leaf and weight.grad is not None:
+            weight.grad.addmm_(rows.T, input.flatten(0, -2))
+        elif for_weight:
+            of_weight = rows.T @ input.flatten(0, -2)
+        of_bias = rows.sum(0) if for_bias else None
+        return gradient @ weight if for_input else None, of_weight, of_bias, None

@@ -73,10 +73,7 @@ class Reading:
 def micro_batches(
     model: LanguageModel, readings: Sequence[Reading], budget: int
 ) -> list[list[int]]:
-    sequences = [reading.tokens for reading in readings]
-    if model.tape and model.tape.covers(sequences):
-        budget *= 2  # only one layer's activations exist at a time
-    return cut_by_tokens(sequences, budget, shared=model.shares_prefixes)
+    return cut_by_tokens([r.tokens for r in readings], budget, shared=model.shares_prefixes)
 
 
 def read(model: LanguageModel, readings: Sequence[Reading]) -> Tensor:

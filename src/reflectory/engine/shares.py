@@ -8,8 +8,8 @@ from torch import Tensor
 from reflectory.engine import team
 from reflectory.engine.trajectory import Trajectory
 
-# Positions x vocabulary entries that exist at once for one view: 32 MB or 512 MB in float32.
-CHUNK_ENTRIES = 2**23
+# Positions x vocabulary entries that exist at once for one view: 64 MB or 512 MB in float32.
+CHUNK_ENTRIES = 2**24
 GPU_CHUNK_ENTRIES = 2**27
 
 

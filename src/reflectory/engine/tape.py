@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from reflectory.engine.attention import TreeLayout
-from reflectory.engine.linears import plain_linears, replacing_forwards
+from reflectory.engine.linears import Product, plain_linears, replacing_forwards
 from reflectory.engine.prefix_tree import Indices, PrefixTree, Tokens
 
 MAX_BYTES = 1_200_000_000
@@ -69,7 +69,7 @@ class Tape:
     def _is_whole(self, module: nn.Module) -> bool:
         return self._written[module] == self.length > 0
 
-    def covers(self, sequences: Sequence[Tokens]) -> bool:
+    def _covers(self, sequences: Sequence[Tokens]) -> bool:
         """Whether a forward pass over these is all looked up, and so holds next to no memory."""
         rows = (self.rows_of.get(tuple(tokens), [NOT_KEPT]) for tokens in sequences)
         whole = bool(self.layers) and all(map(self._is_whole, self.layers))
@@ -87,7 +87,7 @@ class Tape:
             for module in self.outputs
             if isinstance(module, nn.Linear) and self._is_whole(module) and len(missing) < len(rows)
         }
-        for layer in self.layers if self.covers(sequences) else ():
+        for layer in self.layers if self._covers(sequences) else ():
             inner = {module: forwards[module] for module in layer.modules() if module in forwards}
             forwards[layer] = partial(self._layer, layer, layer.forward, inner, rows)
         with replacing_forwards(forwards):
@@ -104,7 +104,7 @@ class Tape:
                 output[:, missing] = fresh
             return output
 
-        return _KnownProduct.apply(input, linear.weight, linear.bias, look_up)
+        return Product.apply(input, linear.weight, linear.bias, look_up)
 
     def _layer(
         self,
@@ -156,29 +156,3 @@ class _KnownLayer(torch.autograd.Function):
             output = context.run(input.view_as(input))  # module hooks cannot take a leaf here
         wanted = input, *context.weights
         return None, None, *torch.autograd.grad(output, wanted, gradient, allow_unused=True)
-
-
-class _KnownProduct(torch.autograd.Function):
-    """A linear layer's usual backward pass, for an output that was looked up."""
-
-    @staticmethod
-    def forward(
-        context: Any,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        look_up: Callable[[], Tensor],
-    ) -> Tensor:
-        context.save_for_backward(input if weight.requires_grad else None, weight)
-        return look_up()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight = context.saved_tensors  # input and gradient are [1, tokens, width]
-        for_input, for_weight, for_bias, _ = context.needs_input_grad
-        return (
-            gradient @ weight if for_input else None,
-            gradient[0].T @ input[0] if for_weight else None,
-            gradient[0].sum(0) if for_bias else None,
-            None,
-        )

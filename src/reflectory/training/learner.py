@@ -1,7 +1,7 @@
 """What owns the trained weights: their gradients, their optimiser and their saved state."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from reflectory.engine import team
-from reflectory.engine.linears import replacing_forwards
+from reflectory.engine.linears import adding_gradients_in_place, replacing_forwards
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.tape import Tape, tape_memory
 from reflectory.errors import ReflectoryError
@@ -41,12 +41,17 @@ class Learner:
     def reusing_rollouts(self) -> Iterator[None]:
         """Around a step. It trades memory for arithmetic, which pays on a CPU."""
         model = self.model
-        if model.device.type == "cpu" and model.dtype == torch.float32 and not self.recomputed:
+        if self._has_cpu_shortcuts:
             model.tape = Tape(model.layers(), model.config.hidden_size, self._tape_memory)
         try:
             yield
         finally:
             model.tape = None
+
+    @property
+    def _has_cpu_shortcuts(self) -> bool:
+        model = self.model
+        return model.device.type == "cpu" and model.dtype == torch.float32 and not self.recomputed
 
     @cached_property
     def _tape_memory(self) -> Tensor:
@@ -58,7 +63,8 @@ class Learner:
         idle_passes = max(team.gather(micro_batches)) - micro_batches
         # transformers checkpoints only in training mode, which would also turn dropout on.
         wrapped = {m: partial(checkpoint, m.forward, use_reentrant=False) for m in self.recomputed}
-        with replacing_forwards(wrapped):
+        in_place = adding_gradients_in_place(self.model.network)
+        with replacing_forwards(wrapped), in_place if self._has_cpu_shortcuts else nullcontext():
             yield
             self._combine_gradients(idle_passes)
 
