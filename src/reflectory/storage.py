@@ -15,7 +15,7 @@ FORMAT = 1
 def require_known_format(version: object, path: Path) -> None:
     if version != FORMAT:
         raise ReflectoryError(
-            f"{path} has format {version}, but this version of Reflectory reads format {FORMAT}. "
+            f"{path} has format {version!r}, but this version of Reflectory reads format {FORMAT}. "
             "If a newer version wrote it, upgrade."
         )
 

@@ -2,6 +2,8 @@ import json
 import re
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from reflectory.errors import ReflectoryError
 from reflectory.tables import read_table, write_table
@@ -167,6 +169,12 @@ TESTED = (
 def test_near_duplicates_of_test_problems(question, is_near):
     guard = TestProblems([Problem(TESTED), Problem("What is 12 + 7?")])
     assert (guard.near(question) is not None) == is_near
+
+
+@given(st.text("ab 12+-=._,'\n", max_size=30))
+def test_a_question_is_found_whether_or_not_the_text_around_it_is_ascii(tail):
+    guard = TestProblems([Problem(question := f"Find x3 if {tail} holds now")])
+    assert guard.near(f"{question} (easy)") and guard.near(f"{question} (très)")
 
 
 def test_an_instruction_that_a_whole_benchmark_shares_makes_nothing_a_near_duplicate():

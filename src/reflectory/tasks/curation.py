@@ -1,6 +1,8 @@
 """From sources of problems to clean train, validation and test sets."""
 
+import math
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal, Self
@@ -120,29 +122,38 @@ class _Curation:
     def training_splits(self) -> dict[str, list[Problem]]:
         settings, sources = self.settings, self.settings.train
         loaded = [c for name, s in sources.items() for c in self._load(name, s, for_test=False)]
-        clean = self._apart_from(self.reserved, self._distinct(self._shuffled(loaded)))
-        for name in sources.keys() - {candidate.source for candidate in clean}:
-            if not clean or sources[name].weight:
-                raise ReflectoryError(f"data.train.{name} has no problem left: {self._why(name)}.")
-        pool = self._chosen(clean, sources)
-
         tested, wanted = settings.held_out_problems, settings.validation_problems
-        set_aside = [c for c in pool if c.entry.answer is not None][: tested + wanted]
-        held_out = self._problems(set_aside[:tested], sources)
-        guarded = [Problem(c.entry.question, source=c.source) for c in set_aside]
-        taken = {candidate.id for candidate in set_aside}
-        train = self._apart_from(guarded[:tested], [c for c in pool if c.id not in taken])
-        if len(set_aside) < tested + wanted or (sources and not train):
+        guard = TestProblems(self.reserved)
+        clean = self._apart_from(guard, self._distinct(self._shuffled(loaded)))
+        pool, unanswered = self._chosen(clean, sources), list[_Candidate]()
+
+        def set_aside(count: int) -> list[_Candidate]:
+            taken: list[_Candidate] = []
+            while len(taken) < count and (candidate := next(pool, None)):
+                (unanswered if candidate.entry.answer is None else taken).append(candidate)
+            return taken
+
+        # The pool is lazy, so the rest of it is also checked against what is held out here.
+        held_out = set_aside(tested)
+        guard.add(Problem(c.entry.question, source=c.source) for c in held_out)
+        validation = set_aside(wanted)
+        train = [*self._apart_from(guard, unanswered), *pool]
+        self.reserved += [Problem(c.entry.question, source=c.source) for c in held_out + validation]
+
+        left = Counter(c.source for split in (held_out, validation, train) for c in split)
+        for name in sources.keys() - left.keys():
+            if not left or sources[name].weight:
+                raise ReflectoryError(f"data.train.{name} has no problem left: {self._why(name)}.")
+        if len(held_out + validation) < tested + wanted or (sources and not train):
             raise ReflectoryError(
-                f"data: {len(pool)} training problems are left after removing duplicates and test "
-                f"problems. Those with answers are too few to set aside {tested + wanted} "
+                f"data: {left.total()} training problems are left after removing duplicates and "
+                f"test problems. Those with answers are too few to set aside {tested + wanted} "
                 "(validation_problems + held_out_problems) and still train."
             )
-        self.reserved += guarded
         return {
             "train": self._problems(train, sources),
-            "validation": self._problems(set_aside[tested:], sources),
-            **({f"test/{HELD_OUT}": held_out} if tested else {}),
+            "validation": self._problems(validation, sources),
+            **({f"test/{HELD_OUT}": self._problems(held_out, sources)} if tested else {}),
         }
 
     def _load(self, name: str, source: Source, for_test: bool) -> list[_Candidate]:
@@ -175,27 +186,29 @@ class _Curation:
             self._drop(first.pop(key), "conflicting_answers", copy.entry.place)
         return list(first.values())
 
-    def _apart_from(self, tested: list[Problem], candidates: list[_Candidate]) -> list[_Candidate]:
-        if not tested:
-            return candidates
-        guard, clean = TestProblems(tested), []
+    def _apart_from(
+        self, guard: TestProblems, candidates: list[_Candidate]
+    ) -> Iterator[_Candidate]:
         for candidate in candidates:
             if objection := guard.objection(candidate.id, candidate.entry.question):
                 self._drop(candidate, objection[0], objection[1].question)
             else:
-                clean.append(candidate)
-        return clean
+                yield candidate
 
-    def _chosen(self, candidates: list[_Candidate], sources: dict[str, Source]) -> list[_Candidate]:
-        room = {name: source.problems or len(candidates) for name, source in sources.items()}
-        chosen = []
+    def _chosen(
+        self, candidates: Iterable[_Candidate], sources: dict[str, Source]
+    ) -> Iterator[_Candidate]:
+        room = {name: source.problems or math.inf for name, source in sources.items()}
         for candidate in candidates:
             room[candidate.source] -= 1
-            chosen += [candidate] if room[candidate.source] >= 0 else []
-        self.not_chosen += len(candidates) - len(chosen)
-        return chosen
+            if room[candidate.source] >= 0:
+                yield candidate
+            else:
+                self.not_chosen += 1
 
-    def _problems(self, candidates: list[_Candidate], sources: dict[str, Source]) -> list[Problem]:
+    def _problems(
+        self, candidates: Iterable[_Candidate], sources: dict[str, Source]
+    ) -> list[Problem]:
         graders = {name: source.chosen_grader.stored for name, source in sources.items()}
 
         def problem(name: str, entry: Entry) -> Problem:

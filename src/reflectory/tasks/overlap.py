@@ -6,7 +6,8 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import cached_property
+from itertools import chain, pairwise
 
 from reflectory.tasks.problems import Problem
 
@@ -16,10 +17,15 @@ SHORT = 12  # pairs. In a question with fewer, one other word makes it another q
 Pair = tuple[str, str]
 
 _TOKEN = re.compile(r"[a-z]+|\d+|[-+*/^=<>]|[^\W\d]")
+_MATHS = re.compile(r"([-+*/^=<>\d](?:(?<=\d)\d*)?)")
+_BLANKED = {code: chr(code) if _TOKEN.match(chr(code)) else " " for code in range(128)}
 
 
 def _tokens(text: str) -> list[str]:
-    return _TOKEN.findall(unicodedata.normalize("NFKC", text).casefold().replace(",", ""))
+    text = unicodedata.normalize("NFKC", text).casefold().replace(",", "")
+    if text.isascii():  # the same tokens in half the time
+        return " ".join(_MATHS.split(text)).translate(_BLANKED).split()
+    return _TOKEN.findall(text)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +35,7 @@ class _Guarded:
     telling: frozenset[Pair]  # those that are not its benchmark's standard wording
     numbers: Counter[str]
 
-    @property
+    @cached_property
     def needed(self) -> int:
         return (
             len(self.telling)
@@ -60,15 +66,19 @@ class TestProblems:
     __test__ = False
 
     def __init__(self, problems: Iterable[Problem]) -> None:
-        self.by_id = {problem.id: problem for problem in problems}
+        self.by_id: dict[str, Problem] = {}
         self.index: dict[Pair, list[_Guarded]] = defaultdict(list)
-        benchmarks = defaultdict(list)
-        for problem in self.by_id.values():
-            benchmarks[problem.source].append(problem)
-        for benchmark in benchmarks.values():
-            self._add(benchmark)
+        self.add(problems)
 
-    def _add(self, benchmark: list[Problem]) -> None:
+    def add(self, problems: Iterable[Problem]) -> None:
+        benchmarks = defaultdict(list)
+        for problem in problems:
+            if self.by_id.setdefault(problem.id, problem) is problem:
+                benchmarks[problem.source].append(problem)
+        for benchmark in benchmarks.values():
+            self._index(benchmark)
+
+    def _index(self, benchmark: list[Problem]) -> None:
         uses = Counter(pair for p in benchmark for pair in set(pairwise(_tokens(p.question))))
         for problem in benchmark:
             pairs = frozenset(pairwise(tokens := _tokens(problem.question)))
@@ -78,15 +88,18 @@ class TestProblems:
             own = {token for pair in telling for token in pair} if len(telling) >= SHORT else tokens
             numbers = Counter(token for token in tokens if token.isdecimal() and token in own)
             guarded = _Guarded(problem, pairs, telling, numbers)
-            # Whatever has enough of its pairs must have one of these, and few others do.
+            # Whatever has enough of its pairs must have two of these, and few others do.
             rarest = sorted(telling, key=lambda pair: (uses[pair], pair))
-            for pair in rarest[: len(telling) - guarded.needed + 1]:
+            for pair in rarest[: len(telling) - guarded.needed + 2] * (1 + (len(telling) == 1)):
                 self.index[pair].append(guarded)
 
     def near(self, text: str) -> Problem | None:
         """A test problem that this text holds, perhaps reworded."""
-        pairs = set(pairwise(tokens := _tokens(text)))
-        likely = {guarded for pair in self.index.keys() & pairs for guarded in self.index[pair]}
+        tokens = _tokens(text)
+        hits = [*chain.from_iterable(filter(None, map(self.index.get, pairwise(tokens))))]
+        if len(set(hits)) == len(hits):
+            return None
+        pairs, likely = set(pairwise(tokens)), (g for g, n in Counter(hits).items() if n > 1)
         found = [guarded.problem for guarded in likely if guarded.is_in(tokens, pairs)]
         return min(found, key=lambda problem: problem.id, default=None)
 

@@ -112,6 +112,8 @@ class Finder:
         found = []
         for key, inner in self.plan(tuple(row))[role]:
             value = row[key]
+            if inner and isinstance(value, str) and not value.startswith(("{", "[")):
+                continue
             for part in inner:
                 value = inside(value, part)
             if value is not None and value != [] and (not isinstance(value, str) or value.strip()):

@@ -75,7 +75,7 @@ class Layout:
         if plan["solution"]:
             written = (as_text(v) for _, v in fields(row, "solution") if isinstance(v, str | int))
             entry.solution = next(written, entry.solution)
-        labels = self._add_choices(entry, row) if plan["choices"] or len(row) > 3 else []
+        labels = self._add_choices(entry, row) if len(row) > 3 or fields(row, "choices") else []
         self._add_answer(entry, row)
         if entry.answer and entry.answer in labels:
             entry.answer = LETTERS[labels.index(entry.answer)]
