@@ -16,7 +16,7 @@ SHORT = 12  # pairs. In a question with fewer, one other word makes it another q
 
 Pair = tuple[str, str]
 
-_TOKEN = re.compile(r"[a-z]+|\d+|[-+*/^=<>]|[^\W\d]")
+_TOKEN = re.compile(r"[a-z]+|\d+|[-+*/^=<>]|[^\W\d_]")
 _MATHS = re.compile(r"([-+*/^=<>\d](?:(?<=\d)\d*)?)")
 _BLANKED = {code: chr(code) if _TOKEN.match(chr(code)) else " " for code in range(128)}
 
