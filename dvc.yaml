@@ -191,6 +191,8 @@ stages:
       - data/traces
       - data/mined
       - records/teach
+      - records/trace
+      - records/mine
       - records/distill
       - reports/probes
       - reports/responses

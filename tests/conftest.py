@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -37,3 +38,20 @@ def pytest_collection_modifyitems(items):
     for item in items:
         for fixture in {"smoke", "server", "found"} & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group(fixture))
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import expect, sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        # Not `page.route`, which would hold every request for as long as the test polls the API.
+        offline = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        browser = playwright.chromium.launch(executable_path=chromium, args=offline)
+        page = browser.new_page(viewport={"width": 1500, "height": 1100})
+        page.set_default_timeout(90_000)
+        expect.set_options(timeout=90_000)
+        yield page
+        browser.close()

@@ -1,18 +1,25 @@
 import json
+import re
+import time
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import tiny
 
+from reflectory.errors import ReflectoryError
 from reflectory.evaluation.benchmarks import Evaluation, read_responses
 from reflectory.evaluation.probes import Probe
 from reflectory.evaluation.report import write_report
-from reflectory.evaluation.summary import Subject
+from reflectory.evaluation.summary import Subject, result_rows
 from reflectory.evaluation.verdict import verdicts
 from reflectory.methods.sft import Sft
+from reflectory.tables import write_table
 from reflectory.tasks.problems import Attempt, Problem
 from reflectory.tasks.wording import ContextBank
 from reflectory.training.checkpoints import Checkpoints
 from reflectory.training.loop import Trainer
+from reflectory.workspace.comparing import print_comparison
 
 
 def responses(right, cut_off=0):
@@ -39,21 +46,90 @@ def test_the_report_says_who_improved_and_what_to_doubt(tmp_path):
         student("down", 30),
     ]
     rows = write_report(tmp_path, subjects, {}, {"<script>": {"kept": 1}})
-    assert json.loads((tmp_path / "summary.json").read_text()) == {"format": 1, "results": rows}
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["format"], summary["results"]) == (1, rows)
     base, up, *_ = rows
     assert (base["accuracy"], base["truncated"], "gain" in base) == (0.5, 0.2, False)
     assert (up["seeds"], up["start"], up["method"], up["cost"]["seconds"]) == (2, "base", "grpo", 6)
     assert (up["accuracy"], up["gain"]) == pytest.approx((0.71, 0.21))
     assert 0.12 < up["gain_low"] < 0.14
     for sentence, words in zip(
-        verdicts(rows),
-        ["improved on", "no clear change", "did worse", "20% of base", "one seed"],
+        verdicts(rows, summary["comparisons"]),
+        ["improved on", "no clear change", "did worse", "up beats same", "20% of base", "one seed"],
         strict=True,
     ):
         assert words in sentence
     page = (tmp_path / "index.html").read_text()
     assert "up (grpo) improved on base on exam: +21.0" in page
     assert "<script>" not in page and "http" not in page.replace("http-equiv", "")
+
+
+@pytest.mark.parametrize(
+    ("response", "truncated", "warning"),
+    [
+        ("So far", True, "was cut off"),
+        ("17 pens, 2 boxes", False, "not as its final"),
+        ("170", False, None),
+    ],
+)
+def test_a_gain_that_is_mostly_style_gets_a_warning(response, truncated, warning):
+    def exam(right):
+        return [
+            {
+                "exam": [
+                    Attempt(str(n), "Q", "17", response, n < right, truncated and n >= right, 5)
+                    for n in range(100)
+                ]
+            }
+        ]
+
+    trained = Subject("arm", "student", exam(90), "grpo", "base", {"arm-0": []})
+    sentences = verdicts(result_rows([Subject("base", "start", exam(50)), trained]))
+    warnings = [
+        sentence for sentence in sentences if sentence.startswith("40.0 of arm's 40.0 points")
+    ]
+    assert [warning in sentence for sentence in warnings] == [True] * bool(warning)
+
+
+def test_compare_gives_the_reports_verdict_and_works_across_workspaces(
+    tmp_path, capsys, monkeypatch
+):
+    def report(root, *subjects):
+        write_report(root / "reports", subjects, {}, {})
+        for subject in subjects:
+            for run, found in zip(subject.histories or ["base"], subject.responses, strict=True):
+                write_table(root / f"reports/responses/{run}/exam.parquet", Attempt, found["exam"])
+
+    def said(*names):
+        print_comparison(*names, as_json=False)
+        return "".join(capsys.readouterr())
+
+    base = Subject("base", "start", [responses(50)])
+    report(tmp_path, base, student("a", 72, 73), student("b", 70, 71), student("c", 30))
+    report(tmp_path / "other", Subject("base", "start", [{"exam": responses(10)["exam"][:60]}]))
+    monkeypatch.chdir(tmp_path)
+    assert said("a", "b").strip() in Path("reports/index.html").read_text()
+    assert re.search(r"cannot be told apart.*3 comparisons.*about [\d,]+ problems", said("a", "b"))
+    assert re.search(r"c trails a-1 on exam: -43.0.*\n.*seed noise is unknown", said("c", "a-1"))
+    assert re.search(
+        r"a beats other:base on exam: \+83.3.*\n.*60 problems", said("a", "other:base")
+    )
+    with pytest.raises(ReflectoryError, match="Did you mean 'base'"):
+        said("a", "bsae")
+
+
+@pytest.mark.slow
+def test_in_a_browser_fifty_arms_open_quickly_and_replies_stay_text(tmp_path, page):
+    markup = '<img src=x onerror="document.title=1"></td></table><b>'
+    base = [replace(attempt, response=markup, question=markup) for attempt in responses(50)["exam"]]
+    arms = [student(f"arm_{n}", 35 + n, 36 + n, 38 + n) for n in range(50)]
+    write_report(tmp_path, [Subject("base", "start", [{"exam": base}]), *arms], {}, {})
+    started = time.monotonic()
+    page.goto((tmp_path / "index.html").as_uri())
+    assert time.monotonic() - started < 10
+    page.get_by_text("arm_49 on exam: fixed 35, broke 0").click()
+    assert page.locator(".changes[open] td").first.inner_text() == f"base, wrong\n{markup}"
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
 
 
 def test_evaluation_keeps_every_response(tmp_path):

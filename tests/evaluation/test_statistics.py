@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy.special import expit
-from scipy.stats import binomtest
+from scipy.stats import binomtest, norm
 
-from reflectory.evaluation.statistics import accuracy, paired_gain, pass_at_k
+from reflectory.evaluation.statistics import accuracy, paired_gain, pass_at_k, problems_needed
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=8), st.integers(1, 8))
@@ -47,22 +47,58 @@ def test_pairing_finds_a_gain_that_separate_intervals_would_miss():
     assert paired_gain(student, start).low > 0 > paired_gain(student[::-1], start).low
 
 
-@pytest.mark.parametrize(
-    ("problems", "seeds", "seed_noise"), [(30, 1, 0), (300, 1, 0), (300, 5, 0.4)]
-)
-def test_gain_intervals_cover_the_truth(problems, seeds, seed_noise):
-    random = np.random.default_rng(0)
-
-    def chances(problems, seeds):
-        ease = 1.5 * random.normal(size=problems)
-        return expit(ease), expit(ease + 0.5 + seed_noise * random.normal(size=(seeds, 1)))
-
-    truth = fmean(
-        after.mean() - before.mean() for before, after in (chances(999, 99) for _ in range(99))
+def simulated(random, problems, *arms):
+    """Grades for each arm's (seeds, lift, seed noise), on problems of varying ease."""
+    ease = 1.5 * random.normal(size=problems)
+    chances = (
+        expit(ease + lift + noise * random.normal(size=(seeds, 1))) for seeds, lift, noise in arms
     )
-    covered = 0
-    for _ in range(1500):
-        before, after = (random.random(p.shape) < p for p in chances(problems, seeds))
-        found = paired_gain(after, before)
-        covered += found.low <= truth <= found.high
-    assert 0.925 < covered / 1500 < 0.975
+    return [random.random(chance.shape) < chance for chance in chances]
+
+
+def true_accuracy(_, lift, noise):
+    return norm(lift, np.hypot(1.5, noise)).expect(expit)
+
+
+START = (1, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("problems", "arm", "baseline"),
+    [
+        (30, (1, 0.5, 0), START),
+        (300, (1, 0.5, 0), START),
+        (30, (5, 0.5, 0.4), START),
+        (300, (5, 0.5, 0.4), START),
+        (30, (3, 0.5, 0.3), (3, 0.2, 0.3)),
+        (300, (5, 0.5, 0.4), (5, 0.2, 0.4)),
+        (300, (3, 0.5, 0.2), (5, 0.2, 0.4)),
+    ],
+)
+def test_intervals_cover_the_truth(problems, arm, baseline):
+    random, truth = np.random.default_rng(0), true_accuracy(*arm) - true_accuracy(*baseline)
+    found = [paired_gain(*simulated(random, problems, arm, baseline)) for _ in range(2000)]
+    assert 0.93 <= fmean(each.low <= truth <= each.high for each in found) <= 0.97
+
+
+def test_among_equal_arms_the_correction_keeps_false_findings_rare():
+    random, plain, corrected = np.random.default_rng(0), [], []
+    for _ in range(300):
+        pairs = list(combinations(simulated(random, 100, *[(5, 0, 0.3)] * 6), 2))
+        for wrong, count in ((plain, 1), (corrected, len(pairs))):
+            wrong.append(
+                any((gain := paired_gain(*pair, count)).low * gain.high > 0 for pair in pairs)
+            )
+    assert fmean(corrected) <= 0.05 < 0.2 < fmean(plain)
+
+
+def test_the_problems_said_to_be_needed_find_the_difference_four_times_in_five():
+    random, arm = np.random.default_rng(0), (1, 0.3, 0)
+    size = true_accuracy(*arm) - true_accuracy(*START)
+    needed = problems_needed(*simulated(random, 300, arm, START), size)
+    assert (
+        0.7
+        < fmean(paired_gain(*simulated(random, needed, arm, START)).low > 0 for _ in range(500))
+        < 0.9
+    )
+    assert problems_needed(*simulated(random, 300, (3, 0.3, 2), START), size) is None

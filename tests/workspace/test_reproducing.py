@@ -163,6 +163,9 @@ def test_dvcs_own_commands_work(small, tmp_path):
     assert json.loads(small.run("dvc", "metrics", "diff", "--json"))[
         "reports/metrics.json"
     ].keys() >= {"one.arithmetic.truncated"}
+    [pair] = json.loads(small.run("reflectory", "compare", "one", "one@HEAD", "--json"))
+    assert (pair["second"], pair["problems"]) == ("one@HEAD", 40)
+    assert "Cannot read" in small.refused("reflectory", "compare", "one", "one@nowhere")
     small.run("dvc", "plots", "show")
     page = (small.root / "dvc_plots/index.html").read_text()
     assert "Training curves" in page and "one on arithmetic" in page

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import httpx
 import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from workspaces import Workspace, free_port, small_params, wait_until
 
 pytestmark = pytest.mark.slow
@@ -204,21 +204,6 @@ def test_two_workers_that_share_only_the_remote(served, finished_small, tmp_path
     assert workspace.json("reports/summary.json")["results"][1]["seeds"] == 2
     assert workspace.repro() == set()
     assert "test/arithmetic/accuracy" in workspace.mlflow()[1]["distill@one-7"].data.metrics
-
-
-@pytest.fixture
-def page():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        # Not `page.route`, which would hold every request for as long as the test polls the API.
-        offline = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        browser = playwright.chromium.launch(executable_path=chromium, args=offline)
-        page = browser.new_page(viewport={"width": 1500, "height": 1100})
-        page.set_default_timeout(90_000)
-        expect.set_options(timeout=90_000)
-        yield page
-        browser.close()
 
 
 def screenshot(page, name):

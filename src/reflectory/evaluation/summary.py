@@ -2,10 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from reflectory.evaluation.benchmarks import pass_rates, problem_scores
+from reflectory.evaluation.changes import gain_where, misses_format
 from reflectory.evaluation.statistics import accuracy, paired_gain
 from reflectory.tasks.problems import Attempt, summarise
 
@@ -22,9 +27,19 @@ class Subject:
     method: str | None = None
     start: str | None = None
     histories: Mapping[str, History] = field(default_factory=dict)  # by run
+    teachers_seconds: float = 0  # to make the teachers, traces and mined data that it reads
+    tested_as: str | None = None  # the starting model that a named teacher is
 
-    def scores(self, benchmark: str) -> list[list[float]]:
-        return [problem_scores(responses[benchmark]) for responses in self.responses]
+    @cached_property
+    def scores(self) -> dict[str, NDArray[np.float64]]:
+        """[seeds, problems] for each benchmark."""
+        return {
+            benchmark: np.array([problem_scores(run[benchmark]) for run in self.responses])
+            for benchmark in self.responses[0]
+        }
+
+    def attempts(self, benchmark: str) -> list[Attempt]:
+        return [attempt for run in self.responses for attempt in run[benchmark]]
 
 
 def result_rows(subjects: Sequence[Subject]) -> list[dict[str, Any]]:
@@ -38,8 +53,8 @@ def result_rows(subjects: Sequence[Subject]) -> list[dict[str, Any]]:
 
 def _row(subject: Subject, benchmark: str, start: Subject | None) -> dict[str, Any]:
     runs = [responses[benchmark] for responses in subject.responses]
-    scores = subject.scores(benchmark)
-    estimate, overall = accuracy(scores), summarise([a for attempts in runs for a in attempts])
+    scores = subject.scores[benchmark]
+    estimate, overall = accuracy(scores), summarise(subject.attempts(benchmark))
     rates = [pass_rates(attempts) for attempts in runs]
     row = {
         "name": subject.name,
@@ -53,13 +68,15 @@ def _row(subject: Subject, benchmark: str, start: Subject | None) -> dict[str, A
         "truncated": overall["truncated"],
         "length": overall["length"],
         "seeds": len(runs),
+        "runs": list(subject.histories) or [subject.tested_as or subject.name],
         "problems": len(scores[0]),
         "samples": max(rates[0]),
         "pass_at": {str(k): fmean(rate[k] for rate in rates) for k in rates[0]},
     }
     if start is None:
         return row
-    gain = paired_gain(scores, start.scores(benchmark))
+    gain = paired_gain(scores, start.scores[benchmark])
+    both = start.attempts(benchmark), subject.attempts(benchmark)
     cost = {
         name: fmean(sum(step.get(name, 0) for step in run) for run in subject.histories.values())
         for name in ("seconds", "tokens/sampled", "tokens/scored", "tokens/trained")
@@ -70,5 +87,7 @@ def _row(subject: Subject, benchmark: str, start: Subject | None) -> dict[str, A
         "gain": gain.value,
         "gain_low": gain.low,
         "gain_high": gain.high,
-        "cost": cost,
+        "gain_where_cut_off": gain_where(lambda attempt: attempt.truncated, *both),
+        "gain_where_format_missed": gain_where(misses_format, *both),
+        "cost": cost | {"teachers_seconds": subject.teachers_seconds},
     }

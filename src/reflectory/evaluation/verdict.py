@@ -6,6 +6,10 @@ from typing import Any
 Row = dict[str, Any]
 
 TOO_MANY_CUT_OFF = 0.1
+_SHALLOW_GAINS = {
+    "gain_where_cut_off": "was cut off",
+    "gain_where_format_missed": "wrote the right answer, but not as its final one",
+}
 
 
 def share(row: Row) -> str:
@@ -34,10 +38,19 @@ def table(rows: Sequence[Row]) -> list[dict[str, str]]:
     ]
 
 
-def verdicts(rows: Sequence[Row]) -> list[str]:
-    """A sentence for each student and benchmark, then what to keep in mind."""
+def verdicts(rows: Sequence[Row], comparisons: Sequence[Row] = ()) -> list[str]:
+    """A sentence for each student and benchmark, how the best compare, and what to doubt."""
     students = [row for row in rows if row["role"] == "student"]
     sentences = [_verdict(row) for row in students] or ["This recipe trains no students."]
+    sentences += map(compared, _leaders(rows, comparisons))
+    sentences += [
+        f"{100 * row[key]:.1f} of {row['name']}'s {100 * row['gain']:.1f} points on "
+        f"{row['benchmark']} were won where {row['start']} {fault}. That part may be only a change "
+        "of style."
+        for row in students
+        for key, fault in _SHALLOW_GAINS.items()
+        if row["gain_low"] > 0 and row[key] > row["gain"] / 2
+    ]
     sentences += [
         f"{row['truncated']:.0%} of {row['name']}'s replies on {row['benchmark']} were cut off and "
         "count as wrong, which distorts comparisons with it. Raise evaluation.max_new_tokens."
@@ -51,8 +64,36 @@ def verdicts(rows: Sequence[Row]) -> list[str]:
         if row["grading_faults"]
     ]
     if any(row["seeds"] == 1 for row in students):
-        sentences.append("With one seed, the intervals cover the choice of problems, not of seed.")
+        sentences.append("With one seed, seed noise is unknown: intervals cover only the problems.")
     return sentences
+
+
+def difference(pair: Row) -> str:
+    return points(pair["difference"], pair["corrected_low"], pair["corrected_high"])
+
+
+def compared(pair: Row) -> str:
+    first, second, count = pair["first"], pair["second"], pair["comparisons"]
+    figures = f"on {pair['benchmark']}: {difference(pair)} points"
+    figures += f", corrected for {count:,} comparisons." if count > 1 else "."
+    if "sought" not in pair:
+        return f"{first} {'beats' if pair['difference'] > 0 else 'trails'} {second} {figures}"
+    needed = (
+        f"about {pair['problems_needed']:,} problems" if pair["problems_needed"] else "more seeds"
+    )
+    return (
+        f"{first} and {second} cannot be told apart {figures} Finding a difference of "
+        f"{100 * pair['sought']:.1f} would take {needed}."
+    )
+
+
+def _leaders(rows: Sequence[Row], comparisons: Sequence[Row]) -> list[Row]:
+    """The best two that share a starting model. Comparisons come ranked, so theirs is the first."""
+    start_of, found = {row["name"]: row.get("start") for row in rows}, dict[object, Row]()
+    for pair in comparisons:
+        if start_of[pair["first"]] == start_of[pair["second"]]:
+            found.setdefault((pair["benchmark"], start_of[pair["first"]]), pair)
+    return list(found.values())
 
 
 def _verdict(row: Row) -> str:

@@ -98,6 +98,18 @@ def results() -> None:
 
 
 @app.command()
+def compare(
+    first: Annotated[str, typer.Argument(help="[WORKSPACE:]NAME[@COMMIT] of a model or an arm.")],
+    second: Annotated[str, typer.Argument(help="Likewise.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Say whether one model or arm beats another, also across workspaces and commits."""
+    from reflectory.workspace.comparing import print_comparison
+
+    print_comparison(first, second, as_json)
+
+
+@app.command()
 def lineage(
     model: Annotated[str, typer.Argument(help="A model, a teacher, an arm, or ARM-SEED.")],
 ) -> None:

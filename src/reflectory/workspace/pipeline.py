@@ -37,6 +37,18 @@ def dvc_hash(path: Path) -> str:
     return str(content.hash_info.value)
 
 
+def copy_from_commit(root: Path, commit: str, path: Path, target: Path) -> None:
+    """A stage's output as that commit's dvc.lock has it, from the cache or the remote."""
+    from dvc.api import DVCFileSystem
+    from dvc.exceptions import DvcException
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        DVCFileSystem(os.fspath(root), rev=commit).get(path.as_posix(), os.fspath(target), True)
+    except (DvcException, FileNotFoundError) as error:
+        raise ReflectoryError(f"Cannot read {path} at {commit} in {root}: {error}") from error
+
+
 def stage_definitions() -> dict[str, Any]:
     """dvc.yaml with its loops unrolled. Unlike DVC's own stages, this never reads dvc.lock,
     which a stage that runs alongside may be halfway through writing."""

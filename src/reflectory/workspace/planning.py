@@ -37,7 +37,7 @@ def write_inputs() -> None:
     for folder in (
         *layout.LAYERS.values(),
         layout.PROBES,
-        *(layout.RECORDS / s for s in ("teach", "distill")),
+        *(layout.RECORDS / s for s in ("teach", "trace", "mine", "distill")),
     ):
         folder.mkdir(parents=True, exist_ok=True)
 

@@ -27,5 +27,5 @@ def print_results() -> None:
     for row in cells:
         shown.add_row(*row.values())
     Console(width=160, markup=False).print(shown)
-    print(*verdicts(rows), sep="\n")
+    print(*verdicts(rows, read_json(layout.REPORTS / "summary.json")["comparisons"]), sep="\n")
     print(f"\nReport: {(layout.REPORTS / 'index.html').absolute()}")
