@@ -108,15 +108,22 @@ def run_ours(job: Job) -> dict[str, float]:
         run(number, prompts)
     seconds, memory = now() - started, peak_memory_gb()
 
-    # Per parameter and distinct token: 2 FLOP to sample, 6 to train, and 2 for a teacher to score.
-    flops = 8 * policy.network.num_parameters()
-    flops += 2 * resources.model("teacher").network.num_parameters() if distilling else 0
+    sampled = sum(len(t.trained_positions) for batch in batches for t in batch)
     distinct = sum(len(PrefixTree([t.tokens for t in batch]).tokens) for batch in batches)
+
+    def products(network: Any) -> int:
+        """The trunk reads each distinct token once, and the head only those that were sampled."""
+        head = network.get_output_embeddings().weight.numel()
+        return (network.base_model.num_parameters() - head) * distinct + head * sampled
+
+    # FLOP for each product: 2 to sample, 6 to train, and 2 for a teacher to score.
+    flops = 8 * products(policy.network)
+    flops += 2 * products(resources.model("teacher").network) if distilling else 0
     return {
         "seconds": seconds,
-        "tokens": sum(len(t.trained_positions) for batch in batches for t in batch),
+        "tokens": sampled,
         "peak_memory_gb": memory,
-        "floor_seconds": flops * distinct / matrix_flops(job),
+        "floor_seconds": flops / matrix_flops(job),
     }
 
 

@@ -30,6 +30,7 @@ KEY = "made-up-key-for-this-test"
 def quick_and_apart(monkeypatch, tmp_path):
     monkeypatch.setenv(endpoints.REPLIES, str(tmp_path / "replies"))
     monkeypatch.setattr(endpoints, "FIRST_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(endpoints, "_WORKING", set())
 
 
 def test_replies_keep_their_order_and_concurrency_is_bounded():
@@ -57,6 +58,7 @@ def test_replies_keep_their_order_and_concurrency_is_bounded():
         (429, b"", {"Retry-After": "soon"}),
         (200, b"<html>", {}),
         (200, {}, {}),
+        completion("", "abort"),
     ],
 )
 def test_a_passing_fault_is_retried(fault):
@@ -82,6 +84,7 @@ def test_retry_after_is_honoured(wait):
     ("fault", "requests", "cause"),
     [
         ((404, b"no such model", {}), 1, "refused.*404.*no such model"),
+        ((400, b"unknown field", {}), 1, "refused.*400.*unknown field"),
         ((503, b"busy", {}), 3, "failed 3 times.*busy"),
         ((429, b"", {"Retry-After": 86400}), 1, "wait of 86,400 seconds"),
         ((200, b" " * 8_000_001, {}), 1, "over 8,000,000 bytes"),
@@ -96,6 +99,16 @@ def test_a_lasting_fault_ends_with_its_cause(fault, requests, cause):
     ):
         Endpoint(url=url, name="m", retries=2).write(["?"])
     assert len(seen) == requests
+
+
+def test_one_refused_message_stops_nothing_and_any_word_for_a_normal_end_will_do():
+    def answer(request):
+        is_long = question_of(request) == "long"
+        return (400, b"too long", {}) if is_long else completion("4", "eos_token")
+
+    with serving(answer) as url:
+        replies = Endpoint(url=url, name="m", concurrency=1).write(["long", "short"])
+    assert replies == [Reply("", True, 0), Reply("4", False, 3)]
 
 
 def test_an_interrupted_run_pays_for_nothing_twice():

@@ -21,7 +21,7 @@ import httpx
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, field_validator
 
 from reflectory.errors import ReflectoryError
-from reflectory.progress import progress
+from reflectory.progress import note, progress
 from reflectory.seeding import derive_seed
 from reflectory.settings import Settings
 from reflectory.storage import read_json, write_json
@@ -30,9 +30,11 @@ REPLIES = "REFLECTORY_REPLIES"  # the variable that names the folder of kept rep
 MAX_REPLY_BYTES = 8_000_000
 LONGEST_WAIT_SECONDS = 600
 FIRST_WAIT_SECONDS = 1.0
+MOST_REFUSALS = 20  # before any answer
 
-# "requests" that were answered, and their "tokens". Kept replies cost nothing.
+# "requests" that were answered, their "tokens", and those "refused". Kept replies cost nothing.
 PAID_FOR: Counter[str] = Counter()
+_WORKING: set[tuple[str, str]] = set()  # the address and name of each model that has answered
 
 
 @dataclass(frozen=True)
@@ -112,11 +114,19 @@ class Endpoint(Settings):
                     advance(1)
             finally:
                 caller.stopping.set()  # requests under way are finished and kept
+        caller.require_some_answer()
+        if caller.refusals:
+            PAID_FOR.update(refused=len(caller.refusals))
+            note(f"{caller.refusals[0]} {len(caller.refusals):,} such count as cut off.")
         return [replies[request] for request in requests]
 
 
 class _Passing(Exception):
     """A fault that another try may not meet."""
+
+
+class _Refused(Exception):
+    """The fault may be this one message's, such as its length."""
 
 
 class _Caller:
@@ -125,14 +135,29 @@ class _Caller:
         self.stopping, self.cause = threading.Event(), "The run was stopped."
         self.quiet_until = 0.0  # one Retry-After holds back every thread
         self.lock = threading.Lock()
+        self.refusals: list[str] = []
+
+    def require_some_answer(self, patience: int = 0) -> None:
+        """If all that a model was ever asked is refused, the fault is in the settings."""
+        if (
+            len(self.refusals) > patience
+            and (self.endpoint.url, self.endpoint.name) not in _WORKING
+        ):
+            raise ReflectoryError(self.refusals[0])
 
     def reply(self, request: tuple[str, int | None]) -> Reply:
         name = hashlib.sha256(repr((self.endpoint.url, *request)).encode()).hexdigest()
         path = Path(os.environ.get(REPLIES, ".reflectory/replies")) / name[:2] / f"{name}.json"
         with suppress(FileNotFoundError, ReflectoryError):
-            return Reply(**read_json(path))
+            reply = Reply(**read_json(path))
+            _WORKING.add((self.endpoint.url, self.endpoint.name))
+            return reply
         try:
             reply = self._with_retries(request[0])
+        except _Refused as refusal:
+            self.refusals.append(str(refusal))
+            self.require_some_answer(patience=MOST_REFUSALS)
+            return Reply("", cut_off=True, tokens=0)
         except ReflectoryError as error:
             with self.lock:
                 if not self.stopping.is_set():
@@ -140,6 +165,7 @@ class _Caller:
                     self.stopping.set()
             raise ReflectoryError(self.cause) from None
         write_json(path, asdict(reply))
+        _WORKING.add((self.endpoint.url, self.endpoint.name))
         with self.lock:
             PAID_FOR.update(requests=1, tokens=reply.tokens)
         return reply
@@ -182,16 +208,18 @@ class _Caller:
             self.quiet_until = max(self.quiet_until, time.time() + wait)
             raise _Passing(said)
         if not response.is_success:
-            raise ReflectoryError(f"{url} refused a request for '{self.endpoint.name}': {said}.")
+            kind = _Refused if response.status_code in (400, 413, 422) else ReflectoryError
+            raise kind(f"{url} refused a request for '{self.endpoint.name}': {said}.")
         try:
             return _read_reply(json.loads(text))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise _Passing(f"no chat completion, but {said}") from None
 
     def _without_key(self, text: str) -> str:
-        # A short one is a placeholder for a local server, and may well occur in a reply.
+        # A short one or a plain word is a placeholder for a local server, and may be in a reply.
         key = self.endpoint.key()
-        return text.replace(key, "[key]") if len(key) >= 8 else text
+        is_placeholder = len(key) < 8 or (len(key) < 16 and key.isalpha() and key.islower())
+        return text if is_placeholder else text.replace(key, "[key]")
 
 
 def _read_reply(completion: dict[str, Any]) -> Reply:
@@ -201,8 +229,11 @@ def _read_reply(completion: dict[str, Any]) -> Reply:
     if thinking := message.get("reasoning_content") or message.get("reasoning"):
         text = f"<think>{thinking}</think>{text}"
     tokens = int((completion.get("usage") or {}).get("completion_tokens") or 0)
-    finished = choice.get("finish_reason") in ("stop", None)
-    return Reply(text.encode(errors="replace").decode(), not finished, tokens)
+    # Servers have many words for a normal end, and few for the others.
+    if (reason := str(choice.get("finish_reason")).lower()) in ("error", "abort"):
+        raise _Passing(f"the server ended the reply with '{reason}'")
+    cut_off = reason in ("length", "max_tokens", "model_length", "content_filter")
+    return Reply(text.encode(errors="replace").decode(), cut_off, tokens)
 
 
 def _seconds(retry_after: str) -> float:

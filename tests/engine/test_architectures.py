@@ -7,6 +7,7 @@ import torch
 from reflectory.engine import decoders
 from reflectory.engine.caches import GroupedCache
 from reflectory.engine.loading import save_model
+from reflectory.engine.model import LanguageModel
 from reflectory.engine.sampler import Sampling, roll_out
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import Request
@@ -83,3 +84,13 @@ def test_saved_model_loads_with_plain_transformers(case, tmp_path):
     tokens = trajectories[0].tokens
     tiny.assert_close(tiny.plain_logprobs(loaded, tokens), tiny.plain_logprobs(plain, tokens))
     assert loaded.generation_config.eos_token_id == list(model.chat.stop_ids)
+
+
+def test_unsteady_special_tokens_do_not_cost_a_model_its_shortcuts():
+    def unsteady(_, given, output):
+        return output + (given[0] < 16)[..., None] * torch.randn_like(output)
+
+    model = tiny.model()
+    model.network.set_attn_implementation("sdpa")
+    model.network.get_input_embeddings().register_forward_hook(unsteady)
+    assert LanguageModel(model.network, model.chat).shares_prefixes

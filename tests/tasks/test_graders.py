@@ -3,8 +3,11 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import psutil
 import pytest
+from workspaces import wait_until
 
 from reflectory.errors import ReflectoryError
 from reflectory.tasks import gym
@@ -95,6 +98,21 @@ def test_a_users_function_can_neither_hang_nor_crash_a_run(tmp_path):
         assert graded(grader, "", f"The answer is {word}.", row='{"part": 0.5}') == outcome
 
 
+def test_a_time_out_also_ends_what_the_function_started(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import pathlib, subprocess\n"
+        "def check(response):\n"
+        "    child = subprocess.Popen(['sleep', '60'])\n"
+        "    pathlib.Path(response).write_text(str(child.pid))\n"
+        "    child.wait()"
+    )
+    grader = {"function": f"{tmp_path}/own.py:check", "seconds": 1}
+    assert graded(grader, "", str(tmp_path / "pid")) == Grade(0, "timeout")
+    with suppress(psutil.NoSuchProcess):
+        child = psutil.Process(int((tmp_path / "pid").read_text()))
+        wait_until(lambda: child.status() == psutil.STATUS_ZOMBIE, seconds=10)
+
+
 @pytest.mark.parametrize(
     ("target", "cause"),
     [
@@ -121,6 +139,8 @@ def test_a_reasoning_gym_task_is_curated_and_scores_its_own_way(tmp_path):
 
 def test_reasoning_gym_mistakes_are_named_and_no_task_runs_a_reply(tmp_path):
     tasks = pytest.importorskip("reasoning_gym.factory").DATASETS
+    from reflectory.tasks.grading.gym_scoring import score
+
     with pytest.raises(ReflectoryError, match="Did you mean 'chain_sum'"):
         gym.generate("chainsum", {}, 1, 0, False)
     with pytest.raises(ReflectoryError, match="Did you mean 'max_terms'"):
@@ -128,7 +148,7 @@ def test_reasoning_gym_mistakes_are_named_and_no_task_runs_a_reply(tmp_path):
     for name in ("countdown", "n_queens", "polynomial_multiplication"):
         assert name in tasks
         with pytest.raises(ReflectoryError, match="running it as code"):
-            gym.score("1", {"task": name, "options": {}})
+            score("1", {"task": name, "options": {}})
     [entry] = gym.generate("propositional_logic", {}, 1, 0, False)
-    assert gym.score(f"open({str(tmp_path / 'ran')!r}, 'w')", json.loads(entry.row)) < 1
+    assert score(f"open({str(tmp_path / 'ran')!r}, 'w')", json.loads(entry.row)) < 1
     assert not (tmp_path / "ran").exists()

@@ -14,11 +14,15 @@ COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 PATTERNS = [{"split": split, "path": f"hard/{split}-*"} for split in ("train", "test")]
 CARDS = {
     "plain": {},
+    "cased": {},
+    "starred": {"configs": [{"config_name": "default", "data_files": "*.jsonl"}]},
     "carded": {
         "configs": [{"config_name": "hard", "data_files": PATTERNS}, {"config_name": "easy"}]
     },
 }
 FILES = {
+    "cased": ["Train.jsonl", "Eval.jsonl"],
+    "starred": ["rows.jsonl", "test/rows.jsonl"],
     "plain": ["README.md", "plain.py", "train.jsonl", "test.jsonl"],
     "carded": ["hard/train-0.jsonl", "hard/train-1.jsonl", "hard/test-0.jsonl", "easy/train.jsonl"],
 }
@@ -60,6 +64,11 @@ def test_by_name_split_subset_and_revision(load):
     assert load("plain", for_test=True, revision="v1") == [("test.jsonl", "b")]
     assert load("carded", subset="hard") == [(f"hard/train-{n}.jsonl", "a") for n in (0, 1)]
     assert load("carded", subset="hard", split="test") == [("hard/test-0.jsonl", "a")]
+
+
+def test_test_files_never_pass_for_training_data(load):
+    assert load("cased") == [("Train.jsonl", "a")]
+    assert load("starred") == [("rows.jsonl", "a")]
 
 
 @pytest.mark.parametrize(

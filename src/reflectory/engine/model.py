@@ -160,7 +160,7 @@ class LanguageModel:
         self.shares_prefixes = True
         if self._reproduces(expected):
             # The trial is shorter than any window, so check that the layers announce theirs.
-            tree = PrefixTree(_TRIAL_SEQUENCES)
+            tree = PrefixTree(self._trial_sequences())
             layout = TreeLayout(tree, self.device)
             self.run_trunk(tree.tokens, tree.positions, layout)
             if set(layout.masks) == self.windows:
@@ -168,9 +168,15 @@ class LanguageModel:
         self.network.set_attn_implementation(own)
         return False
 
+    def _trial_sequences(self) -> list[list[int]]:
+        # The lowest ids are often special tokens that were never trained. On those, rounding can
+        # grow a hundredfold and pass for a disagreement.
+        ordinary = self.chat.vocabulary_size // 8
+        return [[ordinary + token for token in tokens] for tokens in _TRIAL_SEQUENCES]
+
     def _trial(self) -> Tensor:
         wanted = [range(len(tokens)) for tokens in _TRIAL_SEQUENCES]
-        return self.logits(self.features(_TRIAL_SEQUENCES, wanted))
+        return self.logits(self.features(self._trial_sequences(), wanted))
 
     def _reproduces(self, expected: Tensor) -> bool:
         try:

@@ -137,7 +137,8 @@ def _choose(
 
 def _land(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     """For each row, the entry at this share of its total, and how far into that entry it is."""
-    totals = weights.cumsum(-1)
+    # A GPU's parallel sums can rise over an entry of no weight, which must never be chosen.
+    totals = (weights.cumsum(-1) * (weights > 0)).cummax(-1).values
     # A share that rounded up to 1 would land past the last entry.
     reached = shares.clamp(0, 1 - 1e-7)[:, None] * totals[:, -1:]
     entry = torch.searchsorted(totals, reached, right=True)

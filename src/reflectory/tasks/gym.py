@@ -1,11 +1,10 @@
-"""Problems from reasoning-gym, and its tasks' own scoring."""
+"""Problems from reasoning-gym."""
 
 import ast
 import inspect
 import json
 from collections.abc import Mapping
 from dataclasses import fields
-from functools import cache
 from typing import Any
 
 from reflectory.errors import ReflectoryError, suggest
@@ -30,7 +29,7 @@ def _task(name: str) -> tuple[Any, Any]:
     return DATASETS[name]  # type: ignore[no-any-return]
 
 
-def _dataset(name: str, options: Mapping[str, Any], **fixed: int) -> Any:
+def configured_task(name: str, options: Mapping[str, Any], **fixed: int) -> Any:
     kind, config = _task(name)
     known = {field.name for field in fields(config)} - {"seed", "size"}
     for key in options.keys() - known:
@@ -45,7 +44,7 @@ def generate(
     name: str, options: Mapping[str, Any], count: int, seed: int, for_test: bool
 ) -> list[Entry]:
     # Item n has the seed plus n, so neighbouring seeds would give nearly the same problems.
-    dataset = _dataset(name, options, size=count, seed=derive_seed(seed, for_test) % 2**31)
+    dataset = configured_task(name, options, size=count, seed=derive_seed(seed, for_test) % 2**31)
     entries = []
     with progress(f"Generating {name}", count) as advance:
         for number, item in enumerate(dataset, 1):
@@ -58,16 +57,6 @@ def generate(
 
 def _as_json(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-def score(final_answer: str, row: dict[str, Any]) -> float:
-    return float(_scorer(row["task"], json.dumps(row["options"]))(final_answer, row))
-
-
-@cache
-def _scorer(name: str, options: str) -> Any:
-    require_harmless_scoring(name)
-    return _dataset(name, json.loads(options)).score_answer
 
 
 def require_harmless_scoring(name: str) -> None:

@@ -20,6 +20,11 @@ def read_results(root: Path = Path()) -> list[Row]:
     return rows
 
 
+def read_verdicts(root: Path = Path()) -> list[str]:
+    rows = read_results(root)
+    return verdicts(rows, read_json(root / layout.REPORTS / "summary.json")["comparisons"])
+
+
 def print_results() -> None:
     rows = read_results()
     cells = table(rows)
@@ -27,5 +32,5 @@ def print_results() -> None:
     for row in cells:
         shown.add_row(*row.values())
     Console(width=160, markup=False).print(shown)
-    print(*verdicts(rows, read_json(layout.REPORTS / "summary.json")["comparisons"]), sep="\n")
+    print(*read_verdicts(), sep="\n")
     print(f"\nReport: {(layout.REPORTS / 'index.html').absolute()}")

@@ -86,6 +86,8 @@ class Stage:
         self.name, self.key = name, name.partition("@")[2]
         self._definition = stage_definitions()[name]
         self.inputs = Inputs.declared(self._definition)
+        if layout.WORKER_CLONE in os.environ and (changes := self.inputs.changes()):
+            raise ReflectoryError(f"This worker's clone lacks the same {', '.join(changes)}.")
         self.require_unchanged("since the `inputs` stage ran")
         fingerprint = self.inputs.fingerprint()
         self.checkpoint_folder = layout.checkpoints() / name / fingerprint

@@ -26,10 +26,10 @@ from reflectory.tasks.wording import fill, with_placeholders
 
 if TYPE_CHECKING:
     # Workers import these. Naming them here makes their code a dependency of the stages.
-    from reflectory.tasks import gym  # noqa: F401
-    from reflectory.tasks.grading import algebra  # noqa: F401
+    from reflectory.tasks.grading import algebra, gym_scoring  # noqa: F401
 
-ALGEBRA, GYM = "reflectory.tasks.grading.algebra:equal", "reflectory.tasks.gym:score"
+ALGEBRA = "reflectory.tasks.grading.algebra:equal"
+GYM = "reflectory.tasks.grading.gym_scoring:score"
 ARGUMENTS = ("response", "final_answer", "answer", "aliases", "question", "row")
 MOST_WORDS = 15  # of a reference. No reply matches a longer one word for word.
 JUDGE_PROMPT = (

@@ -51,7 +51,9 @@ class Worker:
     def _start(self) -> None:
         if self._process is None:
             command = [sys.executable, "-P", "-m", __name__, self.target]
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0
+            )
             try:
                 self._parameters = self._exchange(None)
             except GradingFault:
@@ -87,8 +89,10 @@ class Worker:
         process, self._process = self._process, None
         if process is None:
             return None
-        with suppress(BrokenPipeError), process:  # closes its pipes, and waits for it
-            process.kill()
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)  # with whatever the function has started
+        with suppress(BrokenPipeError), process:  # closes its pipes
+            pass
         return process.wait()
 
 
@@ -117,7 +121,6 @@ def _serve(target: str) -> None:
     requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     load = cache(_load)
 
     def answer(seconds: float, work: Callable[[], Any]) -> None:

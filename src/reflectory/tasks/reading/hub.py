@@ -1,7 +1,6 @@
 """Finding and fetching the files of one split of a data set on the Hugging Face Hub."""
 
 import re
-from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -9,7 +8,11 @@ from reflectory.errors import ReflectoryError, suggest
 from reflectory.progress import note
 
 _DATA_FILE = re.compile(r"(?!.*dataset_infos?\.json).*\.(?:parquet|jsonl?|ndjson|[ct]sv)(?:\.gz)?")
-_SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev"}
+_SPLIT_WORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|val|dev",
+    "test": "test|testing|eval|evaluation",
+}
 
 
 def dataset_files(name: str, subset: str | None, split: str, revision: str | None) -> list[Path]:
@@ -59,18 +62,26 @@ def _by_card(files: list[str], configs: list[Any], subset: str | None, split: st
     if split not in splits:
         raise LookupError(f"it has no split '{split}'. {suggest(split, splits)}")
     patterns = [splits[split]] if isinstance(splits[split], str) else splits[split]
-    patterns = [str(PurePosixPath(folder, pattern)).replace("**/", "*") for pattern in patterns]
-    if not (chosen := [f for f in files if any(fnmatch(f, pattern) for pattern in patterns)]):
+    patterns = [str(PurePosixPath(folder, pattern)) for pattern in patterns]
+    if not (chosen := [f for f in files if any(_matches(f, pattern) for pattern in patterns)]):
         raise LookupError(f"no Parquet, JSON or CSV file matches {', '.join(patterns)}")
     return chosen
 
 
+def _matches(file: str, pattern: str) -> bool:
+    """Unlike in fnmatch, only ** crosses folders."""
+    wild = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+    pieces = re.findall(r"\*\*/?|\[[\w-]+\]|.", pattern)
+    as_regex = (wild.get(piece) or (piece if piece[1:] else re.escape(piece)) for piece in pieces)
+    return bool(re.fullmatch("".join(as_regex), file))
+
+
 def _by_name(files: list[str], split: str) -> list[str]:
     def named(words: str) -> list[str]:
-        return [f for f in files if re.search(rf"(?:^|[-._ /])(?:{words})[-._ /\d]", f)]
+        return [f for f in files if re.search(rf"(?:^|[-._ /])(?:{words})[-._ /\d]", f, re.I)]
 
     chosen = named(_SPLIT_WORDS.get(split, re.escape(split)))
-    if not chosen and split == "train" and not named(f"test|{_SPLIT_WORDS['validation']}"):
+    if not chosen and split == "train" and not named("|".join(_SPLIT_WORDS.values())):
         chosen = files  # files that name no split are all for training
     if not chosen:
         raise LookupError(f"none of its data files is of the split '{split}': {files[:20]}")

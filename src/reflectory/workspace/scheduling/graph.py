@@ -13,11 +13,11 @@ from prefect.futures import PrefectFuture
 from prefect.states import Completed
 
 from reflectory.errors import ReflectoryError, suggest
-from reflectory.evaluation.verdict import table, verdicts
+from reflectory.evaluation.verdict import table
 from reflectory.workspace import layout
 from reflectory.workspace.params import read_params
 from reflectory.workspace.pipeline import clear_stale_path_locks, stage_graph
-from reflectory.workspace.results import read_results
+from reflectory.workspace.results import read_results, read_verdicts
 from reflectory.workspace.scheduling.devices import gpus_to_train, visible_gpus
 from reflectory.workspace.scheduling.runner import Runner
 
@@ -72,8 +72,8 @@ def run_graph(
         failed = [name for name in unfinished if futures[name].state.is_failed()]
         raise ReflectoryError(f"Failed: {', '.join(failed or unfinished)}. See the stage's log.")
     if "report" in graph:
-        rows = read_results(runner.root)
-        create_table_artifact(table(rows), key="results", description="\n\n".join(verdicts(rows)))
+        rows, verdicts = read_results(runner.root), read_verdicts(runner.root)
+        create_table_artifact(table(rows), key="results", description="\n\n".join(verdicts))
 
 
 def _needed_for(targets: Sequence[str], graph: Graph) -> Graph:

@@ -80,9 +80,16 @@ def _make_workspace(folder: Path, params: dict[str, Any]) -> None:
 def _make_reachable(folder: Path, params: dict[str, Any]) -> None:
     """A link keeps a path as written. Another would be a change of params, and rerun stages."""
     for path in map(Path, itertools.chain(*user_files(params).values())):
-        if _can_be_linked(path) and not (folder / path).exists():
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            (folder / path).symlink_to(path.resolve())
+        link = folder / path
+        if (
+            _can_be_linked(path)
+            and link.parent.resolve().is_relative_to(folder)
+            and link.is_symlink()
+        ):
+            link.unlink()  # what it led to may have moved
+        if _can_be_linked(path) and not link.exists():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(path.resolve())
     sources = [s for split in ("train", "test") for s in params["data"].get(split, {}).values()]
     for entry in [*sources, *params["models"].values(), *params["traces"].values()]:
         places = [(entry, "file"), (entry, "folder")]
