@@ -89,7 +89,7 @@ def test_retry_after_is_honoured(wait):
         ((429, b"", {"Retry-After": 86400}), 1, "wait of 86,400 seconds"),
         ((200, b" " * 8_000_001, {}), 1, "over 8,000,000 bytes"),
     ],
-    ids=["refused", "busy", "quota", "huge"],
+    ids=["refused", "malformed", "busy", "quota", "huge"],
 )
 def test_a_lasting_fault_ends_with_its_cause(fault, requests, cause):
     seen = []
