@@ -7,7 +7,7 @@ import torch
 from reflectory.engine.chat import ChatSettings
 from reflectory.engine.loading import save_folder, wrap
 from reflectory.engine.resources import Resources
-from reflectory.engine.sampler import Sampling, roll_out, sample
+from reflectory.engine.sampler import Sampling, _choose, roll_out, sample
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import Ending, Request
 from reflectory.errors import ReflectoryError
@@ -113,3 +113,12 @@ def test_half_precision_weights_are_trained_in_full_precision(tmp_path):
         Resources({"a": tmp_path}, ChatSettings(), "bf16").trainable("a").network.dtype
         == torch.float32
     )
+
+
+def test_tokens_in_every_block_of_a_vocabulary_are_drawn_at_their_own_rates():
+    chances = {5: 0.1, 127: 0.2, 128: 0.3, 200: 0.15, 299: 0.25}
+    logits = torch.tensor([chances.get(token, 0) for token in range(300)]).log()
+    tokens, _ = _choose(
+        logits.expand(1000, -1), [(n + 0.5) / 1000 for n in range(1000)], Sampling()
+    )
+    assert Counter(tokens) == {token: round(1000 * chance) for token, chance in chances.items()}

@@ -64,3 +64,20 @@ def test_nothing_is_replayed_once_the_weights_have_changed():
         return torch.tensor(step.logged["loss"])
 
     tiny.assert_close(losses(False), losses(True), 1e-3)
+
+
+def test_gradients_added_in_place_over_micro_batches_are_autograds_own():
+    model = tiny.model(attention_bias=True)
+    step = tiny.step_for(model, micro_batch_tokens=60)
+    with Learner(model).reusing_rollouts():
+        trajectories = tiny.objective_of(Grpo(rollouts=4), model).collect(step)
+        _, replayed = tiny.loss_and_gradient([likelihood], step, trajectories)
+    _, computed = tiny.loss_and_gradient([likelihood], step, trajectories)
+
+    plain, logprobs = tiny.network(attention_bias=True), []
+    for trajectory in trajectories:
+        found = tiny.plain_logprobs(plain, trajectory.tokens)
+        logprobs += [found[p - 1, trajectory.tokens[p]] for p in trajectory.trained_positions]
+    (-torch.stack(logprobs).mean()).backward()
+    for gradient in (replayed, computed):
+        tiny.assert_close(gradient, tiny.flat_gradient(plain.parameters()), 1e-3)
