@@ -87,6 +87,7 @@ def main() -> None:
         nargs="+",
         type=int,
         choices=[1, 2, 4, 8, 16, 32],
+        default=[4, 8],
         help="TRL runs once with each, and its best counts",
     )
     parser.add_argument("--json", action="store_true")
@@ -105,7 +106,7 @@ def main() -> None:
             if workload.method == "opd":
                 teacher = model_folder(given.teacher or usual_teacher, Path(scratch))
             job = Job(workload, student, teacher, given.device, given.precision, given.steps)
-            results.append(compare(name, job, given.micro_batches or [*workload.micro_batches]))
+            results.append(compare(name, job, given.micro_batches))
             print(describe(results[-1]), file=sys.stderr if given.json else sys.stdout, flush=True)
     if given.json:
         print(json.dumps(results, indent=2))

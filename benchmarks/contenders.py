@@ -61,8 +61,8 @@ def matrix_flops(job: Job) -> float:
 
 
 def run_ours(job: Job) -> dict[str, float]:
+    from reflectory.engine.allocation import keep_freed_memory
     from reflectory.engine.chat import ChatSettings
-    from reflectory.engine.loading import keep_freed_memory
     from reflectory.engine.prefix_tree import PrefixTree
     from reflectory.engine.resources import Resources
     from reflectory.methods.grpo import Grpo

@@ -32,7 +32,6 @@ class Workload:
     rollouts: int
     target: float  # times TRL's speed
     with_negative: bool = False
-    micro_batches: tuple[int, ...] = (4, 8)  # of replies, for TRL to try
 
     def prompts(self, tokenizer: Any) -> list[str]:
         if not self.with_negative:
@@ -47,9 +46,7 @@ class Workload:
 WORKLOADS = {
     "grpo": Workload("grpo", rollouts=8, target=3),
     "opd": Workload("opd", rollouts=4, target=2),
-    "grpo_long_prompt": Workload(
-        "grpo", rollouts=8, target=6, with_negative=True, micro_batches=(2, 4)
-    ),
+    "grpo_long_prompt": Workload("grpo", rollouts=8, target=6, with_negative=True),
 }
 
 

@@ -1,12 +1,14 @@
 """Faster ways to run a model's linear layers, for decoding and for training."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from reflectory.engine.allocation import allocating_sparse_buffers
 
 USUAL_ROWS = 32
 
@@ -31,19 +33,39 @@ def replacing_forwards(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[N
 
 
 def prepared_for_decoding(network: nn.Module, dtype: torch.dtype) -> AbstractContextManager[None]:
-    return replacing_forwards({m: _prepared(m, dtype) for m in plain_linears(network)})
+    # MKL reserves 10 MB more for each matrix than it uses.
+    with allocating_sparse_buffers() if _is_intel() else nullcontext():
+        return replacing_forwards({m: _prepared(m, dtype) for m in plain_linears(network)})
+
+
+@cache
+def _is_intel() -> bool:
+    """MKL's packed product takes a fifth less time than oneDNN's on Intel's, and more on AMD's."""
+    return "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 def _prepared(linear: nn.Linear, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     weight = linear.weight.detach().to(dtype)  # autocast would convert it for every token
     if weight.is_cpu and dtype == torch.float32:
         # A CPU's matrix product repacks the weight on every call, which for few rows takes longer
-        # than multiplying. Not every build of torch has oneDNN.
-        with suppress(AttributeError, RuntimeError):
-            packed = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS)
-            multiply = torch.ops.mkldnn._linear_pointwise.default
-            return lambda rows: multiply(rows, packed, linear.bias, "none", [], "")
+        # than multiplying.
+        for pack in (_packed_by_mkl, _packed_by_onednn) if _is_intel() else (_packed_by_onednn,):
+            with suppress(AttributeError, RuntimeError):  # not every build of torch has them
+                return pack(weight, linear.bias)
     return partial(nn.functional.linear, weight=weight, bias=linear.bias)
+
+
+def _packed_by_onednn(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    return lambda rows: multiply(rows, packed, bias, "none", [], "")
+
+
+def _packed_by_mkl(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, USUAL_ROWS)
+    multiply = torch.ops.mkl._mkl_linear.default
+    # The last argument is how many rows the packing suits. A test holds that it suits any number.
+    return lambda rows: multiply(rows, packed, weight, bias, rows.shape[:-1].numel())
 
 
 def adding_gradients_in_place(network: nn.Module) -> AbstractContextManager[None]:

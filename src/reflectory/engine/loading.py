@@ -1,8 +1,6 @@
 """Finding, loading and saving models."""
 
-import ctypes
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,14 +24,6 @@ def pick_device() -> torch.device:
 
     device: torch.device = PartialState().device
     return device
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each large tensor to the kernel only to fault it in again."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        trim_threshold, mmap_threshold = -1, -3
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_threshold, 2**30)
 
 
 @contextmanager

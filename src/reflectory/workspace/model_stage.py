@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from reflectory.endpoints import PAID_FOR, REPLIES
+from reflectory.engine.allocation import keep_freed_memory
 from reflectory.engine.chat import ChatSettings
-from reflectory.engine.loading import keep_freed_memory
 from reflectory.engine.model import TOKENS_SPENT
 from reflectory.engine.precision import Precision
 from reflectory.engine.resources import Resources
