@@ -111,6 +111,6 @@ students:
         Tip: {skill}
     training: {<<: *small_budget}
 
-probe: {problems: 32, max_new_tokens: 48}
+probe: {problems: 32, rollouts: 64, max_new_tokens: 48}
 
 evaluation: {max_new_tokens: 160}

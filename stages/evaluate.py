@@ -3,6 +3,7 @@
 import shutil
 import sys
 from pathlib import Path
+from statistics import fmean
 
 from reflectory.evaluation.benchmarks import Evaluation
 from reflectory.tasks.curation import read_benchmarks
@@ -16,5 +17,8 @@ with model_stage() as (stage, resources):
         # Both of a named pair's models are tested as starting models already.
         shutil.copytree(folder, out, copy_function=shutil.copyfile)
     else:
-        model = resources.frozen(folder, folder.name)
-        stage.record.metrics |= evaluation.run(model, read_benchmarks(layout.CURATED), out)
+        benchmarks, scores = read_benchmarks(layout.CURATED), list[dict[str, float]]()
+        while (run := layout.repeat_of(folder, len(scores))).is_dir():
+            responses = layout.repeat_of(out, len(scores))
+            scores.append(evaluation.run(resources.frozen(run, folder.name), benchmarks, responses))
+        stage.record.metrics |= {name: fmean(run[name] for run in scores) for name in scores[0]}

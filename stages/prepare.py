@@ -2,13 +2,12 @@
 
 from reflectory.engine.loading import save_folder, wrap
 from reflectory.methods.arms import StartingModel
-from reflectory.methods.sft import Sft
 from reflectory.progress import note
 from reflectory.storage import write_json
 from reflectory.tasks.curation import read_split
 from reflectory.workspace import layout
 from reflectory.workspace.model_stage import model_stage
-from reflectory.workspace.training_stage import train
+from reflectory.workspace.training_stage import warm_up
 
 with model_stage() as (stage, resources):
     start = stage.settings(StartingModel, f"models.{stage.key}")
@@ -16,7 +15,7 @@ with model_stage() as (stage, resources):
     network, tokenizer, source = start.load(read_split(layout.CURATED, "train"))
     if start.warm_start:
         policy = wrap(network.float(), tokenizer, resources.chat, stage.key, resources.dtype)
-        train(stage, resources, policy, Sft().phases(start.warm_start), start.seed, out)
+        warm_up(stage, resources, start, policy, out)
     else:
         save_folder(network, tokenizer, out)
     write_json(out / "origin.json", source)

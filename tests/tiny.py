@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from reflectory.engine.chat import ChatSettings
 from reflectory.engine.loading import wrap
-from reflectory.engine.origins import learn_tokenizer
+from reflectory.engine.new_tokenizers import learn_tokenizer
 from reflectory.engine.resources import Resources
 from reflectory.engine.trajectory import Author, Request, Trajectory
 from reflectory.tasks.arithmetic import generate_problems

@@ -30,6 +30,7 @@ Mark = TypeVar("Mark")
 ModelName = Annotated[str, Names("model")]
 ScorerName = Annotated[str, Names("model", scores_tokens=True)]
 PairName = Annotated[str, Names("pair", scores_tokens=True)]
+Domains = Annotated[tuple[str, ...], NamesDomains()]
 
 
 @dataclass(frozen=True)

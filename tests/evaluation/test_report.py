@@ -9,16 +9,11 @@ import tiny
 
 from reflectory.errors import ReflectoryError
 from reflectory.evaluation.benchmarks import Evaluation, read_responses
-from reflectory.evaluation.probes import Probe
 from reflectory.evaluation.report import write_report
 from reflectory.evaluation.summary import Subject, result_rows
 from reflectory.evaluation.verdict import verdicts
-from reflectory.methods.sft import Sft
 from reflectory.tables import write_table
 from reflectory.tasks.problems import Attempt, Problem
-from reflectory.tasks.wording import ContextBank
-from reflectory.training.checkpoints import Checkpoints
-from reflectory.training.loop import Trainer
 from reflectory.workspace.comparing import print_comparison
 
 
@@ -91,6 +86,20 @@ def test_a_gain_that_is_mostly_style_gets_a_warning(response, truncated, warning
     assert [warning in sentence for sentence in warnings] == [True] * bool(warning)
 
 
+def test_a_loss_on_another_benchmark_is_set_against_the_gain():
+    def exams(right, right_elsewhere):
+        return [responses(right) | {"other": responses(right_elsewhere)["exam"]}]
+
+    base = Subject("base", "start", exams(50, 50))
+    arms = [
+        Subject(name, "student", exams(80, elsewhere), "grpo", "base", {f"{name}-0": []})
+        for name, elsewhere in {"narrow": 30, "sound": 49}.items()
+    ]
+    assert [s for s in verdicts(result_rows([base, *arms])) if "pays" in s] == [
+        "narrow pays for its gain on exam with 20.0 points of accuracy on other."
+    ]
+
+
 def test_compare_gives_the_reports_verdict_and_works_across_workspaces(
     tmp_path, capsys, monkeypatch
 ):
@@ -123,6 +132,10 @@ def test_in_a_browser_fifty_arms_open_quickly_and_replies_stay_text(tmp_path, pa
     markup = '<img src=x onerror="document.title=1"></td></table><b>'
     base = [replace(attempt, response=markup, question=markup) for attempt in responses(50)["exam"]]
     arms = [student(f"arm_{n}", 35 + n, 36 + n, 38 + n) for n in range(50)]
+    rollout = {"step": 1, "question": markup, "contexts": {"policy": markup}, "reward": 0.0}
+    rollout |= {"length": 300, "pieces": [markup, " b", " c"] * 100}
+    rollout |= {"signals": {"policy": [2.0, 0.0, -2.0] * 100}}
+    arms = [replace(arm, specimens=[rollout] * 8) for arm in arms]
     write_report(tmp_path, [Subject("base", "start", [{"exam": base}]), *arms], {}, {})
     started = time.monotonic()
     page.goto((tmp_path / "index.html").as_uri())
@@ -130,6 +143,12 @@ def test_in_a_browser_fifty_arms_open_quickly_and_replies_stay_text(tmp_path, pa
     page.get_by_text("arm_49 on exam: fixed 35, broke 0").click()
     assert page.locator(".changes[open] td").first.inner_text() == f"base, wrong\n{markup}"
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    page.locator(".specimens summary").first.click()
+    tokens = page.locator(".specimens[open] span")
+    assert tokens.first.inner_text() == markup
+    colours = [tokens.nth(n).evaluate("e => getComputedStyle(e).backgroundColor") for n in range(3)]
+    assert colours == ["rgba(59, 130, 246, 0.7)", "rgba(0, 0, 0, 0)", "rgba(249, 115, 22, 0.7)"]
+    assert page.locator(".specimens[open] td").nth(1).inner_text().endswith(f"(policy)\n{markup}")
 
 
 def test_evaluation_keeps_every_response(tmp_path):
@@ -146,22 +165,3 @@ def test_evaluation_keeps_every_response(tmp_path):
         **{f"pass_at_{k}": 1 - 0.75**k for k in (1, 2, 4, 6)},
     }
     assert metrics == pytest.approx({f"test/exam/{k}": v for k, v in expected.items()}, abs=0.05)
-
-
-def test_a_probe_tells_a_problems_own_context_from_anothers(tmp_path):
-    # This model learns to repeat a tip, and to say 0 without one.
-    lessons = [
-        Problem(f"Q{q} tip {tip}", solution=str(tip)) for q in range(1, 9) for tip in range(1, 9)
-    ]
-    lessons += [Problem(f"Q{q}", solution="0") for q in range(1, 9)]
-    model, training = tiny.model(), tiny.Training(steps=80, prompts_per_step=36, learning_rate=0.01)
-    Trainer(model, Sft().phases(training), lessons, tiny.InMemory(), 0, Checkpoints(tmp_path)).run()
-
-    problems = [Problem(f"Q{q}", str(9 - q)) for q in range(1, 9)]
-    bank = ContextBank(
-        "tips", {p.id: [p.answer] for p in problems[:6]}, "{question} tip {skill}", "skill"
-    )
-    found = Probe(temperature=0, max_new_tokens=3).measure(model, problems, bank)
-    assert found["problems"] == 6
-    assert (found["gain"]["value"], found["control_gain"]["value"]) == (1, 0)
-    assert found["gain_over_control"]["low"] > 0

@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import tiny
 
 from reflectory.engine.trajectory import Ending
+from reflectory.errors import ReflectoryError
 from reflectory.mining.golden_negatives import GoldenNegatives, read_negatives
 from reflectory.mining.skills import Analysis, Rejected, Skill, Skills, read_analysis, read_skills
 from reflectory.mining.traces import ATTEMPTS, DEMONSTRATIONS, Trace, read_attempts
@@ -43,6 +46,22 @@ def test_only_complete_wrong_attempts_become_golden_negatives(tmp_path):
         "answer_only": 2,
     }
     assert counts == {"kept": 2, **{f"dropped/{reason}": n for reason, n in dropped.items()}}
+
+
+def test_a_control_gives_each_problem_anothers_failures(tmp_path):
+    def mined(*attempts):
+        write_table(tmp_path / ATTEMPTS, Attempt, attempts)
+        miner = GoldenNegatives(
+            kind="golden_negatives", traces="t", needs_working=False, shuffled=True
+        )
+        miner.run(tiny.InMemory(t=tmp_path), tmp_path)
+        return read_negatives(tmp_path)
+
+    a, b, c = (replace(attempt(f"{n} {n}"), problem_id=key) for n, key in enumerate("abc"))
+    solved = replace(attempt("12", correct=True), problem_id="d")
+    assert mined(a, b, solved, c) == {"b": ["0 0"], "c": ["1 1"], "a": ["2 2"]}
+    with pytest.raises(ReflectoryError, match="only one"):
+        mined(a, solved)
 
 
 @pytest.mark.parametrize(

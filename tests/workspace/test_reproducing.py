@@ -67,6 +67,26 @@ def test_a_new_seed_runs_its_own_stages_and_cleaning_removes_them_again(small):
     assert small.repro() <= {"report"}
 
 
+def test_one_stage_makes_an_arms_repeats_and_claims_are_written_from_them(small, finished_small):
+    claim = {"says": "a | b", "benchmark": "arithmetic", "beats": ["tiny"], "control": "two"}
+    with small.editing() as params:
+        params["students"]["one"]["repeats"] = 3
+        params["claims"] = {"one": claim | {"control_has": "a lower rate"}}
+    assert "dvc repro" in small.refused("reflectory", "claims")
+    assert small.repro() == {"probe@one", "distill@one-0", "evaluate@one-0", "report"}
+    row = small.json("reports/summary.json")["results"][1]
+    assert (row["seeds"], row["runs"]) == (3, ["one-0", "one-0/repeat-1", "one-0/repeat-2"])
+    assert len({small.weights(run) for run in row["runs"]}) == 3
+    assert small.weights("one-0") == finished_small.weights("one-0")
+    assert not list((small.root / ".checkpoints").rglob("*.pt"))
+    assert "one-0/repeat-2" in small.run("reflectory", "compare", "one-0/repeat-2", "two")
+    assert "seed noise" not in small.run("reflectory", "compare", "one-0", "tiny")
+
+    (notes := small.root / "notes.md").write_text("<!-- claims: workspace -->\nold\n<!-- end -->\n")
+    small.run("reflectory", "claims", "--into", "notes.md")
+    assert "\n| `sft` | a \\| b | `one`: " in notes.read_text() and "old" not in notes.read_text()
+
+
 def test_library_code_makes_its_own_stages_stale(small, tmp_path):
     library = tmp_path / "library"
     shutil.copytree(CHECKOUT / "src", library)

@@ -48,8 +48,16 @@ def test_each_method_had_its_signal(smoke):
     assert total("direct", "teacher_reward") > 0
     assert total("reflective", "reflective_share") > 0
     assert total("hindsight", "loss/hindsight") > 0
-    assert "gain" in smoke.json("reports/probes/reflective.json")["probes"][0]
-    assert "<td>reflection advantage" in (smoke.root / "reports/index.html").read_text()
+    page = (smoke.root / "reports/index.html").read_text()
+    assert "<td>reflection advantage" in page
+    assert "Private context (policy)" in page and "Private context (hindsight)" in page
+
+
+def test_the_probe_command_gives_the_stages_findings(smoke):
+    printed = smoke.run("reflectory", "probe", "direct")
+    assert f"direct: {smoke.json('reports/probes/direct.json')['advice']}" in printed
+    assert "  overlap/weak: " in printed and "Running stage 'distill" not in printed
+    assert "Did you mean 'direct'" in smoke.refused("reflectory", "probe", "driect")
 
 
 def test_a_student_loads_with_plain_transformers(smoke):

@@ -91,6 +91,16 @@ class Chat:
         kept = [token for token in tokens if token not in self.stop_ids]
         return str(self.tokenizer.decode(kept, skip_special_tokens=True))
 
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """The text that each token adds. A character in several tokens goes to the last of them."""
+        pieces, shown = [], ""
+        for end in range(1, len(tokens) + 1):
+            text = str(self.tokenizer.decode(tokens[:end]))
+            whole = text if end == len(tokens) else text.rstrip("\ufffd")
+            pieces.append(whole[len(shown) :])
+            shown += pieces[-1]
+        return pieces
+
     def _encode_prompt(self, message: str, opening: str) -> list[int]:
         if self._spells_special(message):
             # Encoded apart from the template, a control token spelt out in the text stays text.

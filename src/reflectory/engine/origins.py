@@ -8,16 +8,12 @@ import torch
 from pydantic import Field, model_validator
 
 from reflectory.engine.loading import load_network, load_tokenizer
+from reflectory.engine.new_tokenizers import learn_tokenizer
 from reflectory.errors import ReflectoryError, suggest
 from reflectory.settings import Settings, require_one_of
 from reflectory.tasks.problems import Problem
 
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-_PAD, _END, _ROLES = "<|pad|>", "<|end|>", ("<|system|>", "<|user|>", "<|assistant|>")
-_TEMPLATE = (
-    "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
-)
 
 
 class Origin(Settings):
@@ -90,14 +86,21 @@ class Origin(Settings):
             return load_network(folder, "auto"), load_tokenizer(folder), source
         from transformers import AutoModelForCausalLM
 
-        texts = [text for p in problems for text in (p.question, p.solution or "")]
-        tokenizer = learn_tokenizer(texts, self.vocabulary)
-        config = self.architecture()
+        tokenizer, config = self.new_tokenizer(problems), self.architecture()
         config.vocab_size = len(tokenizer)
         for role in ("bos_token_id", "eos_token_id", "pad_token_id"):
             setattr(config, role, getattr(tokenizer, role))
         torch.manual_seed(self.seed)
         return AutoModelForCausalLM.from_config(config), tokenizer, {}
+
+    def new_tokenizer(self, problems: Sequence[Problem]) -> Any:
+        texts = [text for p in problems for text in (p.question, p.solution or "")]
+        return learn_tokenizer(texts, self.vocabulary)
+
+    @property
+    def new_tokenizer_kind(self) -> object:
+        """Equal for models from `config` that get the same tokenizer, and None for all others."""
+        return self.config and self.vocabulary
 
 
 def download(name: str, revision: str | None, patterns: list[str]) -> Path:
@@ -125,28 +128,3 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
     except OSError as error:
         reason = str(error).strip().partition("\n")[0]
         raise ReflectoryError(f"Cannot download '{name}' from the hub: {reason}") from error
-
-
-def learn_tokenizer(texts: Sequence[str], size: int) -> Any:
-    """Byte-level BPE with single digits, so that any text can be written in it."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-    from transformers import PreTrainedTokenizerFast
-
-    core = Tokenizer(models.BPE())
-    core.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Digits(individual_digits=True),
-            pre_tokenizers.ByteLevel(add_prefix_space=False),
-        ]
-    )
-    core.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=size,
-        special_tokens=[_PAD, _END, *_ROLES],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    core.train_from_iterator(texts, trainer)
-    return PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token=_PAD, eos_token=_END, chat_template=_TEMPLATE
-    )

@@ -1,67 +1,127 @@
-"""Before training: does a method's private context help the starting model at all?"""
+"""Before training: is an arm's signal worth training on?"""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from statistics import fmean
 from typing import Any
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from reflectory.engine.model import LanguageModel
+from reflectory.engine.model import TOKENS_SPENT, LanguageModel
+from reflectory.engine.resources import Resources
 from reflectory.engine.sampler import Sampling, as_attempt, roll_out
 from reflectory.engine.trajectory import POLICY, Request
 from reflectory.evaluation.benchmarks import problem_scores
+from reflectory.evaluation.findings import VERDICTS, Finding, side_of, verdict_on
+from reflectory.evaluation.signal_checks import check_signals
 from reflectory.evaluation.statistics import paired_gain
-from reflectory.tasks.problems import Problem, summarise
+from reflectory.methods.arms import Arm
+from reflectory.progress import note
+from reflectory.seeding import derive_seed
+from reflectory.tasks.problems import Problem
 from reflectory.tasks.wording import ContextBank
+from reflectory.training.batch import Batch, Step
+from reflectory.training.objective import Objective, Setup
+from reflectory.training.rollouts import demonstrations, on_policy
+from reflectory.training.settings import Training
+
+GROUP = 4  # replies to rank, for a method that itself samples only one
+MOSTLY_CUT_OFF = 0.25
 
 
 class Probe(Sampling):
     temperature: NonNegativeFloat = 1.0
     problems: int = Field(default=64, ge=2)
     samples: PositiveInt = 1
+    rollouts: int = Field(default=256, ge=2)
+    """Sampled as the arm's training would sample them, to look at their signals."""
     seed: int = 0
 
-    def measure(
-        self, model: LanguageModel, problems: Sequence[Problem], bank: ContextBank
-    ) -> dict[str, Any]:
-        """Accuracy with a problem's own text, against none and against another problem's."""
-        chosen = [p for p in problems if p.id in bank.texts and p.answer is not None]
-        chosen = chosen[: self.problems]
-        if len(chosen) < 2:
-            return {"name": bank.name, "problems": len(chosen)}
-
-        def requests(offset: int | None) -> list[Request]:
-            made = []
-            for index, problem in enumerate(chosen):
-                for sample in range(self.samples):
-                    request = Request(problem)
-                    if offset is not None:
-                        texts = bank.texts[chosen[(index + offset) % len(chosen)].id]
-                        context = bank.show(problem.question, texts[sample % len(texts)])
-                        request = request.showing(POLICY, context)
-                    made.append(request)
-            return made
-
-        conditions, scores = {}, {}
-        for name, offset in {"direct": None, "own": 0, "control": 1}.items():
-            label = f"Probing {bank.name} ({name})"
-            rollouts = roll_out(model, requests(offset), self, self.seed, label)
-            attempts = [as_attempt(rollout) for rollout in rollouts]
-            conditions[name], scores[name] = summarise(attempts), problem_scores(attempts)
+    def run(self, arm: Arm, problems: Sequence[Problem], resources: Resources) -> dict[str, Any]:
+        """Every phase is tried on the arm's starting model."""
+        spent, model = TOKENS_SPENT.copy(), resources.model(arm.start)
+        findings: list[Finding] = []
+        for number, phase in enumerate(arm.schedule, 1):
+            objective = phase.method.objective(Setup(model, problems, resources, arm.start))
+            found = [*self.try_signals(model, objective, phase.training)]
+            for bank in phase.method.context_banks(resources):
+                found += self.try_context(model, problems, bank)
+            prefix = f"phase_{number}/" if len(arm.schedule) > 1 else ""
+            findings += [replace(finding, name=prefix + finding.name) for finding in found]
         return {
-            "name": bank.name,
-            "problems": len(chosen),
-            "conditions": conditions,
-            "gain": asdict(paired_gain(scores["own"], scores["direct"])),
-            "control_gain": asdict(paired_gain(scores["control"], scores["direct"])),
-            "gain_over_control": asdict(paired_gain(scores["own"], scores["control"])),
+            "verdict": (verdict := verdict_on(findings)),
+            "advice": VERDICTS[verdict],
+            "findings": list(map(asdict, findings)),
+            "tokens": dict(TOKENS_SPENT - spent),
         }
 
+    def try_signals(
+        self, model: LanguageModel, objective: Objective, training: Training
+    ) -> Iterator[Finding]:
+        """Take training's first step, as far as the update."""
+        if objective.source is demonstrations:
+            return
+        group = objective.rollouts if objective.rollouts > 1 else GROUP
+        # A problem drawn twice would count as two in the intervals.
+        prompts = min(max(self.rollouts // group, 1), len(objective.problems))
+        note(f"Probing the signals of {prompts * group} rollouts.")
+        sized = training.model_copy(update={"prompts_per_step": prompts})
+        step = Step(0, derive_seed("probe", self.seed), model, sized)
+        batch = Batch(step, replace(objective, source=on_policy, rollouts=group).collect(step))
+        yield from check_signals(batch, [term(batch) for term in objective.terms])
 
-def probe_metrics(found: Sequence[dict[str, Any]]) -> dict[str, float]:
+    def try_context(
+        self, model: LanguageModel, problems: Sequence[Problem], bank: ContextBank
+    ) -> Iterator[Finding]:
+        """Accuracy with a problem's own text, against none and against another problem's."""
+        chosen = [p for p in problems if p.id in bank.texts and p.answer is not None]
+        if len(chosen := chosen[: self.problems]) < 2:
+            advice = f"Too few problems have a {bank.placeholder} to try. Trace more of them."
+            yield Finding(bank.name, None, len(chosen), advice, "neither")
+            return
+        scores, cut_off = {}, 0.0
+        for name, offset in {"direct": None, "own": 0, "control": 1}.items():
+            requests = list(self._requests(chosen, bank, offset))
+            rollouts = roll_out(model, requests, self, self.seed, f"Probing {bank.name} ({name})")
+            attempts = [as_attempt(rollout) for rollout in rollouts]
+            scores[name] = problem_scores(attempts)
+            cut_off = max(cut_off, fmean(attempt.truncated for attempt in attempts))
+
+        gain, lead = (paired_gain(scores["own"], scores[other]) for other in ("direct", "control"))
+        if cut_off >= MOSTLY_CUT_OFF:
+            advice = (
+                f"Up to {cut_off:.0%} of replies were cut off, so this says little. Raise "
+                "`probe.max_new_tokens`."
+            )
+            yield Finding(bank.name, gain, len(chosen), advice, "neither")
+            return
+        advice = {
+            "for": "The starting model does better with this context than without.",
+            "against": "The starting model does worse with this context. Reword it, or drop it.",
+            "neither": "This context is not shown to help, so plain training may do as well.",
+        }[side_of(gain, 0)]
+        yield Finding(bank.name, gain, len(chosen), advice, side_of(gain, 0))
+        advice = {
+            "for": "A problem's own text helps more than another's: the model reads it.",
+            "against": "Another problem's text does better than a problem's own.",
+            "neither": "Another problem's text does about as well, so its content may not matter.",
+        }[side_of(lead, 0)]
+        yield Finding(f"{bank.name}/over_control", lead, len(chosen), advice)
+
+    def _requests(
+        self, problems: Sequence[Problem], bank: ContextBank, offset: int | None
+    ) -> Iterator[Request]:
+        """Each problem with the text of the one `offset` places on."""
+        for index, problem in enumerate(problems):
+            texts = bank.texts[problems[(index + (offset or 0)) % len(problems)].id]
+            for sample in range(self.samples):
+                context = bank.show(problem.question, texts[sample % len(texts)])
+                yield Request(problem, contexts={} if offset is None else {POLICY: context})
+
+
+def probe_metrics(probed: dict[str, Any]) -> dict[str, float]:
     return {
-        f"{probe['name']}/{comparison}/{part}": number
-        for probe in found
-        for comparison in ("gain", "control_gain", "gain_over_control")
-        for part, number in probe.get(comparison, {}).items()
+        f"{finding['name']}/{part}": number
+        for finding in probed["findings"]
+        for part, number in (finding["estimate"] or {}).items()
     }

@@ -15,12 +15,13 @@ from reflectory.evaluation.verdict import Row
 from reflectory.storage import FORMAT, write_json, write_text
 
 EXAMPLES = 3  # of problems fixed, and of problems broken, for each arm and benchmark
+FAINT = 0.1  # a signal smaller than this never gets the deepest colour
 
 
 def write_report(
     folder: Path,
     subjects: Sequence[Subject],
-    probes: Mapping[str, Sequence[Row]],
+    probes: Mapping[str, Row],
     counts: Mapping[str, Mapping[str, float]],
 ) -> list[Row]:
     """`probes` are by arm; `counts` say what each stage that filters data kept and dropped."""
@@ -46,11 +47,20 @@ def write_report(
         charts=charts,
         curves=charts.curves_chart(subjects),
         costs={row["name"]: row["cost"] for row in rows if "cost" in row},
-        probes={arm: found for arm, found in probes.items() if found},
+        probes=probes,
+        shown=[subject for subject in subjects if subject.specimens],
+        shades=shades,
         counts=counts,
     )
     write_text(folder / "index.html", page)
     return rows
+
+
+def shades(values: Sequence[float]) -> list[str]:
+    """A class for each token: `up` or `down`, from 1 to 5 by its share of the largest signal."""
+    largest = max(FAINT, *map(abs, values))
+    levels = (round(5 * value / largest) for value in values)
+    return [f"{'up' if level > 0 else 'down'}{abs(level)}" if level else "" for level in levels]
 
 
 def _changes(subjects: Sequence[Subject]) -> list[dict[str, Any]]:

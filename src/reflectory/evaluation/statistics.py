@@ -23,6 +23,16 @@ def pass_at_k(attempts: int, correct: int, k: int) -> float:
     return 1 - math.comb(attempts - correct, k) / math.comb(attempts, k)
 
 
+def mean_of(values: ArrayLike, at_least: float = -math.inf) -> Estimate | None:
+    """A t interval, for what is not a share. None for fewer than two values."""
+    found = np.asarray(values, dtype=float)
+    if len(found) < 2:
+        return None
+    mean, noise = float(found.mean()), _Noise(float(found.var(ddof=1)), len(found), [])
+    reach = noise.quantile() * math.sqrt(noise.variance)
+    return Estimate(mean, max(mean - reach, at_least), mean + reach)
+
+
 def accuracy(scores: ArrayLike) -> Estimate:
     """Wilson's interval, for as many yes-or-no trials as would be this noisy."""
     table = np.atleast_2d(np.asarray(scores, dtype=float))

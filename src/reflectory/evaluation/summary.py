@@ -29,6 +29,7 @@ class Subject:
     histories: Mapping[str, History] = field(default_factory=dict)  # by run
     teachers_seconds: float = 0  # to make the teachers, traces and mined data that it reads
     tested_as: str | None = None  # the starting model that a named teacher is
+    specimens: Sequence[Mapping[str, Any]] = ()  # a few rollouts of its first run
 
     @cached_property
     def scores(self) -> dict[str, NDArray[np.float64]]:

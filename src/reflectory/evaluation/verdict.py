@@ -24,6 +24,13 @@ def gain(row: Row) -> str:
     return points(row["gain"], row["gain_low"], row["gain_high"]) if "gain" in row else ""
 
 
+def measured(finding: Row) -> str:
+    if not (found := finding["estimate"]):
+        return "not measured"
+    interval = f"{found['value']:.2f} [{found['low']:.2f}, {found['high']:.2f}]"
+    return f"{interval} on {finding['problems']:,} problems"
+
+
 def table(rows: Sequence[Row]) -> list[dict[str, str]]:
     return [
         {
@@ -42,6 +49,7 @@ def verdicts(rows: Sequence[Row], comparisons: Sequence[Row] = ()) -> list[str]:
     """A sentence for each student and benchmark, how the best compare, and what to doubt."""
     students = [row for row in rows if row["role"] == "student"]
     sentences = [_verdict(row) for row in students] or ["This recipe trains no students."]
+    sentences += _losses(students)
     sentences += map(compared, _leaders(rows, comparisons))
     sentences += [
         f"{100 * row[key]:.1f} of {row['name']}'s {100 * row['gain']:.1f} points on "
@@ -85,6 +93,16 @@ def compared(pair: Row) -> str:
         f"{first} and {second} cannot be told apart {figures} Finding a difference of "
         f"{100 * pair['sought']:.1f} would take {needed}."
     )
+
+
+def _losses(students: Sequence[Row]) -> list[str]:
+    gained = {row["name"]: row["benchmark"] for row in students if row["gain_low"] > 0}
+    return [
+        f"{row['name']} pays for its gain on {gained[row['name']]} with {-100 * row['gain']:.1f} "
+        f"points of accuracy on {row['benchmark']}."
+        for row in students
+        if row["gain_high"] < 0 and row["name"] in gained
+    ]
 
 
 def _leaders(rows: Sequence[Row], comparisons: Sequence[Row]) -> list[Row]:

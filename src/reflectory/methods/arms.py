@@ -1,5 +1,6 @@
 """The ways to name a model in a recipe: as a start, a teacher or a student's arm."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -8,13 +9,16 @@ from pydantic import BeforeValidator, Field, model_validator
 from reflectory.engine import team
 from reflectory.engine.adapters import Adapter
 from reflectory.engine.loading import save_model
+from reflectory.engine.new_tokenizers import word_tokenizer
 from reflectory.engine.origins import Origin
 from reflectory.engine.resources import Resources
 from reflectory.methods.base import AnyMethod
 from reflectory.mining.pass_rates import kept_problems
-from reflectory.settings import ModelName, Names, Settings
+from reflectory.settings import Domains, ModelName, Names, Settings
 from reflectory.storage import write_json
-from reflectory.tasks.problems import Problem
+from reflectory.tasks.chain_corpus import WORDS, ChainCorpus
+from reflectory.tasks.problems import Problem, of_domains
+from reflectory.tasks.sources import MAX_GENERATED
 from reflectory.training.loop import Outcome, Trainer
 from reflectory.training.objective import Phase
 from reflectory.training.settings import Compute, Training, Validation
@@ -33,6 +37,8 @@ class Arm(Settings):
     """In place of `method` and `training`: several of them, run one after another."""
     problems: Annotated[str | None, Names("pass_rate")] = None
     """Train only on those that this `mined` entry kept."""
+    domains: Domains = ()
+    """Train and validate only on problems with these tags."""
     validation: Validation | None = None
     adapter: Adapter | None = None
     compute: Compute = Field(default_factory=Compute)
@@ -57,12 +63,16 @@ class Arm(Settings):
         return self.schedule[-1].method.name
 
     def chosen_from(self, problems: list[Problem], resources: Resources) -> list[Problem]:
-        return (
-            kept_problems(problems, resources.folder(self.problems)) if self.problems else problems
-        )
+        tagged = of_domains(problems, self.domains)
+        return kept_problems(tagged, resources.folder(self.problems)) if self.problems else tagged
 
     def expanded_phases(self) -> list[Phase]:
         return [phase for part in self.schedule for phase in part.method.phases(part.training)]
+
+
+class Student(Arm):
+    repeats: int = Field(default=1, ge=1, le=100)
+    """Runs for each of the recipe's seeds. One stage makes them all, which spares its start-up."""
 
 
 class TrainedTeacher(Arm):
@@ -95,6 +105,30 @@ Teacher = Annotated[TrainedTeacher | NamedTeacher, BeforeValidator(_teacher_of_i
 class StartingModel(Origin):
     warm_start: Training | None = None
     """Supervised training on the training problems' solutions."""
+    corpus: ChainCorpus | None = None
+    """The lab's examples, for the warm start to train on instead."""
+
+    @model_validator(mode="after")
+    def _can_use_its_corpus(self) -> Self:
+        if self.corpus and not (self.config and self.warm_start):
+            raise ValueError("a `corpus` is for the `warm_start` of a model made from `config`")
+        if self.corpus and "vocabulary" in self.model_fields_set:
+            raise ValueError("a `corpus` brings its own words, so `vocabulary` has no effect")
+        return self
+
+    def lessons(self, problems: list[Problem]) -> list[Problem]:
+        """What the warm start imitates."""
+        if not (self.corpus and self.warm_start):
+            return problems
+        count = self.warm_start.steps * self.warm_start.prompts_per_step
+        return self.corpus.examples(min(count, MAX_GENERATED), self.seed)
+
+    def new_tokenizer(self, problems: Sequence[Problem]) -> Any:
+        return word_tokenizer(WORDS) if self.corpus else super().new_tokenizer(problems)
+
+    @property
+    def new_tokenizer_kind(self) -> object:
+        return WORDS if self.corpus else super().new_tokenizer_kind
 
 
 def train_and_save(trainer: Trainer, folder: Path, merge: bool = True) -> Outcome:

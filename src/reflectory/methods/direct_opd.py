@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
@@ -24,6 +25,8 @@ class DirectOpd(Method):
 
     name: str = "direct_opd"
     teacher: PairName
+    swapped: bool = False
+    """A control: reward the opposite of what RL changed."""
     rollouts: PositiveInt = 4
     top_k: PositiveInt = 16
     anchor: Literal["k3", "exact"] = "k3"
@@ -40,8 +43,8 @@ class DirectOpd(Method):
         return self
 
     def objective(self, setup: Setup) -> Objective:
-        model = setup.resources.model
-        shift = Shift(View(model(self.teacher)), View(model(before(self.teacher))))
+        pair = [View(setup.resources.model(name)) for name in (self.teacher, before(self.teacher))]
+        shift = Shift(*reversed(pair) if self.swapped else pair)
         term = AnchoredShift(self, shift, View(setup.start))
         return Objective(setup.problems, (term,), self.rollouts)
 
@@ -65,7 +68,8 @@ class AnchoredShift:
             return weight * k3(policy.sampled, at_start[at]).clamp(max=K3_CAP) - reward
 
         batch.step.log("teacher_reward", advantages.sum(-1).mean().item())
-        return Signal("anchored_shift", loss, batch.mask)
+        rewards = partial(self.shift.of_written, batch)
+        return Signal("anchored_shift", loss, batch.mask, rewards=rewards)
 
     def candidate_advantages(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The student's top k and their advantages, both [positions, k]."""

@@ -74,7 +74,9 @@ class Opd(Method):
     def _term(self, teacher: View) -> Term:
         aggregation = AGGREGATIONS[self.aggregation]
         if self.tokens == "sampled":
-            return PolicyGradient(TeacherLogRatio(teacher), aggregation=aggregation)
+            return PolicyGradient(
+                TeacherLogRatio(teacher), aggregation=aggregation, from_grader=False
+            )
         beta = {"reverse_kl": 1.0, "forward_kl": 0.0, "jsd": self.jsd_beta}[self.divergence]
         support = Support(self.top_k if self.tokens == "top_k" else None, self.top_k_of, self.tail)
         return Divergence(view_target(teacher), beta, support, aggregation)

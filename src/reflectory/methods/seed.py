@@ -89,4 +89,9 @@ class GatedLikelihood:
             gap = with_skill[at] - policy.sampled
             return (self.sharpness * gap.detach()).sigmoid() * gap
 
-        return Signal("hindsight", loss, batch.mask & has_skill, weight=self.weight)
+        def rewards() -> Tensor:
+            return with_skill - batch.sampler_logprobs
+
+        return Signal(
+            "hindsight", loss, batch.mask & has_skill, weight=self.weight, rewards=rewards
+        )

@@ -8,9 +8,10 @@ from torch import Tensor
 from reflectory.engine.resources import before
 from reflectory.engine.scorer import Distribution, View
 from reflectory.engine.trajectory import Request
-from reflectory.errors import ReflectoryError, suggest
+from reflectory.errors import ReflectoryError
 from reflectory.methods.base import Method
-from reflectory.settings import Names, NamesDomains, Settings, require_one_of
+from reflectory.settings import Domains, Names, Settings, require_one_of
+from reflectory.tasks.problems import of_domains
 from reflectory.tasks.wording import in_context, with_placeholders
 from reflectory.training.batch import Batch, Step
 from reflectory.training.divergences import Support
@@ -27,7 +28,7 @@ class Contrast(Settings):
     hinted: Annotated[str | None, Names("model", scores_tokens=True)] = None
     """One model, given the right answer and given a wrong one."""
     alpha: float = 1.0
-    domains: Annotated[tuple[str, ...], NamesDomains()] = ()
+    domains: Domains = ()
     """Apply it only to problems from these training sources; by default, to all."""
 
     @model_validator(mode="after")
@@ -36,9 +37,7 @@ class Contrast(Settings):
         return self
 
     def shift(self, setup: Setup) -> Shift:
-        known = {problem.domain for problem in setup.problems}
-        for domain in set(self.domains) - known:
-            raise ReflectoryError(f"No problem has the domain '{domain}'. {suggest(domain, known)}")
+        of_domains(setup.problems, self.domains)  # refuses one that no problem has
         model = setup.resources.model
         if self.teacher:
             return Shift(View(model(self.teacher)), View(model(before(self.teacher))))

@@ -1,12 +1,16 @@
 """Golden negatives: an expert's complete but wrong attempts."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
 from pydantic import PositiveInt
 
 from reflectory.engine.resources import Resources
+from reflectory.errors import ReflectoryError
 from reflectory.mining.text import is_answer_only, is_degenerate
 from reflectory.mining.traces import TracesName, read_attempts
 from reflectory.settings import Settings
@@ -21,6 +25,10 @@ class GoldenNegatives(Settings):
     traces: TracesName
     per_problem: PositiveInt = 4
     """The most to keep for one problem."""
+    needs_working: bool = True
+    """Drop attempts that show neither a calculation nor reasoning in words."""
+    shuffled: bool = False
+    """A control: each problem is given another problem's failures."""
 
     def run(self, resources: Resources, out: Path) -> Counter[str]:
         kept: dict[str, list[Attempt]] = defaultdict(list)
@@ -31,7 +39,8 @@ class GoldenNegatives(Settings):
             else:
                 counts["kept"] += 1
                 kept[attempt.problem_id].append(attempt)
-        write_table(out / NEGATIVES, Attempt, [a for attempts in kept.values() for a in attempts])
+        negatives = _passed_on(kept) if self.shuffled else chain(*kept.values())
+        write_table(out / NEGATIVES, Attempt, list(negatives))
         return counts
 
     def _reason_to_drop(self, attempt: Attempt, siblings: list[Attempt]) -> str | None:
@@ -41,11 +50,20 @@ class GoldenNegatives(Settings):
             "partly_correct": (attempt.score or 0) >= 0.5,
             "cut_off": attempt.truncated,
             "degenerate": is_degenerate(attempt.response),
-            "answer_only": is_answer_only(attempt.response),
+            "answer_only": self.needs_working and is_answer_only(attempt.response),
             "duplicate": attempt in siblings,
             "surplus": len(siblings) >= self.per_problem,
         }
         return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def _passed_on(kept: dict[str, list[Attempt]]) -> Iterator[Attempt]:
+    """Each keeps its own question, so that the file shows whose failure it was."""
+    ids = [problem_id for problem_id, attempts in kept.items() if attempts]
+    if len(ids) == 1:
+        raise ReflectoryError("`shuffled` needs failures at two problems, and only one has any.")
+    for owner, heir in zip(ids, ids[1:] + ids[:1], strict=True):
+        yield from (replace(attempt, problem_id=heir) for attempt in kept[owner])
 
 
 def read_negatives(folder: Path) -> dict[str, list[str]]:

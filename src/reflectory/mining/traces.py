@@ -11,11 +11,11 @@ from reflectory.engine.resources import Resources
 from reflectory.engine.sampler import Sampling, attempt_problems
 from reflectory.mining.writers import Writer, as_request
 from reflectory.progress import note_counts
-from reflectory.settings import Names, Settings
+from reflectory.settings import Domains, Names, Settings
 from reflectory.storage import write_json
 from reflectory.tables import read_table, write_table
 from reflectory.tasks.grading.graders import as_graded, grade_replies
-from reflectory.tasks.problems import Attempt, Problem, summarise
+from reflectory.tasks.problems import Attempt, Problem, of_domains, summarise
 
 ATTEMPTS = "attempts.parquet"
 # Worked examples to imitate. Traces and mined entries that have some keep them under this name.
@@ -28,12 +28,14 @@ class Trace(Settings):
     model: Writer
     problems: PositiveInt | None = None
     """How many training problems to attempt; all by default."""
+    domains: Domains = ()
     samples: PositiveInt = 1
     sampling: Sampling = Field(default_factory=Sampling)
     seed: int = 0
 
     def run(self, problems: Sequence[Problem], resources: Resources, out: Path) -> dict[str, float]:
-        asked = [problem for problem in problems[: self.problems] for _ in range(self.samples)]
+        chosen = of_domains(problems, self.domains)[: self.problems]
+        asked = [problem for problem in chosen for _ in range(self.samples)]
         if isinstance(self.model, str):
             model = resources.model(self.model)
             attempts = attempt_problems(model, asked, 1, self.sampling, self.seed, "Tracing")

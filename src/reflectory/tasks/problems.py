@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
+from reflectory.errors import ReflectoryError, suggest
+
 # Signs, decimal points and factorials tell problems apart; spacing and other punctuation do not.
 _BETWEEN_DIGITS = re.compile(r"(\d)(?:\s+|,\s+|\s*[;:]\s*)(?=\d)")
 _MERE_PUNCTUATION = re.compile(r"\.(?!\d)|!(?<=[a-z]{2}!)|'(?=[a-z])|’(?=[a-z])")
@@ -38,6 +40,14 @@ class Problem:
     @cached_property
     def id(self) -> str:
         return question_id(self.question)
+
+
+def of_domains(problems: Sequence[Problem], domains: Sequence[str]) -> list[Problem]:
+    """All of them, if no domain is named."""
+    known = {problem.domain for problem in problems}
+    for domain in sorted(set(domains) - known):
+        raise ReflectoryError(f"No problem has the domain '{domain}'. {suggest(domain, known)}")
+    return [problem for problem in problems if not domains or problem.domain in domains]
 
 
 @dataclass(frozen=True)

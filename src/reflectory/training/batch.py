@@ -26,6 +26,8 @@ class Step:
     # A part's state between steps. It must be JSON data, and is checkpointed.
     memory: dict[str, Any] = field(default_factory=dict)
     logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    # A few rollouts with their signals, at steps where the loop asks for them.
+    specimens: list[dict[str, Any]] | None = None
 
     def seed(self, *purpose: int | str) -> int:
         return derive_seed(self.phase_seed, self.number, *purpose)
@@ -71,6 +73,11 @@ class Batch:
     def spread(self, per_trajectory: Sequence[float]) -> Tensor:
         """Give each position its trajectory's value."""
         return torch.tensor(per_trajectory, device=self.rows.device)[self.rows]
+
+    @property
+    def views(self) -> list[View]:
+        """Those that have been scored so far."""
+        return list(self._scores)
 
     def scores(self, view: View) -> Scores:
         """Read a view of the live policy before the step's first update, which changes its head."""

@@ -25,6 +25,7 @@ class Progress:
 
     history: list[dict[str, float]] = field(default_factory=list)  # metrics of each step done
     memory: dict[str, Any] = field(default_factory=dict)
+    specimens: list[dict[str, Any]] = field(default_factory=list)
     best_step: int | None = None
     # What each stored set of tensors is -> its file's name and checksum
     tensors: dict[str, list[str]] = field(default_factory=dict)

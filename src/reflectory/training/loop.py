@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from reflectory.training.gradients import accumulate_gradients
 from reflectory.training.learner import Learner
 from reflectory.training.objective import Objective, Phase, Setup, Term
 from reflectory.training.settings import Checkpointing, Compute, Validation
+from reflectory.training.specimens import choose_specimens
 
 ACCURACY = "validation/accuracy"
 
@@ -49,6 +51,8 @@ def take_step(objective: Objective, step: Step, learner: Learner) -> None:
 
 def _learn(learner: Learner, batch: Batch, terms: Sequence[Term], rate: float) -> None:
     step, signals = batch.step, [term(batch) for term in terms]
+    if step.specimens is not None:
+        step.specimens.extend(choose_specimens(batch, signals))
     updates = min(step.training.updates_per_step, len(batch.groups))
     for groups in np.array_split(range(len(batch.groups)), updates):
         rows = [row for group in groups for row in batch.groups[group]]
@@ -69,6 +73,7 @@ class Outcome:
     history: list[dict[str, float]]
     resumed_from: int
     kept_step: int
+    specimens: list[dict[str, Any]]
 
 
 @dataclass
@@ -108,7 +113,7 @@ class Trainer:
         elif resumed_from == state.step:
             self._restore(state, "weights")
         self._learner.finish()
-        return Outcome(state.history, resumed_from, state.best_step or state.step)
+        return Outcome(state.history, resumed_from, state.best_step or state.step, state.specimens)
 
     def _run_phase(
         self,
@@ -119,16 +124,16 @@ class Trainer:
         terminated: threading.Event,
     ) -> None:
         phase, training = self.phases[index], self.phases[index].training
-        saved_at = time.monotonic()
+        seed, saved_at = derive_seed(self.seed, index), time.monotonic()
         with progress(f"Training {phase.method}", training.steps, state.step - first) as advance:
             for number in range(state.step - first, training.steps):
-                step = Step(
-                    number, derive_seed(self.seed, index), self.policy, training, state.memory
-                )
+                shown: Any = [] if number in (0, training.steps // 2) else None
+                step = Step(number, seed, self.policy, training, state.memory, specimens=shown)
                 with _logging_cost(step):
                     take_step(objective, step, self._learner)
                     self._validate(step, state.step + 1)
                 state.history.append(step.metrics())
+                state.specimens += [{"step": state.step, **one} for one in step.specimens or ()]
                 self._keep_if_best(state)
                 self.on_step(state.history)
                 advance(1)

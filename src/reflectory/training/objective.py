@@ -31,6 +31,10 @@ class Signal:
     weight: float = 1.0
     # Positions known to have no gradient. They still count, but need not be computed.
     silent: Tensor | None = None
+    # What each written token earns, above 0 if it is to become likelier. Only probes and the
+    # report read it.
+    rewards: Callable[[], Tensor] | None = None
+    from_grader: bool = False  # then it goes without saying that right answers earn more
 
 
 Term = Callable[[Batch], Signal]

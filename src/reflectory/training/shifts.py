@@ -26,3 +26,8 @@ class Shift:
             return shift
 
         return at
+
+    def of_written(self, batch: Batch) -> Tensor:
+        """[positions]: the shift of each token that the student wrote."""
+        positive, negative = batch.scores(self.positive), batch.scores(self.negative)
+        return (positive.sampled - negative.sampled) * positive.knows_token * negative.knows_token

@@ -30,6 +30,7 @@ class PolicyGradient:
     clip_low: float = 0.2
     clip_high: float = 0.2
     aggregation: Aggregation = token_mean
+    from_grader: bool = True
 
     def __call__(self, batch: Batch) -> Signal:
         advantages = self.advantage(batch)
@@ -39,7 +40,15 @@ class PolicyGradient:
             clipped = ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
             return -torch.minimum(ratio * advantages[at], clipped * advantages[at])
 
-        return Signal("policy", loss, batch.mask, self.aggregation, silent=advantages == 0)
+        return Signal(
+            "policy",
+            loss,
+            batch.mask,
+            self.aggregation,
+            silent=advantages == 0,
+            rewards=lambda: advantages,
+            from_grader=self.from_grader,
+        )
 
 
 def view_target(view: View) -> Target:
@@ -61,7 +70,15 @@ class Divergence:
         def loss(policy: Distribution, at: Tensor) -> Tensor:
             return generalised_jsd(*self.support.restrict(policy, target_at(at)), self.beta)
 
-        return Signal("divergence", loss, batch.mask, self.aggregation)
+        def log_ratio(at: Tensor) -> list[Tensor]:
+            target = target_at(at)
+            ratios = (target.sampled - batch.sampler_logprobs[at]).nan_to_num()  # if not sampled
+            return [ratios if target.known is None else ratios * target.known[target.tokens]]
+
+        def rewards() -> Tensor:
+            return batch.share.map(log_ratio, batch.step.policy.chat.vocabulary_size)[0]
+
+        return Signal("divergence", loss, batch.mask, self.aggregation, rewards=rewards)
 
 
 @dataclass(frozen=True)

@@ -111,12 +111,13 @@ def _mismatched_tokenizers(recipe: Recipe) -> Iterator[str]:
             )
             for teacher in map(recipe.origin, scorers):
                 origins = [recipe.models[student], recipe.models[teacher]]
-                learnt = {origin.config and origin.vocabulary for origin in origins}
+                learnt = {origin.new_tokenizer_kind for origin in origins}
                 if len(learnt) > 1:
                     yield (
                         f"{reference.key}: '{reference.name}' cannot score the student's tokens: "
                         f"the tokenizers of '{teacher}' and '{student}' differ. A model made from "
-                        "`config` shares one only with another of the same `vocabulary`."
+                        "`config` shares one only with another of the same `vocabulary`, or "
+                        "where both have a `corpus`."
                     )
                 elif learnt == {None} and teacher != student:
                     try:

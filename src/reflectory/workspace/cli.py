@@ -90,6 +90,17 @@ def grade(
 
 
 @app.command()
+def probe(
+    arms: Annotated[list[str] | None, typer.Argument(help="By default, all.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Say, before training, whether an arm's signal is worth training on."""
+    from reflectory.workspace.probing import print_probes
+
+    print_probes(arms or [], as_json)
+
+
+@app.command()
 def results() -> None:
     """Print the verdict of the last run."""
     from reflectory.workspace.results import print_results
@@ -107,6 +118,16 @@ def compare(
     from reflectory.workspace.comparing import print_comparison
 
     print_comparison(first, second, as_json)
+
+
+@app.command()
+def claims(
+    into: Annotated[Path | None, typer.Option(help="A Markdown file with marks for them.")] = None,
+) -> None:
+    """Print tables of the recipe's claims, and of how often its probes were right."""
+    from reflectory.workspace.publishing import publish_claims
+
+    publish_claims(into)
 
 
 @app.command()

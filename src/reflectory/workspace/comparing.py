@@ -61,7 +61,9 @@ def _on_shared_problems(benchmark: str, *subjects: Subject) -> list[Subject]:
 
 
 def _load(given: str) -> _Side:
-    if not (found := re.fullmatch(r"(?:(.+):)?([a-z]\w*(?:-\d+)?)(?:@([^:]+))?", given)):
+    if not (
+        found := re.fullmatch(r"(?:(.+):)?([a-z]\w*(?:-\d+(?:/repeat-\d+)?)?)(?:@([^:]+))?", given)
+    ):
         raise ReflectoryError(
             f"Write [WORKSPACE:]NAME[@COMMIT], as in ../other:arm@HEAD~1, not '{given}'."
         )
@@ -69,7 +71,9 @@ def _load(given: str) -> _Side:
     with _reports_of(workspace, commit) as root:
         rows = {row["name"]: row for row in read_results(root)}
         runs = {name: row["runs"] for name, row in rows.items()}
-        runs = {run: [run] for every in runs.values() for run in every} | runs
+        each = [run for every in runs.values() for run in every]
+        # A seed stands for all of its repeats.
+        runs = {run: [r for r in each if run in (r, r.partition("/")[0])] for run in each} | runs
         if name not in runs:
             raise ReflectoryError(f"The report has nothing named '{name}'. {suggest(name, runs)}")
         responses = [read_responses(root / layout.RESPONSES / run) for run in runs[name]]

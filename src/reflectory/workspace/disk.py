@@ -2,6 +2,7 @@
 
 import shutil
 
+from reflectory.methods.arms import Student
 from reflectory.training.checkpoints import KEPT
 from reflectory.workspace.recipe import Recipe
 
@@ -15,9 +16,10 @@ def disk_need(recipe: Recipe) -> tuple[int, int]:
     # Published weights are counted at full precision, which also covers the hub's own copy.
     kept = WEIGHT_BYTES * sum(sizes.values())
     runs = [(sizes[name], 0) for name, model in recipe.models.items() if model.warm_start]
-    for key, arm in recipe.arms().items():
+    for arm in recipe.arms().values():
         size = sizes[recipe.origin(arm.start)]
-        kept += WEIGHT_BYTES * size * (len(recipe.seeds) if key.startswith("students.") else 1)
+        copies = len(recipe.seeds) * arm.repeats if isinstance(arm, Student) else 1
+        kept += WEIGHT_BYTES * size * copies
         keeps_best = arm.validation is not None and arm.validation.keep == "best"
         runs.append((size, keeps_best + (len(arm.expanded_phases()) > 1)))
     # One more checkpoint exists while it is being written.

@@ -1,5 +1,6 @@
 """Collecting a recipe's results. Entries come from params: a removed one leaves files behind."""
 
+from pathlib import Path
 from typing import Any
 
 from reflectory.evaluation.benchmarks import read_responses
@@ -31,14 +32,28 @@ def gather_subjects(recipe: Recipe) -> list[Subject]:
 def _trained(
     recipe: Recipe, name: str, role: str, arm: Arm, stage: str, runs: list[str]
 ) -> Subject:
-    responses = [read_responses(layout.RESPONSES / run) for run in runs]
-    histories = {run: Record.load(record_path(f"{stage}@{run}")).history for run in runs}
+    own = {run: Record.load(record_path(f"{stage}@{run}")) for run in runs}
+    histories = {
+        layout.repeat_of(Path(run), number).as_posix(): history
+        for run, record in own.items()
+        for number, history in enumerate([record.history, *record.further_histories])
+    }
+    responses = [read_responses(layout.RESPONSES / run) for run in histories]
     records = (Record.load(record_path(stage)) for stage in sorted(_stages_behind(recipe, arm)))
     # Like the arm's own, a teacher's time is that of its steps, without loading and saving.
     seconds = sum(
         sum(s["seconds"] for s in r.history) or r.metrics["cost/seconds"] for r in records
     )
-    return Subject(name, role, responses, arm.last_method, arm.start, histories, seconds)
+    return Subject(
+        name,
+        role,
+        responses,
+        arm.last_method,
+        arm.start,
+        histories,
+        seconds,
+        specimens=own[runs[0]].specimens,
+    )
 
 
 def _stages_behind(recipe: Recipe, entry: Settings) -> set[str]:
@@ -52,7 +67,7 @@ def _stages_behind(recipe: Recipe, entry: Settings) -> set[str]:
 
 
 def gather_probes(recipe: Recipe) -> dict[str, Any]:
-    return {arm: read_json(layout.PROBES / f"{arm}.json")["probes"] for arm in recipe.students}
+    return {arm: read_json(layout.PROBES / f"{arm}.json") for arm in recipe.students}
 
 
 def gather_counts(recipe: Recipe) -> dict[str, Any]:

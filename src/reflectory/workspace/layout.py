@@ -41,6 +41,11 @@ def is_model(path: str) -> bool:
     return Path(path).parent in (LAYERS["models"], LAYERS["teachers"], STUDENTS)
 
 
+def repeat_of(run: Path, number: int) -> Path:
+    """Where one of a seed's repeats is, as a model or as responses. The first is the run itself."""
+    return run / f"repeat-{number}" if number else run
+
+
 def lasting_root() -> Path:
     """The real workspace, also when DVC runs an experiment in a copy that it then deletes."""
     return Path(os.environ.get("DVC_ROOT", ".")).resolve()

@@ -84,6 +84,17 @@ def stage_graph(root: Path) -> dict[str, tuple[list[str], int]]:
     }
 
 
+def stale_stages() -> list[str]:
+    """Those that have not run on today's params and inputs. `inputs` never counts as current."""
+    from dvc.exceptions import DvcException
+
+    try:
+        with open_repo() as repo:
+            return sorted(repo.status().keys() - {"inputs"})
+    except DvcException as error:
+        raise ReflectoryError(f"DVC cannot read the pipeline: {error}") from error
+
+
 def clear_stale_path_locks(root: Path) -> None:
     """After a crash, DVC's lock file can be empty or name a reused process id, and blocks it."""
     path = root / ".dvc" / "tmp" / "rwlock"

@@ -11,13 +11,14 @@ from reflectory.engine.precision import Precision
 from reflectory.engine.resources import before
 from reflectory.errors import suggest
 from reflectory.evaluation.benchmarks import Evaluation
+from reflectory.evaluation.claims import Claim
 from reflectory.evaluation.probes import Probe
-from reflectory.methods.arms import Arm, NamedTeacher, StartingModel, Teacher
+from reflectory.methods.arms import Arm, NamedTeacher, StartingModel, Student, Teacher
 from reflectory.mining.importing import ImportedTraces
 from reflectory.mining.kinds import Miner, Traces
 from reflectory.mining.traces import Trace
 from reflectory.settings import EntryKind, NamesDomains, Reference, Settings
-from reflectory.tasks.curation import RESERVED, DataSettings
+from reflectory.tasks.curation import HELD_OUT, RESERVED, DataSettings
 from reflectory.tasks.reading.files import DataFiles
 from reflectory.tasks.sources import Name
 from reflectory.training.settings import Checkpointing
@@ -48,12 +49,14 @@ class Recipe(Settings):
     teachers: dict[Name, Teacher]
     traces: dict[Name, Traces]
     mined: dict[Name, Miner]
-    students: dict[Name, Arm]
+    students: dict[Name, Student]
     probe: Probe
     evaluation: Evaluation
     precision: Precision = "fp32"
     # No stage depends on these.
     checkpoints: Checkpointing = Field(default_factory=Checkpointing)
+    claims: dict[Name, Claim] = Field(default_factory=dict)
+    """By arm."""
     schedule: Schedule | None = None
     shared: Any = None
     """A place to define YAML anchors."""
@@ -133,18 +136,29 @@ class Recipe(Settings):
                     yield f"{layer}.{name}: the name is also used in `{seen[name]}`. Rename one."
                 for reference in entry.references(f"{layer}.{name}."):
                     yield from self._reference_mistakes(reference, layer)
+                yield from self._domain_mistakes(f"{layer}.{name}", entry)
         if not self.data.train and (self.arms() or Trace in map(type, self.traces.values())):
             yield "data.train: it is empty, but the recipe trains or traces a model."
         for key, arm in self.arms().items():
             if arm.validation and not self.data.validation_problems:
                 yield f"{key}.validation: there are no problems; set data.validation_problems."
-            yield from self._domain_mistakes(key, arm)
+        yield from self._claim_mistakes()
 
-    def _domain_mistakes(self, key: str, arm: Arm) -> Iterator[str]:
+    def _claim_mistakes(self) -> Iterator[str]:
+        tested = [*self.models, *self.teachers, *self.students]
+        benchmarks = [*self.data.test, *([HELD_OUT] if self.data.held_out_problems else [])]
+        for arm, claim in self.claims.items():
+            wanted = [("arm", arm, [*self.students]), ("benchmark", claim.benchmark, benchmarks)]
+            wanted += [("model or arm", name, tested) for name in (*claim.beats, claim.control)]
+            for kind, name, known in wanted:
+                if name not in known:
+                    yield f"claims.{arm}: there is no {kind} '{name}'. {suggest(name, known)}"
+
+    def _domain_mistakes(self, key: str, entry: Settings) -> Iterator[str]:
         if any(source.columns.domain for source in self.data.train.values()):
-            return  # the rows name their domains, and the method checks those
+            return  # the rows name their domains, and the stage checks those
         known = {source.domain or name for name, source in self.data.train.items()}
-        for place, domains, _ in arm.marked(NamesDomains, f"{key}."):
+        for place, domains, _ in entry.marked(NamesDomains, f"{key}."):
             for domain in sorted(set(domains) - known):
                 advice = suggest(domain, known)
                 yield f"{place}: no training source has the domain '{domain}'. {advice}"

@@ -27,6 +27,8 @@ class Record:
     tags: dict[str, str] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     history: list[dict[str, float]] = field(default_factory=list)
+    further_histories: list[list[dict[str, float]]] = field(default_factory=list)  # of repeats
+    specimens: list[dict[str, Any]] = field(default_factory=list)  # a few of its rollouts
 
     def save(self, path: Path) -> None:
         write_json(path, asdict(self))

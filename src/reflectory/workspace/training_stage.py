@@ -1,7 +1,7 @@
 """Training as a stage: checkpoints keyed by the stage's inputs, and curves sent as they grow."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from filelock import FileLock
@@ -9,57 +9,90 @@ from filelock import FileLock
 from reflectory.engine import team
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.resources import Resources
-from reflectory.methods.arms import Arm, train_and_save
+from reflectory.methods.arms import Arm, StartingModel, train_and_save
+from reflectory.methods.sft import Sft
+from reflectory.seeding import derive_seed
 from reflectory.tasks.curation import read_split
+from reflectory.tasks.problems import of_domains
 from reflectory.training.checkpoints import Checkpoints
-from reflectory.training.loop import Trainer
-from reflectory.training.objective import Phase
-from reflectory.training.settings import Checkpointing, Compute
+from reflectory.training.loop import Outcome, Trainer
+from reflectory.training.settings import Checkpointing
 from reflectory.workspace import layout
 from reflectory.workspace.params import parse, read_params
 from reflectory.workspace.stage import Stage
 from reflectory.workspace.teaming import working_as_team
 
 
-def train_arm(stage: Stage, resources: Resources, arm: Arm, seed: int, out: Path) -> None:
-    stage.record.tags |= {"method": arm.last_method, "start": arm.start, "seed": str(seed)}
-    with working_as_team(arm.compute, stage.record.fingerprint):
-        policy = resources.trainable(arm.start)
-        if arm.adapter:
-            arm.adapter.attach(policy, seed)
-        train(stage, resources, policy, arm.expanded_phases(), seed, out, arm)
-
-
-def train(
-    stage: Stage,
-    resources: Resources,
-    policy: LanguageModel,
-    phases: Sequence[Phase],
-    seed: int,
-    out: Path,
-    arm: Arm | None = None,
+def train_arm(
+    stage: Stage, resources: Resources, arm: Arm, seed: int, out: Path, repeats: int = 1
 ) -> None:
-    validation = arm.validation if arm else None
-    problems = read_split(layout.CURATED, "train")
+    stage.record.tags |= {"method": arm.last_method, "start": arm.start, "seed": str(seed)}
+    problems = arm.chosen_from(read_split(layout.CURATED, "train"), resources)
+    held = (
+        of_domains(read_split(layout.CURATED, "validation"), arm.domains) if arm.validation else []
+    )
+    with working_as_team(arm.compute, stage.record.fingerprint), _alone(stage):
+        for repeat in range(repeats):
+            own_seed = derive_seed(seed, "repeat", repeat) if repeat else seed
+            policy = resources.trainable(arm.start)
+            if arm.adapter:
+                arm.adapter.attach(policy, own_seed)
+            trainer = Trainer(
+                policy,
+                arm.expanded_phases(),
+                problems,
+                resources,
+                own_seed,
+                Checkpoints(stage.checkpoint_folder / (str(repeat) if repeats > 1 else "")),
+                _checkpointing(),
+                arm.validation,
+                held,
+                on_step=(lambda _: None) if repeat else stage.show_history,
+                compute=arm.compute,
+            )
+            merge = not arm.adapter or arm.adapter.merge
+            _note(stage, train_and_save(trainer, layout.repeat_of(out, repeat), merge), repeat)
+            del policy, trainer  # to make room for the next
+
+
+def warm_up(
+    stage: Stage, resources: Resources, start: StartingModel, policy: LanguageModel, out: Path
+) -> None:
+    assert start.warm_start
     trainer = Trainer(
         policy,
-        phases,
-        arm.chosen_from(problems, resources) if arm else problems,
+        Sft().phases(start.warm_start),
+        start.lessons(read_split(layout.CURATED, "train")),
         resources,
-        seed,
+        start.seed,
         Checkpoints(stage.checkpoint_folder),
-        parse(Checkpointing, read_params().get("checkpoints", {}), "checkpoints"),
-        validation,
-        read_split(layout.CURATED, "validation") if validation else (),
+        _checkpointing(),
         on_step=stage.show_history,
-        compute=arm.compute if arm else Compute(),
     )
-    # An attempt that was told to stop may still be saving its checkpoint.
+    with _alone(stage):
+        _note(stage, train_and_save(trainer, out))
+
+
+def _checkpointing() -> Checkpointing:
+    found: Checkpointing = parse(Checkpointing, read_params().get("checkpoints", {}), "checkpoints")
+    return found
+
+
+@contextmanager
+def _alone(stage: Stage) -> Iterator[None]:
+    """An attempt that was told to stop may still be saving its checkpoint."""
     with nullcontext() if team.rank_on_machine() else FileLock(layout.training_lock(stage.name)):
-        outcome = train_and_save(trainer, out, not (arm and arm.adapter) or arm.adapter.merge)
-    stage.record.history = outcome.history
-    stage.record.metrics |= {"resumed_from": outcome.resumed_from, "kept_step": outcome.kept_step}
+        yield
+
+
+def _note(stage: Stage, outcome: Outcome, repeat: int = 0) -> None:
+    record = stage.record
+    if repeat:
+        record.further_histories.append(outcome.history)
+    else:
+        record.history, record.specimens = outcome.history, outcome.specimens
+        record.metrics |= {"resumed_from": outcome.resumed_from, "kept_step": outcome.kept_step}
     # The cost of a model includes the steps that earlier attempts contributed.
     for name in ("seconds", "tokens/sampled", "tokens/scored", "tokens/trained"):
-        earlier = outcome.history[: outcome.resumed_from]
-        stage.record.metrics[f"cost/{name}"] = sum(step.get(name, 0) for step in earlier)
+        earlier = sum(step.get(name, 0) for step in outcome.history[: outcome.resumed_from])
+        record.metrics[f"cost/{name}"] = record.metrics.get(f"cost/{name}", 0) + earlier

@@ -1,0 +1,83 @@
+"""Comparisons that a recipe names beforehand, and its probes' record, as Markdown tables."""
+
+from collections.abc import Mapping, Sequence
+
+from pydantic import Field
+
+from reflectory.evaluation.statistics import paired_gain
+from reflectory.evaluation.summary import Subject
+from reflectory.evaluation.verdict import Row, gain, points
+from reflectory.settings import Settings
+
+
+class Claim(Settings):
+    says: str
+    benchmark: str
+    beats: tuple[str, ...] = Field(min_length=1)
+    """Models or arms. The control is compared with the first."""
+    control: str
+    """An arm that is the same but for what should make the method work."""
+    control_has: str
+
+
+def claims_table(
+    claims: Mapping[str, Claim], subjects: Sequence[Subject], rows: Sequence[Row]
+) -> str:
+    by_name = {subject.name: subject for subject in subjects}
+    costs = {row["name"]: row["cost"] for row in rows if "cost" in row}
+
+    def cells(arm: str, claim: Claim) -> list[str]:
+        scores = {n: by_name[n].scores[claim.benchmark] for n in (arm, claim.control, *claim.beats)}
+
+        def lead(name: str, other: str) -> str:
+            found = paired_gain(scores[name], scores[other])
+            return f"{points(found.value, found.low, found.high)} over `{other}`"
+
+        own = costs[arm]
+        spent = (
+            f"{own[f'tokens/{kind}'] / 1000:,.0f}k {kind}"
+            for kind in ("sampled", "scored", "trained")
+        )
+        return [
+            f"`{by_name[arm].method}`",
+            claim.says,
+            f"`{arm}`: {scores[arm].mean():.1%} on `{claim.benchmark}`",
+            "; ".join(lead(arm, baseline) for baseline in claim.beats),
+            f"{claim.control_has}: {lead(claim.control, claim.beats[0])}",
+            f"{own['seconds']:.0f} s; " + ", ".join(part for part in spent if part[0] != "0"),
+        ]
+
+    heads = ["Method", "Claim", "Arm", "Difference", "Control", "Cost of a run, tokens"]
+    return _markdown(heads, [cells(arm, claim) for arm, claim in claims.items()])
+
+
+def probes_table(probes: Mapping[str, Row], rows: Sequence[Row]) -> str:
+    """A verdict is right if it is `promising` just when the arm clearly gained on a benchmark."""
+    cells, shares = [], []
+    for arm, probed in probes.items():
+        if probed["verdict"] != "not_probed":
+            best = max((row for row in rows if row["name"] == arm), key=lambda row: row["gain_low"])
+            is_right = (probed["verdict"] == "promising") == (best["gain_low"] > 0)
+            outcome = f"{gain(best)} on `{best['benchmark']}`"
+            verdict = probed["verdict"].replace("_", " ")
+            cells.append(
+                [f"{arm} ({best['method']})", verdict, outcome, "yes" if is_right else "no"]
+            )
+            shares.append(probed["tokens"]["sampled"] / max(best["cost"]["tokens/sampled"], 1))
+    if not cells:
+        return ""
+    right = sum(row[-1] == "yes" for row in cells)
+    return (
+        f"The probe's verdict was right on {right} of {len(cells)} arms "
+        f"({right / len(cells):.0%}). It sampled {min(shares):.0%} to {max(shares):.0%} as many "
+        "tokens as one run of the arm.\n\n"
+        + _markdown(["Arm", "Verdict", "Surest gain over its start", "Right"], cells)
+    )
+
+
+def _markdown(heads: list[str], rows: list[list[str]]) -> str:
+    def line(cells: list[str]) -> str:
+        plain = (" ".join(c.split()).replace("|", "\\|").replace("<", "&lt;") for c in cells)
+        return f"| {' | '.join(plain)} |"
+
+    return "\n".join([line(heads), "|---" * len(heads) + "|", *map(line, rows)])

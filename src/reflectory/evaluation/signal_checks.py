@@ -1,0 +1,105 @@
+"""Looking at the signals of one batch, without training on them."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from reflectory.engine.scorer import View
+from reflectory.engine.trajectory import POLICY, TEACHER
+from reflectory.evaluation.findings import Finding, Leaning, side_of
+from reflectory.evaluation.statistics import accuracy, mean_of
+from reflectory.training.batch import Batch
+from reflectory.training.objective import Signal
+
+TOP_K = 16
+USUAL_OVERLAP = 0.7  # at the start of the runs that worked in arXiv:2604.13016
+ROUNDING = 1e-4  # of a reply's mean token reward
+
+
+def check_signals(batch: Batch, signals: Sequence[Signal]) -> Iterator[Finding]:
+    if any(signal.from_grader for signal in signals):
+        yield tied_groups(batch)
+    if any(trajectory.reward is not None for trajectory in batch.trajectories):
+        yield from (ranking(batch, s) for s in signals if s.rewards and not s.from_grader)
+    for view in batch.views:
+        if view.model is not batch.step.policy or view.reader not in (None, POLICY):
+            yield from closeness(batch, view)
+
+
+def tied_groups(batch: Batch) -> Finding:
+    tied = [len({batch.trajectories[row].reward for row in rows}) == 1 for rows in batch.groups]
+    if all(tied):
+        advice = (
+            "No problem had both better and worse replies, so the grader teaches nothing yet. Try "
+            "easier or harder problems, more rollouts or a warm start."
+        )
+    elif np.mean(tied) > 0.5:
+        advice = "Some groups teach, but most are wasted. Choose problems by their `pass_rate`."
+    else:
+        advice = "Most groups have better and worse replies to learn from."
+    leaning: Leaning = "neither" if all(tied) else "for"
+    return Finding("tied_groups", accuracy(tied), len(tied), advice, leaning)
+
+
+def ranking(batch: Batch, signal: Signal) -> Finding:
+    """How often a better reply has a higher mean token reward than a worse one to its problem."""
+    assert signal.rewards
+    means = _mean_of_each_reply(batch, signal.rewards(), signal.mask)
+    grades = np.array([t.reward for t in batch.trajectories], dtype=float)  # NaN if ungraded
+    shares = []
+    for rows in batch.groups:
+        leads = np.subtract.outer(means[rows], means[rows])[np.greater.outer(*[grades[rows]] * 2)]
+        if len(leads := leads[~np.isnan(leads)]):
+            shares.append(np.where(abs(leads) < ROUNDING, 0.5, leads > 0).mean())
+    name = f"ranking/{signal.name}"
+    if not shares:
+        advice = "No problem had a right and a wrong reply to rank. Raise `probe.rollouts`."
+        return Finding(name, None, 0, advice, "neither")
+    leaning = side_of(estimate := accuracy(shares), 0.5)
+    advice = {
+        "for": "The token reward puts right replies above wrong ones.",
+        "against": "The token reward puts wrong replies above right ones, and would teach them.",
+        "neither": "The token reward is not shown to rank replies better than chance. Try another "
+        "teacher, or raise `probe.rollouts` if the interval is wide.",
+    }[leaning]
+    return Finding(name, estimate, len(shares), advice, leaning)
+
+
+def closeness(batch: Batch, view: View) -> Iterator[Finding]:
+    """How alike a view and the student are, on the student's replies."""
+    student, other = batch.scores(View(batch.step.policy, POLICY)), batch.scores(view)
+
+    def compare(at: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        ours, theirs = student.at(at), other.at(at)
+        shared = (ours.top(TOP_K)[:, :, None] == theirs.top(TOP_K)[:, None]).any(-1)
+        gap = theirs.entropy() - ours.entropy()
+        return shared.float().mean(-1), gap, gap.abs()
+
+    by_reply = (
+        _mean_of_each_reply(batch, values, batch.mask.new_ones(len(values)))
+        for values in batch.share.map(compare, student.vocabulary_size)
+    )
+    overlaps, gaps, sizes = ([means[rows].mean() for rows in batch.groups] for means in by_reply)
+    label = view.model.name + ("" if view.reader in (None, TEACHER) else f" with {view.reader}")
+    overlap = accuracy(overlaps)
+    advice = (
+        "It weighs mostly the same tokens as the student."
+        if overlap.value >= USUAL_OVERLAP
+        else "It weighs other tokens than the student. Try `sft` on its traces first."
+    )
+    yield Finding(f"overlap/{label}", overlap, len(overlaps), advice)
+    advice = {
+        "for": "It is less sure than the student, whose replies would gain variety in copying it.",
+        "against": "It is surer than the student, whose replies would lose variety in copying it.",
+        "neither": "It is about as sure as the student, on average.",
+    }[side_of(gap, 0) if (gap := mean_of(gaps)) else "neither"]
+    yield Finding(f"entropy_gap/{label}", mean_of(sizes, at_least=0), len(sizes), advice)
+
+
+def _mean_of_each_reply(batch: Batch, values: Tensor, mask: Tensor) -> NDArray[np.float64]:
+    """NaN for a reply with no position in the mask."""
+    zeros = values.new_zeros(len(batch.trajectories))
+    sums, counts = (zeros.index_add(0, batch.rows, x) for x in (values * mask, mask.float()))
+    return (sums / counts).cpu().double().numpy()

@@ -1,0 +1,100 @@
+import math
+
+import pytest
+import tiny
+
+from reflectory.evaluation.findings import Finding, verdict_on
+from reflectory.evaluation.probes import Probe
+from reflectory.methods.arms import Arm
+from reflectory.methods.sft import Sft
+from reflectory.tasks.problems import Problem
+from reflectory.tasks.wording import ContextBank
+from reflectory.training.checkpoints import Checkpoints
+from reflectory.training.loop import Trainer
+
+# The student says a, b or nothing more. Only a lone "a" is right.
+START, WISE, FOOLISH = [0.3, 0.3, 0.4], [0.55, 0.05, 0.4], [0.05, 0.55, 0.4]
+
+
+def probed(method, answer="a", **models):
+    arm = Arm(start="start", method=method, training={"steps": 1, "max_new_tokens": 2})
+    resources = tiny.InMemory(**{n: tiny.constant_model(p) for n, p in models.items()})
+    resources.folders["start"] = tiny.constant_model(START)
+    problems = [Problem(f"b {n}", answer, "a") for n in range(200)]
+    found = Probe(rollouts=800).run(arm, problems, resources)
+    return found["verdict"], {finding["name"]: finding for finding in found["findings"]}
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        {"name": "opd", "teacher": "t"},
+        {"name": "opd", "teacher": "t", "tokens": "sampled"},
+        {"name": "direct_opd", "teacher": "t"},
+        {"name": "w2s_opd", "contrasts": [{"teacher": "t"}], "rollouts": 1},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("teacher", "verdict"), [(WISE, "promising"), (FOOLISH, "harmful"), (START, "no_sign")]
+)
+def test_the_verdict_follows_how_the_token_reward_ranks_replies(method, teacher, verdict):
+    assert probed(method, t=teacher, t_before=START)[0] == verdict
+
+
+def test_a_swapped_pair_ranks_them_the_other_way():
+    def ranking(**settings):
+        found = probed({"name": "direct_opd", "teacher": "t", **settings}, t=WISE, t_before=START)
+        return found[1]["ranking/anchored_shift"]["estimate"]["value"]
+
+    assert ranking(swapped=True) == pytest.approx(1 - ranking())
+    assert ranking() > 0.8
+
+
+def test_overlap_and_entropy_gap_have_their_exact_values(monkeypatch):
+    monkeypatch.setattr("reflectory.evaluation.signal_checks.TOP_K", 2)
+    teacher = [0.5, 0.4, 0.1]  # its top two are a and b; the student's include the stop token
+    _, found = probed({"name": "opd", "teacher": "t"}, t=teacher)
+    gap = sum(p * math.log(p) for p in teacher) - sum(p * math.log(p) for p in START)
+    assert found["overlap/constant"]["estimate"]["value"] == 0.5
+    assert found["entropy_gap/constant"]["estimate"]["value"] == pytest.approx(gap, rel=1e-4)
+    assert "surer" in found["entropy_gap/constant"]["advice"]
+
+
+@pytest.mark.parametrize("method", ["grpo", "dapo"])
+def test_tied_groups_are_counted_before_any_is_discarded(method):
+    verdict, found = probed(method)
+    tied = found["tied_groups"]["estimate"]
+    assert (verdict, list(found)) == ("promising", ["tied_groups"])
+    assert tied["low"] < (1 - 0.3 * 0.4) ** 8 < tied["high"]
+    assert probed(method, answer="unreachable")[0] == "no_sign"
+
+
+def test_without_rollouts_or_answers_there_is_no_verdict():
+    assert probed("sft") == ("not_probed", {})
+    verdict, found = probed({"name": "opd", "teacher": "t"}, answer=None, t=WISE)
+    assert (verdict, list(found)) == ("not_probed", ["overlap/constant", "entropy_gap/constant"])
+
+
+def test_signals_that_disagree_are_not_called_promising():
+    assert verdict_on([Finding("", None, 0, "", side) for side in ("for", "against")]) == "mixed"
+
+
+def test_a_probe_tells_a_problems_own_context_from_anothers(tmp_path):
+    # This model learns to repeat a tip, and to say 0 without one.
+    lessons = [
+        Problem(f"Q{q} tip {tip}", solution=str(tip)) for q in range(1, 9) for tip in range(1, 9)
+    ]
+    lessons += [Problem(f"Q{q}", solution="0") for q in range(1, 9)]
+    model, training = tiny.model(), tiny.Training(steps=80, prompts_per_step=36, learning_rate=0.01)
+    Trainer(model, Sft().phases(training), lessons, tiny.InMemory(), 0, Checkpoints(tmp_path)).run()
+
+    problems = [Problem(f"Q{q}", str(9 - q)) for q in range(1, 9)]
+    bank = ContextBank(
+        "tips", {p.id: [p.answer] for p in problems[:6]}, "{question} tip {skill}", "skill"
+    )
+    gain, lead = Probe(temperature=0, max_new_tokens=3).try_context(model, problems, bank)
+    assert (gain.problems, gain.estimate.value, gain.leaning) == (6, 1, "for")
+    assert lead.estimate.value == 1
+    [cut_off] = Probe(temperature=0, max_new_tokens=1).try_context(model, problems, bank)
+    assert cut_off.leaning == "neither" and "cut off" in cut_off.advice

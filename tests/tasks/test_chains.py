@@ -1,0 +1,63 @@
+import re
+from statistics import fmean
+
+import pytest
+
+from reflectory.errors import ReflectoryError
+from reflectory.tasks.chain_corpus import WORDS, ChainCorpus
+from reflectory.tasks.chains import Chain, Chains
+from reflectory.tasks.sources import Source
+
+QUESTION = re.compile(r"((?:[a-z]+\d )+)(?:none )*from (\d)")
+
+
+def parsed(text):
+    operations, first = QUESTION.search(text).groups()
+    return Chain(tuple((word[:-1], int(word[-1])) for word in operations.split()), int(first))
+
+
+def test_a_chain_is_answered_by_each_of_its_values():
+    chain = Chain((("add", 3), ("mul", 7), ("flip", 2), ("sub", 4)), 4)
+    assert chain.question == "add3 mul7 flip2 sub4 none none from 4"
+    assert chain.values == [7, 9, 3, 9]
+
+
+def test_only_the_whole_chain_earns_the_reward():
+    source = Source(chains={"shortest": 6, "muls": 4, "operators": ["add"]}, problems=30)
+    for problem in source.chains.generate(30, 0, for_test=False):
+        assert (problem.question.count("mul"), problem.question.count("add")) == (4, 2)
+        right = problem.answer
+        replies = [right, right[2:], right[:-2], right[-1], f"{right} 1", f"none {right}"]
+        grades = source.chosen_grader.grade([problem] * 6, replies)
+        assert [grade.score for grade in grades] == [1, 0, 0, 0, 0, 0]
+
+
+def test_no_test_chain_is_in_training_or_pretraining():
+    tested = {p.question for p in Chains().generate(2000, 0, for_test=True)}
+    seen = Chains().generate(2000, 1, for_test=False) + ChainCorpus(habit=0.5).examples(4000, 2)
+    assert not tested & {QUESTION.search(problem.question)[0] for problem in seen}
+
+
+def test_the_corpus_has_its_planted_effects():
+    examples = ChainCorpus(habit=0.8, operators=("add", "sub", "mul")).examples(8000, 0)
+    used = {word for e in examples for word in f"{e.question} {e.solution}".split()}
+    assert used == {word for word in WORDS if not word.startswith("flip")}
+
+    def right_muls(opening):
+        grades = []
+        for example in examples:
+            if re.match(f"{opening}{QUESTION.pattern}$", example.question):
+                chain, said = parsed(example.question), list(map(int, example.solution.split()))
+                steps = zip(chain.operations, [chain.first, *said], said, strict=False)
+                grades += [b == a * k % 10 for (name, k), a, b in steps if name == "mul"]
+        return fmean(grades)
+
+    assert right_muls("") == pytest.approx(0.2, abs=0.03)
+    assert right_muls("mind each (add|sub) ") == pytest.approx(0.2, abs=0.06)
+    assert right_muls("mind each mul ") == 1
+    assert 0.4 < right_muls("draft (. ){6}fix ") < 0.6
+
+
+def test_more_chains_than_there_are_is_refused():
+    with pytest.raises(ReflectoryError, match="Lower `problems`"):
+        Chains(operators=("mul",), shortest=6).generate(5000, 0, for_test=True)
