@@ -36,7 +36,7 @@ def pytest_runtest_setup(item):
 def pytest_collection_modifyitems(items):
     """When tests run in parallel, those that share a costly fixture go to one process."""
     for item in items:
-        for fixture in {"smoke", "server", "found"} & set(item.fixturenames):
+        for fixture in {"smoke", "server", "found", "lab"} & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group(fixture))
 
 

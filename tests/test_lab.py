@@ -1,0 +1,94 @@
+"""Short runs of the lab's own arms, in one process, on its weak model: each method really learns."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from reflectory.engine.loading import wrap
+from reflectory.engine.resources import Resources
+from reflectory.engine.sampler import attempt_problems
+from reflectory.evaluation.benchmarks import problem_scores
+from reflectory.evaluation.statistics import paired_gain
+from reflectory.methods.arms import train_and_save
+from reflectory.methods.sft import Sft
+from reflectory.tasks.curation import curate, read_split
+from reflectory.tasks.problems import of_domains
+from reflectory.training.checkpoints import Checkpoints
+from reflectory.training.loop import Trainer
+from reflectory.workspace.recipe import Recipe, load_recipe
+from reflectory.workspace.scaffold import recipes
+
+
+@dataclass
+class Lab:
+    recipe: Recipe
+    root: Path
+
+    def resources(self):
+        """The weak model and its teacher stand in for the strong one and the expert."""
+        folders = {"strong": "weak", "expert": "tutor", "tutor.before": "weak"}
+        names = ["weak", "tutor", *self.recipe.traces, *self.recipe.mined, *folders]
+        return Resources({n: self.root / folders.get(n, n) for n in names}, self.recipe.chat)
+
+    def train(self, name, policy, phases, problems):
+        checkpoints = Checkpoints(self.root / "checkpoints" / name)
+        trainer = Trainer(policy, phases, problems, self.resources(), 0, checkpoints)
+        train_and_save(trainer, self.root / name)
+
+    def run(self, name, arm, domain):
+        problems = of_domains(read_split(self.root, "train"), [domain])
+        self.train(name, self.resources().trainable(arm.start), arm.expanded_phases(), problems)
+
+    def scores(self, name, domain):
+        """On direct prompts that it was not trained on."""
+        model = self.resources().frozen(self.root / name, name)
+        problems = of_domains(read_split(self.root, "validation"), [domain])
+        return problem_scores(attempt_problems(model, problems, 8, self.recipe.evaluation, 0))
+
+    def gain(self, name, baseline, domain):
+        if not (self.root / name).exists():
+            self.run(name, self.recipe.students[name], domain)
+        return paired_gain(self.scores(name, domain), self.scores(baseline, domain))
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    lab = Lab(recipe := load_recipe(recipes()["lab"]), tmp_path_factory.mktemp("lab"))
+    curate(recipe.data, lab.root)
+    weak, problems = recipe.models["weak"], read_split(lab.root, "train")
+    policy = wrap(*weak.load(problems)[:2], recipe.chat, "weak")
+    lab.train("weak", policy, Sft().phases(weak.warm_start), weak.lessons(problems))
+    lab.run("tutor", recipe.teachers["tutor"], "no_flip")
+    for name, trace in recipe.traces.items():
+        trace.run(problems, lab.resources(), lab.root / name)
+    for name, miner in recipe.mined.items():
+        miner.run(lab.resources(), lab.root / name)
+    lab.run("plain", recipe.students["plain"], "hard")
+    return lab
+
+
+@pytest.mark.parametrize(
+    ("name", "method"), [("tutor", "grpo"), ("copied", "opd"), ("direct", "direct_opd")]
+)
+def test_it_learns_to_multiply(lab, name, method):
+    assert (lab.recipe.teachers | lab.recipe.students)[name].last_method == method
+    assert lab.gain(name, "weak", "no_flip").low > 0.2
+
+
+@pytest.mark.parametrize("arm", ["direct_swapped", "shifted_swapped"])
+def test_a_swapped_pair_does_harm(lab, arm):
+    assert lab.gain(arm, "weak", "no_flip").high < 0
+
+
+@pytest.mark.parametrize("arm", ["reflective", "hindsight"])
+def test_failures_and_skills_get_rl_going_sooner(lab, arm):
+    assert lab.gain(arm, "weak", "hard").low > 0.6
+    assert lab.gain(arm, "plain", "hard").low > 0
+
+
+def test_the_lab_keeps_its_promises_of_size():
+    recipe = load_recipe(recipes()["lab"])
+    assert min(arm.repeats for arm in recipe.students.values()) * len(recipe.seeds) >= 5
+    claimed = {recipe.students[arm].last_method for arm in recipe.claims}
+    assert claimed >= {"sft", "grpo", "dapo", "opd", "direct_opd", "w2s_opd", "reflect_rl", "seed"}
