@@ -15,6 +15,8 @@ install: .venv/.installed
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt reasoning-gym \
 		|| echo "Going on without reasoning-gym, which is optional and needs a C compiler."
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt textworld \
+		|| echo "Going on without textworld, which is optional and needs a C compiler."
 	touch $@
 
 run: install $(WORKSPACE)/params.yaml

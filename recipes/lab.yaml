@@ -70,12 +70,12 @@ shared:
 models:
   weak:
     config: {<<: *llama, num_hidden_layers: 2, hidden_size: 64, intermediate_size: 192}
-    corpus: {habit: 0.8, operators: [add, sub, mul]}
+    corpus: {task: chains, habit: 0.8, operators: [add, sub, mul]}
     warm_start: {<<: *pretraining}
     seed: 0
   strong:
     config: {<<: *llama, num_hidden_layers: 3, hidden_size: 96, intermediate_size: 256}
-    corpus: {habit: 0.7}
+    corpus: {task: chains, habit: 0.7}
     warm_start: {<<: *pretraining}
     seed: 1
 

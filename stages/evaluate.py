@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 from reflectory.evaluation.benchmarks import Evaluation
+from reflectory.mining.heuristics import Heuristics
 from reflectory.tasks.curation import read_benchmarks
 from reflectory.workspace import layout
 from reflectory.workspace.model_stage import model_stage
@@ -20,5 +21,7 @@ with model_stage() as (stage, resources):
         benchmarks, scores = read_benchmarks(layout.CURATED), list[dict[str, float]]()
         while (run := layout.repeat_of(folder, len(scores))).is_dir():
             responses = layout.repeat_of(out, len(scores))
-            scores.append(evaluation.run(resources.frozen(run, folder.name), benchmarks, responses))
+            model = resources.frozen(run, folder.name)
+            scores.append(evaluation.run(model, benchmarks, responses, Heuristics.beside(run)))
+            del model  # to make room for the next
         stage.record.metrics |= {name: fmean(run[name] for run in scores) for name in scores[0]}

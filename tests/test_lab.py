@@ -1,13 +1,13 @@
-"""Short runs of the lab's own arms, in one process, on its weak model: each method really learns."""
+"""Short runs of the lab's own arms, in one process, on its weak model: each method learns."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
+from reflectory.engine.episodes import attempt_problems
 from reflectory.engine.loading import wrap
 from reflectory.engine.resources import Resources
-from reflectory.engine.sampler import attempt_problems
 from reflectory.evaluation.benchmarks import problem_scores
 from reflectory.evaluation.statistics import paired_gain
 from reflectory.methods.arms import train_and_save

@@ -6,9 +6,10 @@ import torch
 
 from reflectory.engine import decoders
 from reflectory.engine.caches import GroupedCache
+from reflectory.engine.episodes import roll_out
 from reflectory.engine.loading import save_model
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.sampler import Sampling, roll_out
+from reflectory.engine.sampler import Sampling
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import Request
 from reflectory.training.terms import likelihood

@@ -12,10 +12,11 @@ from reflectory.engine import model as model_module
 from reflectory.engine import sampler
 from reflectory.engine.chat import ChatSettings
 from reflectory.engine.decoders import StaticDecoder
+from reflectory.engine.episodes import roll_out
 from reflectory.engine.fused_attention import PathLayout
 from reflectory.engine.loading import wrap
 from reflectory.engine.placement import place
-from reflectory.engine.sampler import Sampling, roll_out
+from reflectory.engine.sampler import Sampling
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import Request
 from reflectory.training.terms import likelihood
@@ -71,7 +72,7 @@ def test_padded_steps_on_a_static_cache_sample_the_same(architecture, monkeypatc
         return step
 
     @contextmanager
-    def static(model, prompts, slots, new_tokens, tape):
+    def static(model, prompts, slots, new_tokens, tape, room):
         decoder = StaticDecoder(model, slots, max(map(len, prompts)) + new_tokens, record)
         capacity = decoder.cache.capacity
         with torch.no_grad():

@@ -5,9 +5,10 @@ import tiny
 import torch
 
 from reflectory.engine.chat import ChatSettings
+from reflectory.engine.episodes import roll_out
 from reflectory.engine.loading import save_folder, wrap
 from reflectory.engine.resources import Resources
-from reflectory.engine.sampler import Sampling, _choose, roll_out, sample
+from reflectory.engine.sampler import Sampling, _choose, sample
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import Ending, Request
 from reflectory.errors import ReflectoryError

@@ -3,7 +3,8 @@ import tiny
 import torch
 
 from reflectory.engine import shares
-from reflectory.engine.sampler import Sampling, roll_out
+from reflectory.engine.episodes import roll_out
+from reflectory.engine.sampler import Sampling
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import Author, Request, Trajectory
 from reflectory.errors import ReflectoryError

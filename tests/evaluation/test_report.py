@@ -133,7 +133,7 @@ def test_in_a_browser_fifty_arms_open_quickly_and_replies_stay_text(tmp_path, pa
     base = [replace(attempt, response=markup, question=markup) for attempt in responses(50)["exam"]]
     arms = [student(f"arm_{n}", 35 + n, 36 + n, 38 + n) for n in range(50)]
     rollout = {"step": 1, "question": markup, "contexts": {"policy": markup}, "reward": 0.0}
-    rollout |= {"length": 300, "pieces": [markup, " b", " c"] * 100}
+    rollout |= {"length": 300, "observations": {"3": markup}, "pieces": [markup, " b", " c"] * 100}
     rollout |= {"signals": {"policy": [2.0, 0.0, -2.0] * 100}}
     arms = [replace(arm, specimens=[rollout] * 8) for arm in arms]
     write_report(tmp_path, [Subject("base", "start", [{"exam": base}]), *arms], {}, {})

@@ -1,7 +1,9 @@
 """The one place where text becomes token ids."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,12 +13,23 @@ from pydantic import Field, field_validator
 
 from reflectory.errors import ReflectoryError
 from reflectory.settings import Settings
+from reflectory.tasks.environments.tools import instructions
 from reflectory.tasks.wording import Context
 
 _SLOT = "\ue000slot\ue000"  # private-use characters, which no template contains
 _ELLIPSIS = " [...] "
 _RESERVED_OPTIONS = {"add_generation_prompt", "conversation", "messages", "tokenize"}
 _LOOKS_BOOLEAN = {"true", "false", "yes", "no", "on", "off"}
+_ASKED = {"role": "user", "content": "?"}
+_CALL_ID = "call00000"  # some templates insist on nine letters and digits
+_TRIAL_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "trial_tool",
+        "description": "",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
 THINK, END_THINK = "<think>", "</think>"
 
 
@@ -60,12 +73,15 @@ class Chat:
         if not self.stop_ids:
             raise ReflectoryError(f"{tokenizer.name_or_path} has no token that ends a reply.")
 
-    def prompt(self, message: str | Context, limit: int, opening: str = "") -> list[int]:
+    def prompt(
+        self, message: str | Context, limit: int, opening: str = "", tools: str = ""
+    ) -> list[int]:
         """The ids that ask `message`, ending in the reply's `opening` words.
 
         Past `limit` tokens, private context loses its middle. The question is never cut.
+        `tools` are the JSON schemas of those that the model may call.
         """
-        while len(tokens := self._encode_prompt(str(message), opening)) > limit:
+        while len(tokens := self._encode_prompt(str(message), opening, tools)) > limit:
             if isinstance(message, str) or not message.private:
                 raise ReflectoryError(
                     f"A prompt of {len(tokens)} tokens does not fit the {max(limit, 0)} that "
@@ -87,6 +103,57 @@ class Chat:
             text = text.removeprefix(THINK) if END_THINK in text else f"{END_THINK}\n\n{text}"
         return [*self._encode_text(text), self.stop_ids[0]]
 
+    def observation(self, text: str, tools: str = "") -> list[int]:
+        """What follows a reply's stop token: this text as a turn, and the next reply's start."""
+        before, after = self._around_result if tools and self.has_tools else self._around_message
+        return [*before, *self._encode_text(text), *after] or [self.stop_ids[0]]
+
+    @cached_property
+    def has_tools(self) -> bool:
+        """Whether the template has a place for them."""
+        with suppress(TemplateError, TypeError, ValueError):
+            return "trial_tool" in self._render("?", tools=json.dumps([_TRIAL_TOOL]))
+        return False
+
+    @cached_property
+    def _around_message(self) -> tuple[list[int], list[int]]:
+        if not self.tokenizer.chat_template:
+            return self._encode("\n"), self._encode("\n")
+        return self._around([_ASKED, {"role": "assistant", "content": "."}], {"role": "user"})
+
+    @cached_property
+    def _around_result(self) -> tuple[list[int], list[int]]:
+        call = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": {}}}
+        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+        with suppress(TemplateError, ReflectoryError):
+            return self._around([_ASKED, calling], {"role": "tool", "tool_call_id": _CALL_ID})
+        return self._around_message
+
+    def _around(self, earlier: list[Any], turn: dict[str, str]) -> tuple[list[int], list[int]]:
+        """The template's tokens between two replies, before and after a turn's text."""
+
+        def stops_in(turns: list[Any]) -> tuple[list[int], list[int], list[int]]:
+            before, _, after = self._apply_template(turns, True).partition(_SLOT)
+            tokens = self._encode(before)
+            stops = [place for place, token in enumerate(tokens) if token in self.stop_ids]
+            return tokens, stops, self._encode(after)
+
+        # Templates rewrite earlier replies, so the reply's end is found by counting stop tokens.
+        skipped = len(stops_in(earlier[:-1])[1])
+        before, stops, after = stops_in([*earlier, {**turn, "content": _SLOT}])
+        if len(stops) <= skipped or not after:
+            raise ReflectoryError(
+                f"The chat template of {self.tokenizer.name_or_path} does not take a second turn."
+            )
+        return before[stops[skipped] + 1 :], after
+
+    def text_of_reply(self, tokens: Sequence[int]) -> str:
+        """With the thinking block that the template opened, which it must still close."""
+        return THINK * self.opens_thinking + self.decode(tokens)
+
+    def count_tokens(self, text: str) -> int:
+        return len(self._encode_text(text))
+
     def decode(self, tokens: Sequence[int]) -> str:
         kept = [token for token in tokens if token not in self.stop_ids]
         return str(self.tokenizer.decode(kept, skip_special_tokens=True))
@@ -101,36 +168,39 @@ class Chat:
             shown += pieces[-1]
         return pieces
 
-    def _encode_prompt(self, message: str, opening: str) -> list[int]:
+    def _encode_prompt(self, message: str, opening: str, tools: str) -> list[int]:
+        if tools and not self.has_tools:
+            message, tools = f"{instructions(tools)}\n\n{message}", ""
         if self._spells_special(message):
             # Encoded apart from the template, a control token spelt out in the text stays text.
-            before, _, after = self._render(_SLOT).partition(_SLOT)
+            before, _, after = self._render(_SLOT, tools=tools).partition(_SLOT)
             tokens = self._encode(before) + self._encode_text(message) + self._encode(after)
         else:
-            tokens = self._encode(self._render(message))
+            tokens = self._encode(self._render(message, tools=tools))
         if self._bos is not None and tokens[:1] != [self._bos]:
             tokens.insert(0, self._bos)
         return tokens + self._encode_text(opening) if opening else tokens
 
-    def _render(self, message: str, reply: str | None = None) -> str:
+    def _render(self, message: str, reply: str | None = None, tools: str = "") -> str:
         system = self.settings.system
         merged = f"{system}\n\n{message}" if system else message
         if not self.tokenizer.chat_template:
             return f"{merged}\n{reply or ''}"
-        if system:
-            try:
-                return self._apply_template([("system", system), ("user", message)], reply)
-            except TemplateError:
-                pass  # some templates refuse a system role; its text then opens the user's turn
-        return self._apply_template([("user", merged)], reply)
 
-    def _apply_template(self, turns: list[tuple[str, str]], reply: str | None) -> str:
-        turns = turns if reply is None else [*turns, ("assistant", reply)]
+        def render(**texts: str | None) -> str:
+            turns = [{"role": role, "content": t} for role, t in texts.items() if t is not None]
+            return self._apply_template(turns, reply is None, tools)
+
+        if system:
+            # Some templates refuse a system role. Its text then opens the user's turn.
+            with suppress(TemplateError):
+                return render(system=system, user=message, assistant=reply)
+        return render(user=merged, assistant=reply)
+
+    def _apply_template(self, turns: list[Any], wants_reply: bool, tools: str = "") -> str:
+        options = self.settings.template_options | ({"tools": json.loads(tools)} if tools else {})
         text = self.tokenizer.apply_chat_template(
-            [{"role": role, "content": content} for role, content in turns],
-            tokenize=False,
-            add_generation_prompt=reply is None,
-            **self.settings.template_options,
+            turns, tokenize=False, add_generation_prompt=wants_reply, **options
         )
         return str(text)
 

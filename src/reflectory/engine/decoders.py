@@ -1,14 +1,16 @@
 """Advancing a changing set of rows by one token at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from reflectory.engine.caches import GroupedCache, SlotCache
+from reflectory.engine.continuations import ContinuationLayout
 from reflectory.engine.cuda_graphs import GraphRecorder, Step
 from reflectory.engine.linears import prepared_for_decoding
 from reflectory.engine.model import LanguageModel
@@ -17,6 +19,7 @@ from reflectory.engine.tape import Tape
 
 PREFILL_TOKENS = 1024
 SHORTEST_SPAN = 256
+TAPED_TURNS = 8  # what an average episode takes beyond so many full turns is computed again
 GROUPED_FROM = 128  # repeated prompt tokens a row; below it, attending twice costs what it saves
 
 
@@ -26,6 +29,9 @@ class Decoder(Protocol):
 
     def advance(self, tokens: list[int]) -> Tensor:
         """Feed each row a token, and return [rows, vocabulary] logits for the next."""
+
+    def read(self, tokens: Mapping[int, Tokens]) -> None:
+        """Feed some rows several tokens each."""
 
     def remove(self, row: int) -> None:
         """Drop a row. The last row takes its place."""
@@ -61,6 +67,20 @@ class SharedPrefixDecoder:
         self.lengths = [length + 1 for length in self.lengths]
         return logits
 
+    def read(self, tokens: Mapping[int, Tokens]) -> None:
+        rows = sorted(tokens, key=lambda row: -len(tokens[row]))  # alike in length, to pad little
+        while rows:
+            together = max(PREFILL_TOKENS // len(tokens[rows[0]]), 1)
+            self._continue({row: tokens[row] for row in rows[:together]})
+            del rows[:together]
+
+    def _continue(self, tokens: dict[int, Tokens]) -> None:
+        starts, counts = [self.lengths[row] for row in tokens], [*map(len, tokens.values())]
+        layout = ContinuationLayout(self.cache, [*tokens], starts, counts)
+        self.model.run_trunk([*chain(*tokens.values())], layout.positions, layout)
+        for row, count in zip(tokens, counts, strict=True):
+            self.lengths[row] += count
+
     def _next_logits(self, tokens: list[int]) -> Tensor:
         inputs = torch.tensor([tokens, self.lengths], device=self.model.device)
         return self._step(inputs, max(self.lengths) + 1)
@@ -81,23 +101,29 @@ class TapingDecoder(SharedPrefixDecoder):
     def __init__(self, model: LanguageModel, cache: SlotCache, tape: Tape) -> None:
         super().__init__(model, cache)
         self.tape = tape
-        self.read: dict[int, list[tuple[int, int]]] = {}  # by slot: each token, and its place
+        self.taped: dict[int, list[tuple[int, int]]] = {}  # by slot: each token, and its place
 
     def _prefill(self, tree: PrefixTree, prompts: list[Tokens], slots: list[int]) -> Tensor:
         places = self.tape.next_rows(len(tree.tokens))
         for slot, prompt, path in zip(slots, prompts, tree.paths, strict=True):
-            self.read[slot] = list(zip(prompt, places[path], strict=True))
+            self.taped[slot] = list(zip(prompt, places[path], strict=True))
         return super()._prefill(tree, prompts, slots)
+
+    def _continue(self, tokens: dict[int, Tokens]) -> None:
+        places = iter(self.tape.next_rows(sum(map(len, tokens.values()))))
+        for slot, fresh in tokens.items():
+            self.taped[slot] += zip(fresh, places, strict=False)
+        super()._continue(tokens)
 
     def _next_logits(self, tokens: list[int]) -> Tensor:
         for slot, place in enumerate(self.tape.next_rows(len(tokens))):
-            self.read[slot].append((tokens[slot], place))
+            self.taped[slot].append((tokens[slot], place))
         return super()._next_logits(tokens)
 
     def remove(self, row: int) -> None:
-        tokens, places = zip(*self.read[row], strict=True)
+        tokens, places = zip(*self.taped[row], strict=True)
         self.tape.rows_of[tokens] = places
-        self.read[row] = self.read[len(self.lengths) - 1]
+        self.taped[row] = self.taped[len(self.lengths) - 1]
         super().remove(row)
 
 
@@ -143,6 +169,11 @@ class PlainDecoder:
     def advance(self, tokens: list[int]) -> Tensor:
         return torch.cat([self._feed(row, [token]) for row, token in enumerate(tokens)])
 
+    def read(self, tokens: Mapping[int, Tokens]) -> None:
+        for row, fresh in tokens.items():
+            for token in fresh:  # recurrent layers take only one at a time after their first call
+                self._feed(row, [token])
+
     def remove(self, row: int) -> None:
         remove_by_swap(self.rows, row)
 
@@ -160,9 +191,18 @@ class PlainDecoder:
 
 @contextmanager
 def decoding(
-    model: LanguageModel, prompts: Sequence[Tokens], slots: int, new_tokens: int, tape: Tape | None
+    model: LanguageModel,
+    prompts: Sequence[Tokens],
+    slots: int,
+    new_tokens: int,
+    tape: Tape | None,
+    room: int | None = None,
 ) -> Iterator[Decoder]:
-    """For up to `slots` of these prompts at once, each with up to `new_tokens` more."""
+    """For up to `slots` of these prompts at once, each with up to `new_tokens` more.
+
+    Rows that take several such turns may gain up to `room` tokens.
+    """
+    cache = SlotCache(slots, model.device) if room else _cache_for(model, prompts, slots)
     # Inference mode saves a CPU a twentieth of each step, which is many small operations.
     untracked = torch.inference_mode if model.device.type == "cpu" else torch.no_grad
     with untracked(), prepared_for_decoding(model.network, model.dtype):
@@ -170,17 +210,18 @@ def decoding(
             yield PlainDecoder(model)
         elif model.device.type == "cuda":
             with torch.cuda.device(model.device):
-                longest = max(map(len, prompts)) + new_tokens
+                longest = max(map(len, prompts)) + (room or new_tokens)
                 decoder = StaticDecoder(model, slots, longest, GraphRecorder(model))
                 yield decoder
                 decoder.steps.clear()  # they refer to the decoder, and would keep its cache alive
         elif tape:
-            read = sum(map(len, set(map(tuple, prompts)))) + len(prompts) * new_tokens
+            usual = min(room or new_tokens, TAPED_TURNS * new_tokens)
+            read = sum(map(len, set(map(tuple, prompts)))) + len(prompts) * usual
             # A group whose rows are admitted at different times has its prompt read again.
             with tape.recording(read if len(prompts) <= slots else read + read // 2):
-                yield TapingDecoder(model, _cache_for(model, prompts, slots), tape)
+                yield TapingDecoder(model, cache, tape)
         else:
-            yield SharedPrefixDecoder(model, _cache_for(model, prompts, slots))
+            yield SharedPrefixDecoder(model, cache)
 
 
 def _cache_for(model: LanguageModel, prompts: Sequence[Tokens], slots: int) -> SlotCache:

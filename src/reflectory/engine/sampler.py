@@ -1,9 +1,9 @@
 """Sampling replies. Nothing is inherited from a model's own generation config."""
 
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from itertools import chain
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from math import isnan, nan
 
 import numpy as np
 import torch
@@ -11,18 +11,15 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from reflectory.engine import team
-from reflectory.engine.chat import THINK
 from reflectory.engine.decoders import decoding, remove_by_swap
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
 from reflectory.engine.prefix_tree import Tokens
 from reflectory.engine.tape import Tape
-from reflectory.engine.trajectory import POLICY, Author, Ending, Request, Trajectory
+from reflectory.engine.trajectory import Ending
 from reflectory.errors import ReflectoryError
 from reflectory.progress import progress
 from reflectory.seeding import random_stream
 from reflectory.settings import Settings
-from reflectory.tasks.grading.graders import Grade, as_graded, grade_replies
-from reflectory.tasks.problems import Attempt, Problem
 
 BLOCK = 128
 
@@ -39,8 +36,26 @@ class Sampling(Settings):
 @dataclass
 class Completion:
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # NaN for tokens that it was given
     ending: Ending = Ending.CUT_OFF
+
+
+@dataclass(frozen=True)
+class Partner:
+    """Answers the model's turns, so that a row goes on with its cache."""
+
+    # A prompt's index and the turn that was just written -> tokens to read, or none to end there
+    answer: Callable[[int, Tokens], Tokens]
+    room: int  # the most tokens that any row gains
+
+
+@dataclass
+class _Row:
+    index: int
+    completion: Completion
+    stream: np.random.Generator
+    in_turn: int = 0  # tokens written since it last read any
+    unread: Tokens = ()  # those that the cache lacks, besides the last
 
 
 def sample(
@@ -50,6 +65,7 @@ def sample(
     seed: int,
     label: str | None = None,
     tape: Tape | None = None,
+    partner: Partner | None = None,
 ) -> list[Completion]:
     """One completion per prompt. Finished rows make room for waiting ones.
 
@@ -57,9 +73,9 @@ def sample(
     processes changes its luck.
     """
     own = {index: prompts[index] for index in team.own_range(len(prompts))}
-    made = _complete(model, own, sampling, seed, label, tape) if own else []
+    made = _complete(model, own, sampling, seed, label, tape, partner) if own else []
     completions = [completion for part in team.gather(made) for completion in part]
-    TOKENS_SPENT["sampled"] += sum(len(completion.tokens) for completion in completions)
+    TOKENS_SPENT["sampled"] += sum(not isnan(p) for made in completions for p in made.logprobs)
     return completions
 
 
@@ -70,39 +86,55 @@ def _complete(
     seed: int,
     label: str | None,
     tape: Tape | None,
+    partner: Partner | None,
 ) -> list[Completion]:
     completions = {index: Completion() for index in prompts}
-    waiting = deque(prompts)
-    live: list[tuple[Completion, np.random.Generator]] = []
+    waiting, live = deque(prompts), list[_Row]()
     slots, limit = min(sampling.batch_rows, len(prompts)), sampling.max_new_tokens
+    room = max(partner.room, limit) if partner else None
+    # Replies end in bursts, so counting only finished ones would misjudge the time left.
+    per_token = 0 if partner else 1 / limit
     with (
-        decoding(model, [*prompts.values()], slots, limit, tape) as decoder,
+        decoding(model, [*prompts.values()], slots, limit, tape, room) as decoder,
         progress(label, len(prompts)) as advance,
     ):
         while live or waiting:
-            logits = [decoder.advance([row.tokens[-1] for row, _ in live])] if live else []
+            if unread := {slot: row.unread for slot, row in enumerate(live) if not row.in_turn}:
+                decoder.read(unread)
+            logits = [decoder.advance([row.completion.tokens[-1] for row in live])] if live else []
             # Waiting until several slots are free lets the newcomers share a prefill.
             if waiting and slots - len(live) >= min(max(slots // 4, 1), len(waiting)):
                 admitted = [waiting.popleft() for _ in range(min(slots - len(live), len(waiting)))]
                 logits.append(decoder.admit([prompts[index] for index in admitted]))
-                live += [(completions[index], random_stream(seed, index)) for index in admitted]
-            draws = [stream.random() for _, stream in live]
+                live += [_Row(n, completions[n], random_stream(seed, n)) for n in admitted]
+            draws = [row.stream.random() for row in live]
             tokens, logprobs = _choose(
                 torch.cat(logits) if logits[1:] else logits[0], draws, sampling
             )
-            # Rows end in bursts, so counting only finished ones would misjudge the time left.
-            advance(len(live) / limit)
+            advance(len(live) * per_token)
             for slot in reversed(range(len(live))):
-                row = live[slot][0]
-                row.tokens.append(tokens[slot])
-                row.logprobs.append(logprobs[slot])
-                if tokens[slot] in model.chat.stop_ids:
-                    row.ending = Ending.STOPPED
-                if row.ending is Ending.STOPPED or len(row.tokens) == limit:
+                row, made = live[slot], live[slot].completion
+                made.tokens.append(tokens[slot])
+                made.logprobs.append(logprobs[slot])
+                row.in_turn += 1
+                stopped = tokens[slot] in model.chat.stop_ids
+                if stopped and partner and _goes_on(row, partner):
+                    continue
+                if stopped or row.in_turn == limit:
+                    made.ending = Ending.STOPPED if stopped else Ending.CUT_OFF
                     decoder.remove(slot)
                     remove_by_swap(live, slot)
-                    advance(1 - len(row.tokens) / limit)
+                    advance(1 - len(made.tokens) * per_token)
     return list(completions.values())
+
+
+def _goes_on(row: _Row, partner: Partner) -> bool:
+    made = row.completion
+    if heard := partner.answer(row.index, made.tokens[-row.in_turn :]):
+        row.unread, row.in_turn = [made.tokens[-1], *heard[:-1]], 0
+        made.tokens += heard
+        made.logprobs += [nan] * len(heard)
+    return bool(heard)
 
 
 def _choose(
@@ -144,53 +176,3 @@ def _land(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     entry = torch.searchsorted(totals, reached, right=True)
     left = (totals.gather(-1, entry) - reached) / weights.gather(-1, entry)
     return entry[:, 0], 1 - left[:, 0]
-
-
-def roll_out(
-    model: LanguageModel,
-    requests: Sequence[Request],
-    sampling: Sampling,
-    seed: int,
-    label: str | None = None,
-) -> list[Trajectory]:
-    """Sample and grade a reply to each request. A reply that is cut off earns nothing."""
-    limit = model.max_length - sampling.max_new_tokens
-    messages = [request.message_for(POLICY) for request in requests]
-    encoded = {message: model.chat.prompt(message, limit) for message in set(messages)}
-    prompts = [encoded[message] for message in messages]
-    completions = sample(model, prompts, sampling, seed, label, model.tape)
-    trajectories = []
-    for request, prompt, completion in zip(requests, prompts, completions, strict=True):
-        text = model.chat.decode(completion.tokens)
-        text = THINK + text if model.chat.opens_thinking else text  # it must still be closed
-        trajectory = Trajectory(request).extended(prompt, Author.PROMPT)
-        trajectory = trajectory.extended(completion.tokens, Author.POLICY, completion.logprobs)
-        trajectories.append(replace(trajectory, ending=completion.ending, text=text))
-    # Each reply is graded once: a time limit could make two processes disagree about it.
-    own = [trajectories[row] for row in team.own_range(len(trajectories))]
-    replies = [t.text if t.ending is Ending.STOPPED else None for t in own]
-    shares = team.gather(grade_replies([t.request.problem for t in own], replies))
-    return [
-        replace(t, reward=grade.score, grading_fault=grade.fault) if grade else t
-        for t, grade in zip(trajectories, chain(*shares), strict=True)
-    ]
-
-
-def attempt_problems(
-    model: LanguageModel,
-    problems: Sequence[Problem],
-    samples: int,
-    sampling: Sampling,
-    seed: int,
-    label: str | None = None,
-) -> list[Attempt]:
-    """`samples` graded attempts at each problem, on the direct prompt alone."""
-    requests = [Request(problem) for problem in problems for _ in range(samples)]
-    return [as_attempt(made) for made in roll_out(model, requests, sampling, seed, label)]
-
-
-def as_attempt(trajectory: Trajectory) -> Attempt:
-    reward, tokens = trajectory.reward, len(trajectory.trained_positions)
-    grade = None if reward is None else Grade(reward, trajectory.grading_fault)
-    truncated = trajectory.ending is Ending.CUT_OFF
-    return as_graded(trajectory.request.problem, trajectory.text, truncated, tokens, grade)

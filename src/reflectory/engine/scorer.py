@@ -61,7 +61,9 @@ class Reading:
         if token_map := view.model.token_map(student):
             episode = tuple(token_map.to_teacher[token] for token in episode)
         message = trajectory.request.message_for(view.reader)
-        prompt = view.model.chat.prompt(message, view.model.max_length - len(episode))
+        prompt = view.model.chat.prompt(
+            message, view.model.max_length - len(episode), tools=trajectory.request.problem.tools
+        )
         # A token that the view lacks is left out, so it does not advance the position.
         ends = list(accumulate((token != UNKNOWN for token in episode), initial=len(prompt) - 1))
         return cls(

@@ -14,6 +14,7 @@ from reflectory.tasks.wording import Context
 # The readers of private context that several methods share. A method may name more.
 POLICY = "policy"
 TEACHER = "teacher"
+HINDSIGHT = "hindsight"
 
 
 class Author(IntEnum):
@@ -21,11 +22,15 @@ class Author(IntEnum):
     ENVIRONMENT = 1
     POLICY = 2
     DEMONSTRATION = 3
+    HISTORY = 4  # earlier turns that are only read
 
 
 class Ending(Enum):
     STOPPED = "stopped"
     CUT_OFF = "cut_off"
+    OUT_OF_TURNS = "out_of_turns"
+    CONTEXT_FULL = "context_full"
+    ENVIRONMENT_FAILED = "environment_failed"
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,8 @@ class Trajectory:
     text: str = ""  # for graders and people; never encoded again
     reward: float | None = None
     grading_fault: Fault | None = None
+    dialogue: tuple[str, ...] = ()  # in an environment: each action, then its observation
+    invalid_turns: tuple[int, ...] = ()
 
     def extended(
         self,
@@ -73,6 +80,32 @@ class Trajectory:
             sampler_logprobs=(*self.sampler_logprobs, *(logprobs or [nan] * len(tokens))),
         )
 
+    def history(self, turns: int) -> Self:
+        """Its first turns with their observations, to be read but not trained on."""
+        pairs = zip(self.authors, self.turns, strict=True)
+        end = sum(author is Author.PROMPT or turn < turns for author, turn in pairs)
+        read = (Author.PROMPT, Author.ENVIRONMENT)
+        return type(self)(
+            self.request,
+            self.tokens[:end],
+            tuple(author if author in read else Author.HISTORY for author in self.authors[:end]),
+            self.turns[:end],
+            self.sampler_logprobs[:end],
+            dialogue=self.dialogue[: 2 * turns],
+        )
+
+    def only_turn(self, turn: int) -> Self:
+        """As far as this turn's action, which is all that is trained on."""
+        own = [p for p in self.trained_positions if self.turns[p] == turn]
+        action = slice(own[0], own[-1] + 1)
+        return self.history(turn).extended(
+            self.tokens[action], self.authors[own[0]], self.sampler_logprobs[action], turn
+        )
+
+    @cached_property
+    def trained_turns(self) -> list[int]:
+        return list(dict.fromkeys(self.turns[position] for position in self.trained_positions))
+
     @cached_property
     def prompt_length(self) -> int:
         return self.authors.count(Author.PROMPT)
@@ -80,5 +113,5 @@ class Trajectory:
     @cached_property
     def trained_positions(self) -> list[int]:
         """Where a loss may apply. Known from who wrote each token, never from its id."""
-        untrained = (Author.PROMPT, Author.ENVIRONMENT)
+        untrained = (Author.PROMPT, Author.ENVIRONMENT, Author.HISTORY)
         return [position for position, author in enumerate(self.authors) if author not in untrained]

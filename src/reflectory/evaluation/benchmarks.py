@@ -8,9 +8,12 @@ from typing import Self
 
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
+from reflectory.engine.episodes import as_attempt, roll_out
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.sampler import Sampling, attempt_problems
+from reflectory.engine.sampler import Sampling
+from reflectory.engine.trajectory import Request
 from reflectory.evaluation.statistics import pass_at_k
+from reflectory.mining.heuristics import Heuristics
 from reflectory.tables import read_table, write_table
 from reflectory.tasks.problems import Attempt, Problem, summarise
 
@@ -30,12 +33,20 @@ class Evaluation(Sampling):
         return self
 
     def run(
-        self, model: LanguageModel, benchmarks: Mapping[str, Sequence[Problem]], out: Path
+        self,
+        model: LanguageModel,
+        benchmarks: Mapping[str, Sequence[Problem]],
+        out: Path,
+        heuristics: Heuristics | None = None,
     ) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for name, problems in benchmarks.items():
             label = f"Evaluating {model.name} on {name}"
-            attempts = attempt_problems(model, problems, self.samples, self, self.seed, label)
+            requests = list(map(Request, problems))
+            if heuristics:
+                requests = list(map(heuristics.shown_with, requests))
+            repeated = [request for request in requests for _ in range(self.samples)]
+            attempts = list(map(as_attempt, roll_out(model, repeated, self, self.seed, label)))
             write_table(out / f"{name}.parquet", Attempt, attempts)
             scores = summarise(attempts) | {
                 f"pass_at_{k}": v for k, v in pass_rates(attempts).items()

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
+from itertools import zip_longest
 from statistics import fmean
 from typing import Any
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
+from reflectory.engine.episodes import as_attempt, roll_out
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
 from reflectory.engine.resources import Resources
-from reflectory.engine.sampler import Sampling, as_attempt, roll_out
+from reflectory.engine.sampler import Sampling
 from reflectory.engine.trajectory import POLICY, Request
 from reflectory.evaluation.benchmarks import problem_scores
 from reflectory.evaluation.findings import VERDICTS, Finding, side_of, verdict_on
@@ -41,10 +43,12 @@ class Probe(Sampling):
         """Every phase is tried on the arm's starting model."""
         spent, model = TOKENS_SPENT.copy(), resources.model(arm.start)
         findings: list[Finding] = []
-        for number, phase in enumerate(arm.schedule, 1):
-            objective = phase.method.objective(Setup(model, problems, resources, arm.start))
-            found = [*self.try_signals(model, objective, phase.training)]
-            for bank in phase.method.context_banks(resources):
+        for number, (method, phase) in enumerate(zip_longest(arm.methods, arm.schedule), 1):
+            found: list[Finding] = []
+            if phase:
+                objective = method.objective(Setup(model, problems, resources, arm.start))
+                found += self.try_signals(model, objective, phase.training)
+            for bank in method.context_banks(resources):
                 found += self.try_context(model, problems, bank)
             prefix = f"phase_{number}/" if len(arm.schedule) > 1 else ""
             findings += [replace(finding, name=prefix + finding.name) for finding in found]

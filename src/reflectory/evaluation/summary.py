@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from reflectory.evaluation.benchmarks import pass_rates, problem_scores
 from reflectory.evaluation.changes import gain_where, misses_format
 from reflectory.evaluation.statistics import accuracy, paired_gain
-from reflectory.tasks.problems import Attempt, summarise
+from reflectory.tasks.problems import UNFINISHED, Attempt, summarise
 
 History = Sequence[Mapping[str, float]]
 
@@ -30,6 +30,7 @@ class Subject:
     teachers_seconds: float = 0  # to make the teachers, traces and mined data that it reads
     tested_as: str | None = None  # the starting model that a named teacher is
     specimens: Sequence[Mapping[str, Any]] = ()  # a few rollouts of its first run
+    extra_context: bool = False  # it is tested with more than the question in its prompt
 
     @cached_property
     def scores(self) -> dict[str, NDArray[np.float64]]:
@@ -74,6 +75,8 @@ def _row(subject: Subject, benchmark: str, start: Subject | None) -> dict[str, A
         "samples": max(rates[0]),
         "pass_at": {str(k): fmean(rate[k] for rate in rates) for k in rates[0]},
     }
+    if "turns" in overall:
+        row["episodes"] = {key: overall[key] for key in ("turns", "invalid_actions", *UNFINISHED)}
     if start is None:
         return row
     gain = paired_gain(scores, start.scores[benchmark])
@@ -85,6 +88,7 @@ def _row(subject: Subject, benchmark: str, start: Subject | None) -> dict[str, A
     return row | {
         "method": subject.method,
         "start": start.name,
+        "extra_context": subject.extra_context,
         "gain": gain.value,
         "gain_low": gain.low,
         "gain_high": gain.high,

@@ -31,11 +31,15 @@ def measured(finding: Row) -> str:
     return f"{interval} on {finding['problems']:,} problems"
 
 
+def method(row: Row) -> str:
+    return f"{row.get('method', '')}{' (extra context)' if row.get('extra_context') else ''}"
+
+
 def table(rows: Sequence[Row]) -> list[dict[str, str]]:
     return [
         {
             "Model": row["name"],
-            "Method": row.get("method", ""),
+            "Method": method(row),
             "Benchmark": row["benchmark"],
             "Accuracy": share(row),
             "Gain": gain(row),
@@ -50,6 +54,10 @@ def verdicts(rows: Sequence[Row], comparisons: Sequence[Row] = ()) -> list[str]:
     students = [row for row in rows if row["role"] == "student"]
     sentences = [_verdict(row) for row in students] or ["This recipe trains no students."]
     sentences += _losses(students)
+    sentences += [
+        f"{name} is not trained. It is tested with extra context in its prompt, unlike the others."
+        for name in dict.fromkeys(row["name"] for row in students if row["extra_context"])
+    ]
     sentences += map(compared, _leaders(rows, comparisons))
     sentences += [
         f"{100 * row[key]:.1f} of {row['name']}'s {100 * row['gain']:.1f} points on "
@@ -70,6 +78,12 @@ def verdicts(rows: Sequence[Row], comparisons: Sequence[Row] = ()) -> list[str]:
         "be graded and count as wrong. The stage's log gives the first cause."
         for row in rows
         if row["grading_faults"]
+    ]
+    sentences += [
+        f"{row['episodes']['context_full']:.0%} of {row['name']}'s episodes on {row['benchmark']} "
+        "filled their context. Raise the environment's max_tokens."
+        for row in rows
+        if row.get("episodes", {}).get("context_full", 0) >= TOO_MANY_CUT_OFF
     ]
     if any(row["seeds"] == 1 for row in students):
         sentences.append("With one seed, seed noise is unknown: intervals cover only the problems.")

@@ -12,11 +12,12 @@ from reflectory.engine.loading import save_model
 from reflectory.engine.new_tokenizers import word_tokenizer
 from reflectory.engine.origins import Origin
 from reflectory.engine.resources import Resources
-from reflectory.methods.base import AnyMethod
+from reflectory.methods.base import AnyMethod, Method, Untrained
 from reflectory.mining.pass_rates import kept_problems
 from reflectory.settings import Domains, ModelName, Names, Settings
 from reflectory.storage import write_json
-from reflectory.tasks.chain_corpus import WORDS, ChainCorpus
+from reflectory.tasks.chain_corpus import ChainCorpus
+from reflectory.tasks.crafting_corpus import CraftingCorpus
 from reflectory.tasks.problems import Problem, of_domains
 from reflectory.tasks.sources import MAX_GENERATED
 from reflectory.training.loop import Outcome, Trainer
@@ -27,6 +28,12 @@ from reflectory.training.settings import Compute, Training, Validation
 class PhaseSettings(Settings):
     method: AnyMethod
     training: Training
+
+    @model_validator(mode="after")
+    def _trains(self) -> Self:
+        if isinstance(self.method, Untrained):
+            raise ValueError(f"{self.method.name} trains nothing, so it cannot be a phase")
+        return self
 
 
 class Arm(Settings):
@@ -45,6 +52,10 @@ class Arm(Settings):
 
     @model_validator(mode="after")
     def _says_how_to_train(self) -> Self:
+        if isinstance(self.method, Untrained):
+            if unused := sorted(self.model_fields_set - {"start", "method", "problems", "domains"}):
+                raise ValueError(f"{self.method.name} trains nothing, so `{unused[0]}` has no use")
+            return self
         given = [part is not None for part in (self.method, self.training)]
         if any(given) if self.phases else not all(given):
             raise ValueError("set either both `method` and `training`, or a list of `phases`")
@@ -59,8 +70,12 @@ class Arm(Settings):
         return (PhaseSettings(method=self.method, training=self.training),)
 
     @property
+    def methods(self) -> list[Method]:
+        return [self.method] if self.method else [phase.method for phase in self.phases]
+
+    @property
     def last_method(self) -> str:
-        return self.schedule[-1].method.name
+        return self.methods[-1].name
 
     def chosen_from(self, problems: list[Problem], resources: Resources) -> list[Problem]:
         tagged = of_domains(problems, self.domains)
@@ -84,6 +99,8 @@ class TrainedTeacher(Arm):
     def _is_a_whole_model(self) -> Self:
         if self.adapter and not self.adapter.merge:
             raise ValueError("other stages read a teacher, so its adapter must be merged")
+        if not self.schedule:
+            raise ValueError(f"{self.last_method} trains nothing, so it cannot make a teacher")
         return self
 
 
@@ -105,7 +122,7 @@ Teacher = Annotated[TrainedTeacher | NamedTeacher, BeforeValidator(_teacher_of_i
 class StartingModel(Origin):
     warm_start: Training | None = None
     """Supervised training on the training problems' solutions."""
-    corpus: ChainCorpus | None = None
+    corpus: Annotated[ChainCorpus | CraftingCorpus, Field(discriminator="task")] | None = None
     """The lab's examples, for the warm start to train on instead."""
 
     @model_validator(mode="after")
@@ -124,11 +141,11 @@ class StartingModel(Origin):
         return self.corpus.examples(min(count, MAX_GENERATED), self.seed)
 
     def new_tokenizer(self, problems: Sequence[Problem]) -> Any:
-        return word_tokenizer(WORDS) if self.corpus else super().new_tokenizer(problems)
+        return word_tokenizer(self.corpus.words) if self.corpus else super().new_tokenizer(problems)
 
     @property
     def new_tokenizer_kind(self) -> object:
-        return WORDS if self.corpus else super().new_tokenizer_kind
+        return self.corpus.words if self.corpus else super().new_tokenizer_kind
 
 
 def train_and_save(trainer: Trainer, folder: Path, merge: bool = True) -> Outcome:

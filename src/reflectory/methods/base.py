@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, SerializeAsAny
 from reflectory.engine.resources import Resources
 from reflectory.errors import suggest
 from reflectory.settings import Settings
+from reflectory.tasks.problems import Problem
 from reflectory.tasks.wording import ContextBank
 from reflectory.training.objective import Objective, Phase, Setup
 from reflectory.training.settings import Training
@@ -32,6 +33,17 @@ class Method(Settings):
     def context_banks(self, resources: Resources) -> list[ContextBank]:
         """Private context that the method relies on, so that it can be probed beforehand."""
         return []
+
+
+class Untrained(Method):
+    """A way to use the starting model at test time."""
+
+    def objective(self, setup: Setup) -> Objective:
+        raise NotImplementedError("an arm of this method has no phases")
+
+    @abstractmethod
+    def equip(self, folder: Path, problems: list[Problem], resources: Resources) -> None:
+        """Put what evaluation needs beside the model."""
 
 
 def method_files() -> list[Path]:

@@ -5,7 +5,7 @@ from pydantic import Field, NonNegativeFloat
 from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import POLICY
 from reflectory.methods.base import Method
-from reflectory.training.advantages import GroupRelative, Reward, outcome
+from reflectory.training.advantages import Advantage, GroupRelative, Reward, outcome
 from reflectory.training.aggregation import AGGREGATIONS
 from reflectory.training.objective import Objective, Setup, Term
 from reflectory.training.settings import Share
@@ -32,9 +32,14 @@ class Grpo(Method):
     def reward(self) -> Reward:
         return outcome
 
+    def advantage(self, setup: Setup) -> Advantage:
+        return GroupRelative(self.std, self.reward())
+
     def objective(self, setup: Setup) -> Objective:
+        return self.objective_with(setup, self.advantage(setup))
+
+    def objective_with(self, setup: Setup, advantage: Advantage) -> Objective:
         aggregation = AGGREGATIONS[self.aggregation]
-        advantage = GroupRelative(self.std, self.reward())
         terms: list[Term] = [PolicyGradient(advantage, self.clip_low, self.clip_high, aggregation)]
         if self.kl:
             terms.append(SampledKl(View(setup.start, POLICY), self.kl, aggregation))

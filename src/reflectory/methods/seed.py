@@ -4,20 +4,19 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
+from reflectory.engine.episodes import as_attempt
 from reflectory.engine.resources import Resources
-from reflectory.engine.sampler import as_attempt
 from reflectory.engine.scorer import Distribution, View
-from reflectory.engine.trajectory import Trajectory
+from reflectory.engine.trajectory import HINDSIGHT, Trajectory
+from reflectory.errors import ReflectoryError
 from reflectory.methods.grpo import Grpo
 from reflectory.methods.sft import Sft
 from reflectory.mining.skills import Analysis, Skill, read_analysis, read_skills
 from reflectory.settings import Names
 from reflectory.tasks.wording import ContextBank, with_placeholders
 from reflectory.training.batch import Batch, Step
-from reflectory.training.objective import Objective, Phase, Setup, Signal
+from reflectory.training.objective import Objective, Phase, Review, Setup, Signal
 from reflectory.training.settings import Training
-
-HINDSIGHT = "hindsight"
 
 
 class Seed(Grpo):
@@ -30,6 +29,8 @@ class Seed(Grpo):
     skills: Annotated[str, Names("skills")]
     analyser_training: Training | None = Training(steps=20, learning_rate=1e-5)
     """Stage 1: fine-tuning to write the mined skills. Null leaves it out."""
+    library: Literal["fresh", "fixed"] = "fresh"
+    """`fixed` is the paper's ablation: the mined skills are used, and the policy writes none."""
     prompt: Annotated[str, with_placeholders("question", "skill")] = "{question}\n\nTip: {skill}"
     weight: NonNegativeFloat = 0.01
     """The paper's lambda."""
@@ -50,7 +51,8 @@ class Seed(Grpo):
     def objective(self, setup: Setup) -> Objective:
         host = super().objective(setup)
         [bank] = self.context_banks(setup.resources)
-        review = WriteSkills(read_analysis(setup.resources.folder(self.skills)), bank)
+        writing = WriteSkills(read_analysis(setup.resources.folder(self.skills)), bank)
+        review: Review = writing if self.library == "fresh" else LookUpSkills(bank)
         term = GatedLikelihood(self.weight, self.sharpness)
         return replace(host, reviews=(*host.reviews, review), terms=(*host.terms, term))
 
@@ -67,13 +69,29 @@ class WriteSkills:
         skills = self.analysis.write_skills(step.policy, episodes, step.seed("skills"))
         step.log("usable_skills", *(isinstance(skill, Skill) for skill in skills))
         return [
-            self._with(skill, trajectory) if isinstance(skill, Skill) else trajectory
+            _shown(self.bank, skill.text, trajectory) if isinstance(skill, Skill) else trajectory
             for skill, trajectory in zip(skills, trajectories, strict=True)
         ]
 
-    def _with(self, skill: Skill, trajectory: Trajectory) -> Trajectory:
-        context = self.bank.show(trajectory.request.problem.question, skill.text)
-        return replace(trajectory, request=trajectory.request.showing(HINDSIGHT, context))
+
+@dataclass(frozen=True)
+class LookUpSkills:
+    """One of the problem's own mined skills, or else any other."""
+
+    bank: ContextBank
+
+    def __call__(self, step: Step, trajectories: list[Trajectory]) -> list[Trajectory]:
+        random, texts = step.random("library"), self.bank.texts
+        if not (every := [text for own in texts.values() for text in own]):
+            raise ReflectoryError("The library of skills is empty. Its counts.json says why.")
+        pools = (texts.get(t.request.problem.id, every) for t in trajectories)
+        chosen = [pool[int(random.integers(len(pool)))] for pool in pools]
+        return [_shown(self.bank, *pair) for pair in zip(chosen, trajectories, strict=True)]
+
+
+def _shown(bank: ContextBank, skill: str, trajectory: Trajectory) -> Trajectory:
+    context = bank.show(trajectory.request.problem.question, skill)
+    return replace(trajectory, request=trajectory.request.showing(HINDSIGHT, context))
 
 
 @dataclass(frozen=True)

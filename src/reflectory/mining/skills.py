@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field
 
 from reflectory.endpoints import Endpoint
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.resources import Resources
-from reflectory.engine.sampler import Sampling, sample
+from reflectory.engine.sampler import sample
 from reflectory.engine.trajectory import Ending
 from reflectory.mining.text import MIN_WORDS, content_words, is_degenerate
 from reflectory.mining.traces import DEMONSTRATIONS, TracesName, read_attempts
-from reflectory.mining.writers import Writer, as_request
+from reflectory.mining.writers import Brief, Writer, as_request
 from reflectory.settings import Settings
 from reflectory.storage import read_json, write_json
 from reflectory.tables import read_table, write_table
@@ -45,11 +45,6 @@ class Rejected:
     reason: Literal["malformed", "leaks_answer"]
 
 
-class AnalysisSampling(Sampling):
-    max_new_tokens: PositiveInt = 64
-    temperature: NonNegativeFloat = 0.0
-
-
 class Analysis(Settings):
     """How a model is asked for a skill. The annotator and SEED's policy are asked alike."""
 
@@ -63,7 +58,7 @@ class Analysis(Settings):
     )
     opening: str = "In problems like this,"
     """The first words of every skill, written for the model. They keep a small one on task."""
-    sampling: AnalysisSampling = AnalysisSampling()
+    sampling: Brief = Brief()
 
     def message(self, episode: Attempt) -> Context:
         wording = self.success if episode.correct else self.failure

@@ -7,8 +7,10 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
+from reflectory.engine.episodes import attempt_problems
 from reflectory.engine.resources import Resources
-from reflectory.engine.sampler import Sampling, attempt_problems
+from reflectory.engine.sampler import Sampling
+from reflectory.errors import ReflectoryError
 from reflectory.mining.writers import Writer, as_request
 from reflectory.progress import note_counts
 from reflectory.settings import Domains, Names, Settings
@@ -39,6 +41,10 @@ class Trace(Settings):
         if isinstance(self.model, str):
             model = resources.model(self.model)
             attempts = attempt_problems(model, asked, 1, self.sampling, self.seed, "Tracing")
+        elif any(problem.environment for problem in asked):
+            raise ReflectoryError(
+                "An endpoint cannot play in an environment. Trace a model instead."
+            )
         else:
             questions, system = [problem.question for problem in asked], resources.chat.system
             sampling = as_request(self.sampling)
@@ -58,7 +64,7 @@ def write_traces(
     write_table(out / ATTEMPTS, Attempt, attempts)
     # Where there is no answer to check against, any finished attempt is worth imitating.
     usable = [
-        replace(problem, solution=attempt.response)
+        replace(problem, solution=attempt.response, dialogue=attempt.dialogue)
         for problem, attempt in zip(problems, attempts, strict=True)
         if attempt.correct or (attempt.correct is None and attempt.answer is None)
         if not attempt.truncated

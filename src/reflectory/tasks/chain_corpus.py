@@ -15,6 +15,7 @@ They also show how to look back on an attempt:
 
 from dataclasses import dataclass
 from statistics import mode
+from typing import Literal
 
 import numpy as np
 from pydantic import Field
@@ -45,10 +46,15 @@ EXPERT_HABIT, EXPERT_SLIPS = 0.15, 0.02
 
 
 class ChainCorpus(Settings):
+    task: Literal["chains"] = "chains"
     habit: float = Field(ge=0, le=1)
     """How often a demonstrated `mul` is done as `add`."""
     operators: tuple[Operator, ...] = Field(default=tuple(OPERANDS), min_length=1)
     """The model never sees the others."""
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        return WORDS
 
     def examples(self, count: int, seed: int) -> list[Problem]:
         author = _Author(self, random_stream("chain corpus", seed))

@@ -65,6 +65,9 @@ class _Candidate:
     entry: Entry
     id: str
 
+    def as_reserved(self) -> Problem:
+        return Problem(self.entry.question, source=self.source, seed=self.entry.seed)
+
 
 def read_split(folder: Path, split: Literal["train", "validation"]) -> list[Problem]:
     return read_table(folder / f"{split}.parquet", Problem)
@@ -110,9 +113,7 @@ class _Curation:
         source = self.settings.test[name]
         loaded = self._load(name, source, for_test=True)
         # The whole benchmark stays out of training, also the part that is not evaluated.
-        self.reserved += [
-            Problem(c.entry.question, source=name) for c in loaded if c.entry.question
-        ]
+        self.reserved += [c.as_reserved() for c in loaded if c.entry.question]
         usable = self._distinct(loaded if source.generator else self._shuffled(loaded))
         usable = [c for c in usable if c.entry.answer is not None or self._drop(c, "no_answer")]
         if not usable:
@@ -135,10 +136,10 @@ class _Curation:
 
         # The pool is lazy, so the rest of it is also checked against what is held out here.
         held_out = set_aside(tested)
-        guard.add(Problem(c.entry.question, source=c.source) for c in held_out)
+        guard.add(c.as_reserved() for c in held_out)
         validation = set_aside(wanted)
         train = [*self._apart_from(guard, unanswered), *pool]
-        self.reserved += [Problem(c.entry.question, source=c.source) for c in held_out + validation]
+        self.reserved += [c.as_reserved() for c in held_out + validation]
 
         left = Counter(c.source for split in (held_out, validation, train) for c in split)
         for name in sources.keys() - left.keys():
@@ -161,7 +162,9 @@ class _Curation:
         for entry in entries:
             if entry.answer and not entry.fault and not grader.can_use(entry.answer):
                 entry.fault = "unreadable_answer"
-        return [_Candidate(name, entry, question_id(entry.question)) for entry in entries]
+        return [
+            _Candidate(name, entry, question_id(entry.question, entry.seed)) for entry in entries
+        ]
 
     def _shuffled(self, candidates: list[_Candidate]) -> list[_Candidate]:
         # Ordering by a hash keeps most problems in their split when rows are added or reordered.
@@ -210,12 +213,14 @@ class _Curation:
         self, candidates: Iterable[_Candidate], sources: dict[str, Source]
     ) -> list[Problem]:
         graders = {name: source.chosen_grader.stored for name, source in sources.items()}
+        worlds = {n: s.environment.stored if s.environment else "" for n, s in sources.items()}
 
         def problem(name: str, entry: Entry) -> Problem:
             source = sources[name]
             domain = entry.domain or source.domain or name
             written = entry.question, entry.answer, entry.solution, domain, entry.aliases
-            return Problem(*written, graders[name], entry.row, name, source.weight)
+            played = worlds[name], source.tools, entry.seed, entry.dialogue
+            return Problem(*written, graders[name], entry.row, name, source.weight, *played)
 
         return [problem(candidate.source, candidate.entry) for candidate in candidates]
 

@@ -73,7 +73,8 @@ class TestProblems:
     def add(self, problems: Iterable[Problem]) -> None:
         benchmarks = defaultdict(list)
         for problem in problems:
-            if self.by_id.setdefault(problem.id, problem) is problem:
+            # Worlds of different seeds differ, however alike their first messages are.
+            if self.by_id.setdefault(problem.id, problem) is problem and problem.seed is None:
                 benchmarks[problem.source].append(problem)
         for benchmark in benchmarks.values():
             self._index(benchmark)

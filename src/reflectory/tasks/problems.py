@@ -14,9 +14,16 @@ from reflectory.errors import ReflectoryError, suggest
 _BETWEEN_DIGITS = re.compile(r"(\d)(?:\s+|,\s+|\s*[;:]\s*)(?=\d)")
 _MERE_PUNCTUATION = re.compile(r"\.(?!\d)|!(?<=[a-z]{2}!)|'(?=[a-z])|’(?=[a-z])")
 
+# How an episode can end short of its goal, besides being cut off.
+UNFINISHED = ("out_of_turns", "context_full", "environment_failed")
 
-def question_id(question: str) -> str:
-    """Equal for questions that differ only in case, spacing or punctuation."""
+
+def question_id(question: str, seed: int | None = None) -> str:
+    """Equal for questions that differ only in case, spacing or punctuation.
+
+    Worlds with different seeds differ, even if they open with the same words.
+    """
+    question += "" if seed is None else f" #{seed}"
     text = unicodedata.normalize("NFC", question).casefold()
     text = _BETWEEN_DIGITS.sub(lambda found: f"{found[1]}|", text)  # "1, 2" is not "12"
     text = "".join(_MERE_PUNCTUATION.sub("", text).split())
@@ -36,10 +43,14 @@ class Problem:
     row: str | None = None  # as JSON, for a grader that reads it
     source: str = ""
     weight: float | None = None  # of its source as a whole
+    environment: str = ""  # its settings as JSON, if the problem takes several turns
+    tools: str = ""  # that environment's, as JSON
+    seed: int | None = None  # of a world that the environment made up
+    dialogue: tuple[str, ...] = ()  # the solution as actions and observations in turn
 
     @cached_property
     def id(self) -> str:
-        return question_id(self.question)
+        return question_id(self.question, self.seed)
 
 
 def of_domains(problems: Sequence[Problem], domains: Sequence[str]) -> list[Problem]:
@@ -61,6 +72,10 @@ class Attempt:
     tokens: int
     score: float | None = None  # a grader may give part of the credit
     grading_fault: str | None = None  # "timeout" or "error": not correct, yet not known to be wrong
+    # Of an episode in an environment, whose response is its transcript.
+    dialogue: tuple[str, ...] = ()
+    ending: str | None = None
+    invalid_actions: int = 0
 
     @property
     def has_verdict(self) -> bool:
@@ -75,4 +90,9 @@ def summarise(attempts: Sequence[Attempt]) -> dict[str, float]:
         "truncated": [attempt.truncated for attempt in attempts],
         "length": [attempt.tokens for attempt in attempts],
     }
+    if episodes := [attempt for attempt in attempts if attempt.dialogue]:
+        columns["turns"] = [len(episode.dialogue) // 2 for episode in episodes]
+        columns["invalid_actions"] = [episode.invalid_actions for episode in episodes]
+        for ending in UNFINISHED:
+            columns[ending] = [episode.ending == ending for episode in episodes]
     return {name: fmean(values) for name, values in columns.items() if values}

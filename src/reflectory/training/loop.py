@@ -14,9 +14,10 @@ import numpy as np
 
 from reflectory.engine import team
 from reflectory.engine.adapters import with_adapter_off
+from reflectory.engine.episodes import attempt_problems
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
 from reflectory.engine.resources import Resources
-from reflectory.engine.sampler import Sampling, attempt_problems
+from reflectory.engine.sampler import Sampling
 from reflectory.errors import ReflectoryError
 from reflectory.progress import note, progress
 from reflectory.seeding import derive_seed
@@ -25,7 +26,7 @@ from reflectory.training.batch import Batch, Step
 from reflectory.training.checkpoints import Checkpoints, Progress
 from reflectory.training.gradients import accumulate_gradients
 from reflectory.training.learner import Learner
-from reflectory.training.objective import Objective, Phase, Setup, Term
+from reflectory.training.objective import Objective, Phase, Setup, Snapshot, Term
 from reflectory.training.settings import Checkpointing, Compute, Validation
 from reflectory.training.specimens import choose_specimens
 
@@ -110,7 +111,7 @@ class Trainer:
                 first += phase.training.steps
         if state.best_step is not None:
             self._restore(state, "best")
-        elif resumed_from == state.step:
+        elif resumed_from == state.step > 0:
             self._restore(state, "weights")
         self._learner.finish()
         return Outcome(state.history, resumed_from, state.best_step or state.step, state.specimens)
@@ -130,6 +131,8 @@ class Trainer:
                 shown: Any = [] if number in (0, training.steps // 2) else None
                 step = Step(number, seed, self.policy, training, state.memory, specimens=shown)
                 with _logging_cost(step):
+                    if objective.snapshot and number % objective.snapshot.every == 0:
+                        self._renew(objective.snapshot, state)
                     take_step(objective, step, self._learner)
                     self._validate(step, state.step + 1)
                 state.history.append(step.metrics())
@@ -162,12 +165,20 @@ class Trainer:
         start_name = None if first else self._name_of_start()
         objective = phase.build(Setup(self.policy, self.problems, self.resources, start_name))
         self._learner.begin_phase(phase.training)
+        if midway and objective.snapshot:
+            self._restore(state, "snapshot")
+            objective.snapshot.renew()
         if midway:
             self._restore(state, "weights")
             self._learner.load_optimiser_state(self.checkpoints.load(state, "optimiser"))
         else:
             state.memory = {}
         return objective
+
+    def _renew(self, snapshot: Snapshot, state: Progress) -> None:
+        snapshot.renew()
+        self.checkpoints.store(state, "snapshot", self._learner.weights())
+        self.checkpoints.prune(state)
 
     def _name_of_start(self) -> str | None:
         if self.policy.name not in self.resources.folders:

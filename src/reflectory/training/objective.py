@@ -50,6 +50,7 @@ class Objective:
     guides: tuple[Guide, ...] = ()  # add private context before the rollout
     source: Source = on_policy
     reviews: tuple[Review, ...] = ()  # add hindsight after it
+    snapshot: "Snapshot | None" = None
 
     @cached_property
     def mixture(self) -> Mixture:
@@ -95,6 +96,22 @@ class Setup:
         if not answered:
             raise ReflectoryError(f"{needed_by} needs answers, and no training problem has one.")
         return answered
+
+
+@dataclass
+class Snapshot:
+    """A frozen copy of the policy. The loop renews it every so many steps, and checkpoints it."""
+
+    setup: Setup
+    every: int
+
+    @cached_property
+    def model(self) -> LanguageModel:
+        return self.setup.resources.snapshot(self.setup.policy)
+
+    def renew(self) -> None:
+        vars(self).pop("model", None)
+        self.model  # noqa: B018
 
 
 @dataclass(frozen=True)

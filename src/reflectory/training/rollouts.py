@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from reflectory.engine.sampler import roll_out
+from reflectory.engine.episodes import asked_directly, roll_out, scripted
 from reflectory.engine.trajectory import Author, Ending, Request, Trajectory
+from reflectory.tasks.problems import UNFINISHED
 from reflectory.training.batch import Step, rows_by_group
 
 # Round 0 gives the step's requests; later rounds give further ones, in groups of their own.
@@ -14,11 +15,19 @@ Source = Callable[[Step, Draw], list[Trajectory]]
 
 def on_policy(step: Step, draw: Draw, round_number: int = 0) -> list[Trajectory]:
     seed = step.seed("rollouts", round_number)
-    trajectories = roll_out(step.policy, draw(round_number), step.training.sampling, seed)
+    return logged(step, roll_out(step.policy, draw(round_number), step.training.sampling, seed))
+
+
+def logged(step: Step, trajectories: list[Trajectory]) -> list[Trajectory]:
     step.log("reward", *(t.reward for t in trajectories if t.reward is not None))
     step.log("length", *(len(t.trained_positions) for t in trajectories))
     step.log("truncated", *(t.ending is Ending.CUT_OFF for t in trajectories))
     step.log("grading_faults", *(t.grading_fault is not None for t in trajectories))
+    episodes = [t for t in trajectories if t.dialogue]
+    step.log("turns", *(len(t.trained_turns) for t in episodes))
+    step.log("invalid_actions", *(len(t.invalid_turns) for t in episodes))
+    for ending in UNFINISHED:
+        step.log(ending, *(t.ending.value == ending for t in episodes))
     return trajectories
 
 
@@ -26,12 +35,12 @@ def demonstrations(step: Step, draw: Draw) -> list[Trajectory]:
     """Each problem's written solution, as if the policy had replied with it."""
     chat, trajectories = step.policy.chat, []
     for request in draw(0):
-        solution = request.problem.solution
-        assert solution is not None
-        reply = chat.reply(solution)
-        prompt = chat.prompt(request.problem.question, step.policy.max_length - len(reply))
-        written = Trajectory(request).extended(prompt, Author.PROMPT)
-        trajectories.append(replace(written.extended(reply, Author.DEMONSTRATION), text=solution))
+        problem = request.problem
+        assert problem.solution is not None
+        turns = problem.dialogue[:-1] or [problem.solution]
+        body = scripted(Trajectory(request), chat, turns, Author.DEMONSTRATION)
+        shown = replace(body, text=problem.solution, dialogue=problem.dialogue)
+        trajectories.append(asked_directly(step.policy, shown))
     return trajectories
 
 

@@ -1,8 +1,11 @@
 """A few of a step's rollouts with what each token earned, for people to read."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
+from reflectory.engine.chat import Chat
+from reflectory.engine.trajectory import Trajectory
 from reflectory.training.batch import Batch
 from reflectory.training.objective import Signal
 
@@ -29,7 +32,7 @@ def choose_specimens(batch: Batch, signals: Sequence[Signal]) -> list[dict[str, 
     specimens = []
     for row in chosen.values():
         trajectory = batch.trajectories[row]
-        written = [trajectory.tokens[p] for p in trajectory.trained_positions[:MOST_TOKENS]]
+        pieces, observations = _turn_by_turn(trajectory, batch.step.policy.chat)
         contexts = trajectory.request.contexts.items()
         specimens.append(
             {
@@ -37,7 +40,8 @@ def choose_specimens(batch: Batch, signals: Sequence[Signal]) -> list[dict[str, 
                 "contexts": {reader: text.private[:MOST_CHARACTERS] for reader, text in contexts},
                 "reward": trajectory.reward,
                 "length": lengths[row],
-                "pieces": batch.step.policy.chat.pieces(written),
+                "pieces": pieces,
+                "observations": observations,
                 "signals": {
                     name: [round(value, 3) for value in rows[row][:MOST_TOKENS].tolist()]
                     for name, rows in by_row.items()
@@ -45,3 +49,15 @@ def choose_specimens(batch: Batch, signals: Sequence[Signal]) -> list[dict[str, 
             }
         )
     return specimens
+
+
+def _turn_by_turn(trajectory: Trajectory, chat: Chat) -> tuple[list[str], dict[str, str]]:
+    """The text of each token, and each observation by the number of tokens before it."""
+    pieces: list[str] = []
+    observations, heard = {}, trajectory.dialogue[1::2]
+    shown = trajectory.trained_positions[:MOST_TOKENS]
+    for turn, positions in groupby(shown, trajectory.turns.__getitem__):
+        pieces += chat.pieces([trajectory.tokens[position] for position in positions])
+        if turn < len(heard) and heard[turn]:
+            observations[str(len(pieces))] = heard[turn][:MOST_CHARACTERS]
+    return pieces, observations

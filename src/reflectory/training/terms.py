@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from reflectory.engine.scorer import Distribution, View
+from reflectory.engine.trajectory import Author
 from reflectory.training.advantages import Advantage
 from reflectory.training.aggregation import Aggregation, token_mean
 from reflectory.training.batch import Batch
 from reflectory.training.divergences import Support, bounded_ratio, generalised_jsd, k3
-from reflectory.training.objective import Signal
+from reflectory.training.objective import Signal, Term
 
 # A batch -> (some of its positions -> the distributions to match there)
 Target = Callable[[Batch], Callable[[Tensor], Distribution]]
@@ -49,6 +50,19 @@ class PolicyGradient:
             rewards=lambda: advantages,
             from_grader=self.from_grader,
         )
+
+
+@dataclass(frozen=True)
+class WrittenBy:
+    """A term for one author's tokens alone."""
+
+    author: Author
+    term: Term
+
+    def __call__(self, batch: Batch) -> Signal:
+        own = [t.authors[p] is self.author for t in batch.trajectories for p in t.trained_positions]
+        signal = self.term(batch)
+        return replace(signal, mask=signal.mask & signal.mask.new_tensor(own))
 
 
 def view_target(view: View) -> Target:

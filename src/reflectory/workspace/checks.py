@@ -16,9 +16,11 @@ from reflectory.mining.importing import CONTAMINATED, ImportedTraces
 from reflectory.progress import note
 from reflectory.settings import Settings
 from reflectory.storage import write_json
+from reflectory.tasks.environments.sessions import describe
 from reflectory.tasks.overlap import TestProblems
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.reading.paths import matching_files
+from reflectory.tasks.sources import Source
 from reflectory.workspace.commands import user_errors
 from reflectory.workspace.fingerprints import code_hashes
 from reflectory.workspace.params import mistakes
@@ -27,7 +29,7 @@ from reflectory.workspace.recipe import ORDER, Recipe, load_recipe
 
 def check_recipe() -> Recipe:
     recipe = load_recipe()
-    of_data = _missing_files, _unusable_graders, _contaminated_traces
+    of_data = _missing_files, _unusable_graders, _unusable_environments, _contaminated_traces
     for find in (*of_data, _unusable_models, _overlong_replies, _mismatched_tokenizers):
         if found := list(find(recipe)):
             raise mistakes(found)
@@ -52,6 +54,15 @@ def _unusable_graders(recipe: Recipe) -> Iterator[str]:
                 data.grader.arguments()
         except ReflectoryError as error:
             yield f"{key}.grader: {error}"
+
+
+def _unusable_environments(recipe: Recipe) -> Iterator[str]:
+    for key, data in recipe.data_files().items():
+        try:
+            if isinstance(data, Source) and data.environment:
+                describe(data.environment)
+        except ReflectoryError as error:
+            yield f"{key}.environment: {error}"
 
 
 def _contaminated_traces(recipe: Recipe) -> Iterator[str]:
@@ -88,7 +99,7 @@ def _unusable_models(recipe: Recipe) -> Iterator[str]:
 def _overlong_replies(recipe: Recipe) -> Iterator[str]:
     wanted = [("evaluation", name, recipe.evaluation.max_new_tokens) for name in recipe.models]
     for key, arm in recipe.arms().items():
-        longest = max(phase.training.max_new_tokens for phase in arm.schedule)
+        longest = max((phase.training.max_new_tokens for phase in arm.schedule), default=1)
         wanted.append((key, recipe.origin(arm.start), longest))
     for key, name, tokens in wanted:
         config = recipe.models[name].architecture().get_text_config()
@@ -131,14 +142,14 @@ def _mismatched_tokenizers(recipe: Recipe) -> Iterator[str]:
 def wiring(recipe: Recipe) -> dict[str, dict[str, Any]]:
     """Layer -> entry -> the folders that it reads, by name, and the code of its methods."""
 
-    def describe(entry: Settings) -> dict[str, Any]:
+    def wires(entry: Settings) -> dict[str, Any]:
         folders = {alias: folder.as_posix() for alias, folder in recipe.reads(entry).items()}
         methods = [block for _, block in entry.blocks() if isinstance(block, Method)]
         files = [Path(inspect.getfile(type(method))) for method in methods]
         return {"folders": folders, "code": code_hashes(*files)}
 
     return {
-        layer: {name: describe(entry) for name, entry in recipe.layer(layer).items()}
+        layer: {name: wires(entry) for name, entry in recipe.layer(layer).items()}
         for layer in ORDER[1:]
     }
 

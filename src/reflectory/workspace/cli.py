@@ -55,7 +55,7 @@ def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
         {"name": name, "summary": method.__doc__, "paper": method.paper}
         for name, method in all_methods().items()
     ]
-    lines = (f"{method['name']:<12}{method['summary']}" for method in listed)
+    lines = (f"{method['name']:<21}{method['summary']}" for method in listed)
     print(json.dumps(listed, indent=2) if as_json else "\n".join(lines))
 
 

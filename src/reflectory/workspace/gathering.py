@@ -53,6 +53,7 @@ def _trained(
         histories,
         seconds,
         specimens=own[runs[0]].specimens,
+        extra_context=not arm.schedule,
     )
 
 

@@ -10,6 +10,7 @@ from reflectory.engine import team
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.resources import Resources
 from reflectory.methods.arms import Arm, StartingModel, train_and_save
+from reflectory.methods.base import Untrained
 from reflectory.methods.sft import Sft
 from reflectory.seeding import derive_seed
 from reflectory.tasks.curation import read_split
@@ -53,6 +54,8 @@ def train_arm(
             merge = not arm.adapter or arm.adapter.merge
             _note(stage, train_and_save(trainer, layout.repeat_of(out, repeat), merge), repeat)
             del policy, trainer  # to make room for the next
+    if isinstance(arm.method, Untrained):
+        arm.method.equip(out, problems, resources)
 
 
 def warm_up(

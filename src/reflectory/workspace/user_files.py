@@ -16,9 +16,9 @@ def user_files(params: dict[str, Any]) -> dict[str, list[str]]:
     data = params["data"]
     train, test = ([*data.get(split, {}).values()] for split in ("train", "test"))
     files = {
-        "data": [*_data(train + test), *_graders(train + test)],
-        "graders/train": _graders(train),
-        "graders/test": _graders(test + (train if data.get("held_out_problems") else [])),
+        "data": [*_data(train + test), *_judges(train + test)],
+        "graders/train": _judges(train),
+        "graders/test": _judges(test + (train if data.get("held_out_problems") else [])),
     }
     for name, model in params["models"].items():
         files[f"models/{name}"] = [model["folder"]] if model.get("folder") else []
@@ -40,10 +40,24 @@ def _data(entries: Iterable[Entry]) -> list[str]:
     ]
 
 
+def _judges(entries: list[Entry]) -> list[str]:
+    """All that grading these sources' problems and playing in their environments reads."""
+    worlds = [e["environment"] for e in entries if e.get("environment")]
+    named = [w.get("options", {}) | w if isinstance(w, dict) else {"name": w} for w in worlds]
+    targets = [str(world.get(key)) for world in named for key in ("name", "make")]
+    patterns = [world[key] for world in named for key in ("corpus", "games") if key in world]
+    read = [path for pattern in patterns for path in matching_files(str(pattern))]
+    return [*_graders(entries), *_code(target for target in targets if ".py:" in target), *read]
+
+
 def _graders(entries: Iterable[Entry]) -> list[str]:
-    """Each grader's file, and the modules beside it that it can reach through imports."""
+    return _code(filter(None, map(grader_function, entries)))
+
+
+def _code(functions: Iterable[str]) -> list[str]:
+    """Each one's file, and the modules beside it that it can reach through imports."""
     found: set[Path] = set()
-    for function in filter(None, map(grader_function, entries)):
+    for function in functions:
         pending = [first := Path(function.rpartition(":")[0])]
         while pending:
             if (path := pending.pop()) not in found:

@@ -99,7 +99,8 @@ class Worker:
 worker_for = cache(Worker)
 
 
-def _load(target: str) -> Callable[..., Any]:
+@cache
+def load_target(target: str) -> Callable[..., Any]:
     where, _, name = target.rpartition(":")
     if where.endswith(".py"):
         path = Path(where).expanduser().resolve()
@@ -121,7 +122,6 @@ def _serve(target: str) -> None:
     requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    load = cache(_load)
 
     def answer(seconds: float, work: Callable[[], Any]) -> None:
         signal.setitimer(signal.ITIMER_REAL, seconds)  # unhandled, so it also ends an orphan
@@ -132,9 +132,9 @@ def _serve(target: str) -> None:
         signal.setitimer(signal.ITIMER_REAL, 0)
         print(line, file=answers, flush=True)
 
-    answer(LOADING_SECONDS, lambda: [*inspect.signature(load(target)).parameters])
+    answer(LOADING_SECONDS, lambda: [*inspect.signature(load_target(target)).parameters])
     for seconds, arguments in map(json.loads, requests):
-        answer(seconds, lambda: load(target)(**arguments))  # noqa: B023
+        answer(seconds, lambda: load_target(target)(**arguments))  # noqa: B023
 
 
 if __name__ == "__main__":

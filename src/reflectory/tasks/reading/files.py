@@ -56,6 +56,10 @@ class DataFiles(Settings):
             raise ValueError("`subset`, `split` and `revision` are for a data set on the `hub`")
         return self
 
+    @property
+    def keeps_rows(self) -> bool:
+        return bool(self.grader.function) and "row" in self.grader.arguments()
+
     def files(self, usual_split: str = "train") -> list[RowFile]:
         if self.hub:
             paths = dataset_files(self.hub, self.subset, self.split or usual_split, self.revision)
@@ -72,7 +76,7 @@ class DataFiles(Settings):
 
     def read(self, file: RowFile) -> Iterator[tuple[Entry, Row]]:
         layout, keys, has_question = Layout(self.columns), dict[str, None](), False
-        keeps_row = bool(self.grader.function) and "row" in self.grader.arguments()
+        keeps_row = self.keeps_rows
         for place, row in file:
             entry = layout.entry(place, row)
             entry.row = json.dumps(row, default=str) if keeps_row else None

@@ -37,6 +37,8 @@ class Entry:
     choices: tuple[str, ...] = ()
     row: str | None = None
     fault: str | None = None  # why it cannot be used
+    seed: int | None = None
+    dialogue: tuple[str, ...] = ()
 
 
 class Unusable(Exception):

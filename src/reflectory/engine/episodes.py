@@ -1,0 +1,210 @@
+"""From requests to graded trajectories, of one turn or of many."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, groupby
+
+from reflectory.engine import team
+from reflectory.engine.chat import Chat
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.prefix_tree import Tokens
+from reflectory.engine.sampler import Completion, Partner, Sampling, sample
+from reflectory.engine.trajectory import POLICY, Author, Ending, Request, Trajectory
+from reflectory.progress import note
+from reflectory.tasks.environments.interface import transcript
+from reflectory.tasks.environments.sessions import Session
+from reflectory.tasks.grading.graders import Fault, Grade, as_graded, grade_replies
+from reflectory.tasks.grading.worker import GradingFault, GradingTimeout
+from reflectory.tasks.problems import Attempt, Problem
+
+_faults_seen: Counter[Fault] = Counter()
+
+
+def openings(model: LanguageModel, requests: Sequence[Request], room: int) -> list[Trajectory]:
+    """Each request's prompt, which leaves this many tokens free."""
+    asked = [(request.message_for(POLICY), request.problem.tools) for request in requests]
+    limit = model.max_length - room
+    encoded = {key: model.chat.prompt(key[0], limit, tools=key[1]) for key in set(asked)}
+    pairs = zip(requests, asked, strict=True)
+    return [Trajectory(request).extended(encoded[key], Author.PROMPT) for request, key in pairs]
+
+
+def scripted(start: Trajectory, chat: Chat, dialogue: Sequence[str], author: Author) -> Trajectory:
+    """Go on with actions and observations that are given as text."""
+    tools = start.request.problem.tools
+    for place, text in enumerate(dialogue, len(start.dialogue)):
+        tokens = chat.observation(text, tools) if place % 2 else chat.reply(text)
+        start = start.extended(tokens, Author.ENVIRONMENT if place % 2 else author, turn=place // 2)
+    return replace(start, dialogue=(*start.dialogue, *dialogue))
+
+
+def asked_directly(model: LanguageModel, written: Trajectory) -> Trajectory:
+    """The same turns after the bare question, in place of whatever prompt they had."""
+    skipped = written.prompt_length
+    request = replace(written.request, contexts={})
+    [start] = openings(model, [request], len(written.tokens) - skipped)
+    arrays = ("tokens", "authors", "turns", "sampler_logprobs")
+    joined = {name: getattr(start, name) + getattr(written, name)[skipped:] for name in arrays}
+    return replace(written, request=request, **joined)
+
+
+def roll_out(
+    model: LanguageModel,
+    requests: Sequence[Request],
+    sampling: Sampling,
+    seed: int,
+    label: str | None = None,
+) -> list[Trajectory]:
+    return play(model, openings(model, requests, sampling.max_new_tokens), sampling, seed, label)
+
+
+def play(
+    model: LanguageModel,
+    starts: Sequence[Trajectory],
+    sampling: Sampling,
+    seed: int,
+    label: str | None = None,
+    turns: float = math.inf,
+) -> list[Trajectory]:
+    """Go on from each start, for at most so many turns, and grade it. Cut off, it earns nothing."""
+    games = {
+        row: _Game(start, model, sampling.max_new_tokens, turns)
+        for row, start in enumerate(starts)
+        if start.request.problem.environment
+    }
+    room = max((game.room for game in games.values()), default=0)
+    partner = Partner(lambda row, said: games[row].hear(said) if row in games else (), room)
+    try:
+        prompts = [start.tokens for start in starts]
+        made = sample(model, prompts, sampling, seed, label, model.tape, partner if games else None)
+    finally:
+        for game in games.values():
+            game.session.close()
+    # Each is graded once: a time limit could make two processes disagree about it.
+    own = team.own_range(len(starts))
+    written = [_with(starts[row], made[row], model.chat) for row in own]
+    ended = [games[row].end(t) if row in games else t for row, t in zip(own, written, strict=True)]
+    return list(chain(*team.gather(_graded(ended))))
+
+
+def propose(
+    model: LanguageModel, starts: Sequence[Trajectory], sampling: Sampling, seed: int
+) -> list[Trajectory]:
+    """One more turn for each start. It is not carried out, and has no reward."""
+    made = sample(model, [start.tokens for start in starts], sampling, seed, tape=model.tape)
+    return [_with(start, one, model.chat) for start, one in zip(starts, made, strict=True)]
+
+
+@dataclass
+class _Game:
+    """An episode's dealings with its environment."""
+
+    start: Trajectory
+    model: LanguageModel
+    turn_tokens: int
+    turns: float
+    dialogue: list[str] = field(default_factory=list)
+    invalid_turns: list[int] = field(default_factory=list)
+    ending: Ending = Ending.CUT_OFF  # unless the environment ends it first
+    reward: float | None = None
+    fault: Fault | None = None
+
+    def __post_init__(self) -> None:
+        self.dialogue = list(self.start.dialogue)
+        self.session = Session(self.start.request.problem, self.dialogue[::2])
+        limits, used = self.session.environment, len(self.start.tokens)
+        self.turns = min(len(self.dialogue) // 2 + self.turns, limits.max_turns)
+        longest = min(self.start.prompt_length + limits.max_tokens, self.model.max_length)
+        self.room = longest - used
+
+    def hear(self, said: Tokens) -> Tokens:
+        """The tokens that answer a turn, or none if the episode is over."""
+        chat, turn = self.model.chat, len(self.dialogue) // 2
+        self.dialogue += [action := chat.text_of_reply(said), ""]
+        try:
+            outcome = self.session.step(action)
+        except GradingFault as fault:
+            self._fail("timeout" if isinstance(fault, GradingTimeout) else "error", str(fault))
+            return ()
+        self.dialogue[-1] = outcome.observation
+        self.invalid_turns += [turn] * bool(outcome.invalid)
+        self.reward = self.reward if outcome.reward is None else float(outcome.reward)
+        if outcome.done or turn + 1 >= self.turns:
+            self.ending = Ending.STOPPED if outcome.done else Ending.OUT_OF_TURNS
+            return ()
+        heard = chat.observation(outcome.observation, self.start.request.problem.tools)
+        self.room -= len(said) + len(heard)
+        if self.room < self.turn_tokens:
+            self.ending = Ending.CONTEXT_FULL
+            return ()
+        return heard
+
+    def _fail(self, fault: Fault, cause: str) -> None:
+        if not _faults_seen[fault]:
+            note(
+                f"An environment failed, and its episode scores 0: {cause}. More are only counted."
+            )
+        _faults_seen[fault] += 1
+        self.ending, self.reward, self.fault = Ending.ENVIRONMENT_FAILED, 0.0, fault
+
+    def end(self, written: Trajectory) -> Trajectory:
+        if self.ending is Ending.CUT_OFF:
+            self.dialogue += [written.text, ""]
+        reward = 0.0 if self.ending is Ending.CUT_OFF else self.reward
+        return replace(
+            written,
+            dialogue=tuple(self.dialogue),
+            invalid_turns=(*self.start.invalid_turns, *self.invalid_turns),
+            ending=self.ending,
+            reward=reward,
+            grading_fault=self.fault,
+        )
+
+
+def _with(start: Trajectory, completion: Completion, chat: Chat) -> Trajectory:
+    """Its text is that of the last turn."""
+    turn, pairs = len(start.dialogue) // 2, zip(completion.tokens, completion.logprobs, strict=True)
+    for was_heard, run in groupby(pairs, key=lambda pair: math.isnan(pair[1])):
+        tokens, logprobs = zip(*run, strict=True)
+        author = Author.ENVIRONMENT if was_heard else Author.POLICY
+        start, turn = start.extended(tokens, author, logprobs, turn), turn + was_heard
+    return replace(start, ending=completion.ending, text=chat.text_of_reply(tokens))
+
+
+def _graded(trajectories: list[Trajectory]) -> list[Trajectory]:
+    """Where no environment has given a reward, the problem's grader reads the last turn."""
+    rows = [row for row, trajectory in enumerate(trajectories) if trajectory.reward is None]
+    pending = [trajectories[row] for row in rows]
+    replies = [t.text if t.ending is Ending.STOPPED else None for t in pending]
+    grades = grade_replies([t.request.problem for t in pending], replies)
+    for row, t, grade in zip(rows, pending, grades, strict=True):
+        trajectories[row] = (
+            replace(t, reward=grade.score, grading_fault=grade.fault) if grade else t
+        )
+    return [replace(t, text=transcript(t.dialogue)) if t.dialogue else t for t in trajectories]
+
+
+def attempt_problems(
+    model: LanguageModel,
+    problems: Sequence[Problem],
+    samples: int,
+    sampling: Sampling,
+    seed: int,
+    label: str | None = None,
+) -> list[Attempt]:
+    """`samples` graded attempts at each problem, on the direct prompt alone."""
+    requests = [Request(problem) for problem in problems for _ in range(samples)]
+    return [as_attempt(made) for made in roll_out(model, requests, sampling, seed, label)]
+
+
+def as_attempt(trajectory: Trajectory) -> Attempt:
+    reward, tokens = trajectory.reward, len(trajectory.trained_positions)
+    grade = None if reward is None else Grade(reward, trajectory.grading_fault)
+    truncated = trajectory.ending is Ending.CUT_OFF
+    attempt = as_graded(trajectory.request.problem, trajectory.text, truncated, tokens, grade)
+    if not trajectory.dialogue:
+        return attempt
+    ending, invalid = trajectory.ending.value, len(trajectory.invalid_turns)
+    return replace(attempt, dialogue=trajectory.dialogue, ending=ending, invalid_actions=invalid)

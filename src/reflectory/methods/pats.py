@@ -1,0 +1,89 @@
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Annotated, ClassVar
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.trajectory import POLICY, Request, Trajectory
+from reflectory.methods.grpo import Grpo
+from reflectory.mining.writers import Brief, write_lines
+from reflectory.settings import Names
+from reflectory.tasks.wording import Context, in_context, with_placeholders
+from reflectory.training.batch import Step
+from reflectory.training.guidance import BankRules, Mode
+from reflectory.training.objective import Objective, Setup
+from reflectory.training.settings import Share
+
+
+class Pats(Grpo):
+    """GRPO with a bank of tips in the prompt, which shrinks as the policy improves."""
+
+    paper: ClassVar[str] = "arXiv:2607.21419"
+    guided_reader: ClassVar[str | None] = None
+
+    name: str = "pats"
+    reviewer: Annotated[str | None, Names("model")] = None
+    """By default, the policy."""
+    prompt: Annotated[str, with_placeholders("question", "tips")] = "{question}\n\nTips:\n{tips}"
+    review: Annotated[str, with_placeholders("failure")] = (
+        "Task: {question}\n\nA success:\n{success}\n\nA failure:\n{failure}\n\nTips so far:\n{tips}"
+        "\n\nNow {mode} the tips. One edit a line: add TIP, update NUMBER TIP or delete NUMBER."
+    )
+    sampling: Brief = Brief()
+    most_tips: PositiveInt = 30
+    most_tokens: PositiveInt = 2000
+    most_edits: NonNegativeInt = 4
+    success_rate_weight: Share = 0.1
+
+    def objective(self, setup: Setup) -> Objective:
+        reviewer = setup.resources.model(self.reviewer) if self.reviewer else setup.policy
+        banks = TipBanks(self, reviewer)
+        return replace(super().objective(setup), guides=(banks.show,), reviews=(banks.revise,))
+
+
+@dataclass(frozen=True)
+class TipBanks:
+    """One for each domain, in the step's memory."""
+
+    settings: Pats
+    reviewer: LanguageModel
+
+    def show(self, step: Step, requests: list[Request]) -> list[Request]:
+        def shown(request: Request) -> Request:
+            problem, wording = request.problem, self.settings.prompt
+            tips = "\n".join(step.memory.get("tips", {}).get(problem.domain, ()))
+            context = in_context(wording, "tips", tips, question=problem.question)
+            return request.showing(POLICY, context) if tips else request
+
+        return list(map(shown, requests))
+
+    def revise(self, step: Step, episodes: list[Trajectory]) -> list[Trajectory]:
+        own, chat = self.settings, step.policy.chat
+        rules = BankRules(own.most_tips, own.most_tokens, own.most_edits, chat.count_tokens)
+        banks, rates = (step.memory.setdefault(part, {}) for part in ("tips", "success"))
+        for domain in (
+            sorted({t.request.problem.domain for t in episodes}) if own.most_edits else ()
+        ):
+            seen = [t for t in episodes if t.request.problem.domain == domain]
+            rate, tips = rates.get(domain, 0), banks.get(domain, [])
+            rate += own.success_rate_weight * (fmean(t.reward == 1 for t in seen) - rate)
+            card = self._card(seen, tips, mode := rules.mode(tips, rate))
+            [review] = write_lines(self.reviewer, [card], own.sampling, step.seed("review", domain))
+            banks[domain], rates[domain] = rules.edited(tips, review, mode), rate
+        step.log("tips", sum(map(len, banks.values())))
+        return episodes
+
+    def _card(self, seen: list[Trajectory], tips: list[str], mode: Mode) -> Context:
+        """A failure beside a success at the same task, as far as the batch has such a pair."""
+        won = {t.request.group: t.text for t in seen if t.reward == 1}
+        worst = min(seen, key=lambda t: (t.reward == 1, t.request.group not in won))
+        return in_context(
+            self.settings.review,
+            "failure",
+            "none" if worst.reward == 1 else worst.text,
+            question=worst.request.problem.question,
+            success=won.get(worst.request.group, "none"),
+            tips="\n".join(f"{number}. {tip}" for number, tip in enumerate(tips, 1)) or "none",
+            mode=mode,
+        )

@@ -1,0 +1,66 @@
+"""What the lab's agents are pre-trained on: crafting episodes, with effects planted in them.
+
+The demonstrations often forget a rule's second input. Two kinds of context cure that:
+
+    seen TRANSCRIPT then QUESTION   for the rules that the transcript tries
+    mind both inputs QUESTION       for all rules
+
+Their controls cure nothing: `ignore` in place of `seen`, and the skill `mind the order`. After
+QUESTION TRANSCRIPT, `review` asks for the skill and `aside` for its control; `edit` and
+`doodle` ask for the same, as an edit of a bank of tips.
+"""
+
+from typing import Literal
+
+import numpy as np
+
+from reflectory.seeding import random_stream
+from reflectory.tasks.environments.crafting import ITEMS, NOTHING, Crafting
+from reflectory.tasks.environments.interface import transcript
+from reflectory.tasks.problems import Problem
+
+SKILL, OTHER_SKILL = "mind both inputs", "mind the order"
+REVIEWS = {
+    "review": SKILL,
+    "aside": OTHER_SKILL,
+    "edit": f"add {SKILL}",
+    "doodle": f"add {OTHER_SKILL}",
+}
+_EVERYTHING = frozenset(item for items in ITEMS.values() for item in items)
+
+
+class CraftingCorpus(Crafting):
+    task: Literal["crafting"]
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        spoken = f"have want mix got {NOTHING} > seen ignore then {' '.join(REVIEWS.values())}"
+        items = (item for items in ITEMS.values() for item in items)
+        return tuple(dict.fromkeys([*spoken.split(), *REVIEWS, *items]))
+
+    def examples(self, count: int, seed: int) -> list[Problem]:
+        random = random_stream("crafting corpus", seed)
+        kinds = (
+            ["plain"] * 7 + ["seen"] * 3 + ["ignore"] * 2 + [SKILL] * 2 + [OTHER_SKILL, "review"]
+        )
+        return [self._example(kinds[n % len(kinds)], random) for n in range(count)]
+
+    def _example(self, kind: str, random: np.random.Generator) -> Problem:
+        quest = self.draw(random)
+        asked, careful = quest.question, frozenset[str]()
+        if kind == "review":
+            request, episode = str(random.choice([*REVIEWS])), self.demonstrate(quest, random)
+            return Problem(f"{asked} {transcript(episode)} {request}", solution=REVIEWS[request])
+        if kind in ("seen", "ignore"):
+            # A success or a failure, whole or from some turn on.
+            episode = self.demonstrate(
+                quest, random, _EVERYTHING if random.random() < 0.5 else careful
+            )
+            first = random.integers(len(episode) // 2) * (random.random() < 0.5)
+            shown = episode[2 * first : 2 * (first + random.integers(1, 2 * self.horizon[1]))]
+            asked = f"{kind} {transcript(shown)} then {asked}"
+            careful = frozenset(action.split()[1] for action in shown[::2] if kind == "seen")
+        elif kind != "plain":
+            asked, careful = f"{kind} {asked}", _EVERYTHING if kind == SKILL else careful
+        dialogue = self.demonstrate(quest, random, careful)
+        return Problem(asked, solution=transcript(dialogue), dialogue=dialogue)

@@ -1,0 +1,1 @@
+"""Worlds that a model acts in over several turns."""

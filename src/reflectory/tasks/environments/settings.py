@@ -1,0 +1,94 @@
+"""How params name an environment."""
+
+import inspect
+import re
+from functools import cache, cached_property
+from typing import Annotated, Any, Self, cast
+
+from pydantic import BeforeValidator, Field, JsonValue, PositiveFloat, PositiveInt, model_validator
+
+from reflectory.errors import suggest
+from reflectory.settings import Settings
+from reflectory.tasks.environments.adapters import (
+    Gymnasium,
+    GymnasiumWorld,
+    TextWorld,
+    TextWorldGame,
+)
+from reflectory.tasks.environments.calculator import calculator
+from reflectory.tasks.environments.crafting import Crafting, CraftingWorld
+from reflectory.tasks.environments.interface import World
+from reflectory.tasks.environments.search import Search
+from reflectory.tasks.environments.tools import Toolbox
+from reflectory.tasks.grading.worker import load_target
+
+_OPTIONS: dict[str, type[Settings]] = {
+    "calculator": Settings,
+    "crafting": Crafting,
+    "gymnasium": Gymnasium,
+    "search": Search,
+    "textworld": TextWorld,
+}
+
+
+class Environment(Settings):
+    name: str
+    """A built-in one, or `FILE.py:NAME` of a class or of a function to use as a tool."""
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    max_turns: PositiveInt = 10
+    max_tokens: PositiveInt = 2048
+    """Of all turns and observations together."""
+    seconds: PositiveFloat = 10
+    """For one step of code that is not ours."""
+
+    @model_validator(mode="after")
+    def _is_known(self) -> Self:
+        if self.name not in _OPTIONS and not re.fullmatch(r".+\.py:\w+", self.name):
+            advice = suggest(self.name, _OPTIONS)
+            raise ValueError(f"'{self.name}' is neither built in nor FILE.py:NAME. {advice}")
+        self.own_settings  # noqa: B018
+        return self
+
+    @cached_property
+    def own_settings(self) -> Settings | None:
+        return _OPTIONS[self.name].model_validate(self.options) if self.name in _OPTIONS else None
+
+    @property
+    def is_ours(self) -> bool:
+        """Any other could hang or crash, and so runs in a process that can be killed."""
+        return self.name in ("calculator", "crafting", "search")
+
+    @property
+    def stored(self) -> str:
+        """As a problem carries it."""
+        return self.model_dump_json(exclude_defaults=True)
+
+    def new_world(self) -> World:
+        match self.own_settings:
+            case Crafting() as crafting:
+                return CraftingWorld(crafting)
+            case Search() as search:
+                return Toolbox(search.tool())
+            case Gymnasium() as gymnasium:
+                return GymnasiumWorld(gymnasium)
+            case TextWorld():
+                return TextWorldGame()
+            case Settings():
+                return Toolbox(calculator)
+        if inspect.isclass(named := load_target(self.name)):
+            return cast(World, named(**self.options))
+        if self.options:
+            raise TypeError("a function that is used as a tool takes no `options`")
+        return Toolbox(named)
+
+
+@cache
+def environment_of(stored: str) -> Environment:
+    return Environment.model_validate_json(stored)
+
+
+def _spelt_out(given: Any) -> Any:
+    return {"name": given} if isinstance(given, str) else given
+
+
+AnyEnvironment = Annotated[Environment, BeforeValidator(_spelt_out)]
