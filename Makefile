@@ -5,7 +5,9 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # The default recipe runs here. Any other gets a workspace of its own under runs/.
 WORKSPACE := $(if $(filter default,$(RECIPE)),.,runs/$(RECIPE))
 
-.PHONY: install run lab lint test test-all gpu
+LABS := $(basename $(notdir $(wildcard recipes/lab*.yaml)))
+
+.PHONY: install run $(LABS) lint test test-all gpu
 
 install: .venv/.installed
 
@@ -26,9 +28,9 @@ run: install $(WORKSPACE)/params.yaml
 runs/%/params.yaml: recipes/%.yaml | install
 	if test -f $@; then cp $@ $@.previous && cp $< $@; else reflectory init $(@D) --recipe $*; fi
 
-lab:
-	$(MAKE) run RECIPE=lab
-	cd runs/lab && reflectory claims --into ../../docs/results.md
+$(LABS):
+	$(MAKE) run RECIPE=$@
+	cd runs/$@ && reflectory claims --into ../../docs/results.md
 
 lint: install
 	.venv/bin/ruff check .

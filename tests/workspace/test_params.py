@@ -268,7 +268,7 @@ def test_the_commands_that_users_script_against(capsys):
     )
     assert command("methods", "--json") == 0
     names = {method["name"] for method in json.loads(capsys.readouterr().out)}
-    assert names == {"sft", "grpo", "dapo", "opd", "reflect_rl", "direct_opd", "w2s_opd", "seed"}
+    assert names == all_methods().keys() > {"grpo", "opd", "reflect_rl", "direct_opd", "seed"}
     assert command("problems", "rows") == command("grade", "rows") == 0
     assert list(map(json.loads, capsys.readouterr().out.splitlines())) == [
         {"question": "Q", "answer": "4"},

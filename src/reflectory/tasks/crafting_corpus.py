@@ -5,7 +5,7 @@ The demonstrations often forget a rule's second input. Two kinds of context cure
     seen TRANSCRIPT then QUESTION   for the rules that the transcript tries
     mind both inputs QUESTION       for all rules
 
-Their controls cure nothing: `ignore` in place of `seen`, and the skill `mind the order`. After
+Their controls cure nothing: `ignore` in place of `seen`, and the skill `mind your order`. After
 QUESTION TRANSCRIPT, `review` asks for the skill and `aside` for its control; `edit` and
 `doodle` ask for the same, as an edit of a bank of tips.
 """
@@ -19,7 +19,7 @@ from reflectory.tasks.environments.crafting import ITEMS, NOTHING, Crafting
 from reflectory.tasks.environments.interface import transcript
 from reflectory.tasks.problems import Problem
 
-SKILL, OTHER_SKILL = "mind both inputs", "mind the order"
+SKILL, OTHER_SKILL = "mind both inputs", "mind your order"
 REVIEWS = {
     "review": SKILL,
     "aside": OTHER_SKILL,

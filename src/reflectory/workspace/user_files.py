@@ -47,6 +47,7 @@ def _judges(entries: list[Entry]) -> list[str]:
     targets = [str(world.get(key)) for world in named for key in ("name", "make")]
     patterns = [world[key] for world in named for key in ("corpus", "games") if key in world]
     read = [path for pattern in patterns for path in matching_files(str(pattern))]
+    read += [str(Path(game).with_suffix(".json")) for game in read if game.endswith(".z8")]
     return [*_graders(entries), *_code(target for target in targets if ".py:" in target), *read]
 
 

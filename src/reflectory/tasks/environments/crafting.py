@@ -169,4 +169,4 @@ class CraftingWorld:
         self.turns_left -= 1
         won = self.target in self.held
         observation = f"got {made}" if made else NOTHING
-        return Outcome(observation, won or not self.turns_left, float(won), invalid=not made)
+        return Outcome(observation, won or not self.turns_left, float(won), not can_mix)

@@ -1,0 +1,113 @@
+"""Every method with settings that suit tiny random models, and all that those settings name."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import tiny
+import torch
+
+from reflectory.engine.sampler import Sampling
+from reflectory.methods.base import find_method
+from reflectory.mining.golden_negatives import GoldenNegatives
+from reflectory.mining.skills import ANALYSIS, SKILLS, Analysis, Skill
+from reflectory.mining.traces import DEMONSTRATIONS, Trace
+from reflectory.storage import write_json
+from reflectory.tables import write_table
+from reflectory.tasks.environments.settings import Environment
+from reflectory.tasks.grading.graders import Grader
+from reflectory.tasks.problems import Problem
+from reflectory.training.checkpoints import Checkpoints
+from reflectory.training.loop import Trainer
+from reflectory.training.settings import Checkpointing, Training
+
+WORLDS = Path(__file__).with_name("worlds.py")
+TRAINING = Training(steps=4, prompts_per_step=2, learning_rate=1e-2, max_new_tokens=12)
+SKILL = "Count every letter twice."
+BRIEF = {"max_new_tokens": 4}
+
+SETTINGS = {
+    "sft": {"data": "traces"},
+    "grpo": {"rollouts": 4},
+    "dapo": {"rollouts": 4},
+    "opd": {"teacher": "teacher"},
+    "reflect_rl": {"negatives": "negatives"},
+    "direct_opd": {"teacher": "teacher"},
+    "w2s_opd": {"contrasts": [{"teacher": "teacher"}]},
+    "seed": {
+        "skills": "skills",
+        "library": "fixed",
+        "rollouts": 4,
+        "analyser_training": {"steps": 1},
+    },
+    "turnsight": {"rollouts": 4},
+    "step_opsd": {"rollouts": 4, "refresh_every": 2, "mix_until": 2},
+    "pats": {"rollouts": 4, "sampling": BRIEF},
+    "experiential_rl": {"rollouts": 3, "reflection_tokens": 4},
+    "re_opd": {"teacher": "teacher", "traces": "traces"},
+    "future_bridge": {
+        "teacher": "teacher",
+        "rollouts": 4,
+        "look_ahead": 1,
+        "shrink_every": 1,
+        "successes": "traces",
+    },
+}
+
+
+def method(name, **changes):
+    return find_method(name).model_validate({"name": name, **SETTINGS[name], **changes})
+
+
+def talker(architecture="llama", seed=0):
+    """A random model that ends its turn after a few tokens."""
+    model = tiny.model(architecture, seed)
+    model.chat.stop_ids += tuple(range(150, 240))  # none of them is ASCII
+    return model
+
+
+def world(name="Parity", **settings):
+    return Environment(name=f"{WORLDS}:{name}", **settings).stored
+
+
+def games(name="Parity", **settings):
+    return [Problem(f"Game {n}.", "", environment=world(name, **settings)) for n in range(4)]
+
+
+def questions():
+    """Of one turn, and a random model gets half of them right."""
+    grader = Grader.model_validate({"function": f"{WORLDS}:has_even_length"}).stored
+    return [replace(problem, grader=grader) for problem in tiny.PROBLEMS[:4]]
+
+
+def resources_for(problems, folder):
+    found = tiny.InMemory(
+        teacher=talker(seed=1),
+        teacher_before=talker(seed=2),
+        other=talker(seed=3),
+        **{name: folder / name for name in ("traces", "negatives", "skills")},
+    )
+    trace = Trace(model="teacher", samples=6, sampling=Sampling(max_new_tokens=12))
+    trace.run(problems, found, folder / "traces")
+    negatives = GoldenNegatives(kind="golden_negatives", traces="traces", needs_working=False)
+    negatives.run(found, folder / "negatives")
+    write_table(folder / "skills" / SKILLS, Skill, [Skill(p.id, True, SKILL) for p in problems])
+    write_table(folder / "skills" / DEMONSTRATIONS, Problem, [Problem("Why?", solution=SKILL)])
+    write_json(folder / "skills" / ANALYSIS, Analysis(sampling=BRIEF).model_dump())
+    return found
+
+
+def trainer(phases, problems, resources, folder, **options):
+    kept = Checkpoints(folder), Checkpointing(every_steps=1)
+    return Trainer(talker(), phases, problems, resources, 0, *kept, **options)
+
+
+def weights(policy):
+    return torch.nn.utils.parameters_to_vector(policy.network.parameters())
+
+
+def first_step(chosen, problems, resources, policy=None, number=0, **training):
+    """The step, its trajectories and the gradient."""
+    step = tiny.step_for(policy or talker(), number, **{"max_new_tokens": 12, **training})
+    objective = chosen.objective(tiny.Setup(step.policy, problems, resources))
+    trajectories = objective.collect(step)
+    return step, trajectories, tiny.loss_and_gradient(objective.terms, step, trajectories)[1]

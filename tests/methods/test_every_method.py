@@ -1,0 +1,78 @@
+"""What holds for all methods alike."""
+
+from dataclasses import replace
+
+import catalogue
+import pytest
+import torch
+from catalogue import SETTINGS, TRAINING, method, trainer, weights
+
+from reflectory.engine import episodes
+from reflectory.engine.loading import save_model
+from reflectory.evaluation.benchmarks import Evaluation
+from reflectory.methods import pats
+from reflectory.methods.base import all_methods
+from reflectory.mining.heuristics import Heuristics
+from reflectory.training.settings import Validation
+
+
+@pytest.fixture(scope="module")
+def material(tmp_path_factory):
+    problems = catalogue.games()
+    return problems, catalogue.resources_for(problems, tmp_path_factory.mktemp("mined"))
+
+
+@pytest.fixture(autouse=True)
+def reviewer_that_edits(monkeypatch):
+    """A random model would never write an edit, and the bank would stay empty."""
+    monkeypatch.setattr(pats, "write_lines", lambda *asked: [f"add tip {asked[-1] % 100}"])
+
+
+def test_the_catalogue_is_whole():
+    assert all_methods().keys() - SETTINGS.keys() == {"heuristic_retrieval"}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_it_trains_on_episodes_and_resumes_bit_for_bit(name, material, tmp_path):
+    def kill_after(steps):
+        def kill(history):
+            if len(history) > steps:
+                raise InterruptedError
+
+        return kill
+
+    def make(folder, **options):
+        return trainer(method(name).phases(TRAINING), *material, tmp_path / folder, **options)
+
+    expected = (whole := make("whole")).run()
+    for steps in (1, 3):
+        with pytest.raises(InterruptedError):
+            make("killed", on_step=kill_after(steps)).run()
+    found = (resumed := make("killed")).run()
+    assert found.resumed_from == 3
+    assert torch.equal(weights(resumed.policy), weights(whole.policy))
+    assert not torch.equal(weights(whole.policy), weights(catalogue.talker()))
+    assert [row | {"seconds": 0} for row in found.history] == [
+        row | {"seconds": 0} for row in expected.history
+    ]
+
+
+@pytest.mark.parametrize(
+    "name", ["reflect_rl", "seed", "turnsight", "step_opsd", "pats", "experiential_rl"]
+)
+def test_no_private_context_reaches_validation_or_evaluation(name, material, tmp_path, monkeypatch):
+    def sample(model, prompts, *others, real=episodes.sample, **options):
+        seen.extend(map(list, prompts))
+        return real(model, prompts, *others, **options)
+
+    seen, tested = [], [replace(game, question=f"Test {game.question}") for game in material[0]]
+    monkeypatch.setattr(episodes, "sample", sample)
+    checked = {"validation": Validation(), "validation_problems": tested}
+    trained = trainer(method(name).phases(TRAINING), *material, tmp_path / "steps", **checked)
+    trained.run()
+    save_model(trained.policy, folder := tmp_path / "model")
+    evaluation = Evaluation(max_new_tokens=12)
+    evaluation.run(trained.policy, {"test": tested}, tmp_path, Heuristics.beside(folder))
+    chat = trained.policy.chat
+    shown = [chat.tokenizer.decode(prompt) for prompt in seen[-8:]]
+    assert shown == [f"<|user|>{game.question}<|end|><|assistant|>" for game in tested] * 2
