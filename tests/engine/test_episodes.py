@@ -140,7 +140,9 @@ def test_tools_and_their_results_follow_a_template_that_has_them():
     tokenizer = tiny.new_tokenizer()
     tokenizer.chat_template = TOOL_TEMPLATE
     chat = Chat(tokenizer, ChatSettings())
-    tokens = chat.prompt("2 + 3?", 999, tools=TOOLS) + chat.reply("x") + chat.observation("5", TOOLS)
+    tokens = (
+        chat.prompt("2 + 3?", 999, tools=TOOLS) + chat.reply("x") + chat.observation("5", TOOLS)
+    )
     turns = [{"role": r, "content": c} for r, c in (("user", "2 + 3?"), ("assistant", "x"))]
     expected = tokenizer.apply_chat_template(
         [*turns, {"role": "tool", "content": "5"}],

@@ -105,7 +105,10 @@ def test_tips_reach_later_rollouts_of_their_own_domain(resources):
     problems = [replace(game, domain="ab"[n % 2]) for n, game in enumerate(games())]
     step = tiny.step_for(talker(), memory={"tips": {"a": ["Be even."]}}, prompts_per_step=4)
     episodes = method("pats").objective(tiny.Setup(step.policy, problems, resources)).collect(step)
-    shown = {(t.request.problem.domain, "Be even." in step.policy.chat.decode(t.tokens)) for t in episodes}
+    shown = {
+        (t.request.problem.domain, "Be even." in step.policy.chat.tokenizer.decode(t.tokens))
+        for t in episodes
+    }
     assert shown == {("a", True), ("b", False)}
 
 
@@ -117,7 +120,9 @@ def test_experiential_rl_learns_good_retries_without_their_reflection(resources)
     won = [t for t in retries if t.reward]
     assert len(retries) == sum(not t.reward for t in first) > len(won) > 0
     assert [t.reward for t in reflections] == [t.reward for t in retries]
-    assert [t.tokens[t.prompt_length :] for t in lessons] == [t.tokens[t.prompt_length :] for t in won]
+    assert [t.tokens[t.prompt_length :] for t in lessons] == [
+        t.tokens[t.prompt_length :] for t in won
+    ]
     assert not any("Advice" in step.policy.chat.decode(t.tokens) for t in lessons)
     assert step.memory["reflections"] == {"": won[-1].request.contexts[POLICY].private}
 

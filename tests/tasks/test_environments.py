@@ -14,7 +14,14 @@ from reflectory.errors import ReflectoryError
 from reflectory.seeding import random_stream
 from reflectory.tasks.curation import DataSettings, curate, read_benchmarks, read_split
 from reflectory.tasks.environments.calculator import calculator, demonstration
-from reflectory.tasks.environments.crafting import ITEMS, Crafting, CraftingWorld, Quest, rules
+from reflectory.tasks.environments.crafting import (
+    ITEMS,
+    Crafting,
+    CraftingWorld,
+    Quest,
+    longest_plan,
+    rules,
+)
 from reflectory.tasks.environments.search import Search
 from reflectory.tasks.environments.sessions import Session
 from reflectory.tasks.environments.tools import Toolbox
@@ -35,8 +42,9 @@ def played(settings, quest, actions):
     return [world.step(action) for action in actions]
 
 
-@given(st.sampled_from([*ITEMS]), st.integers(1, 8), st.integers(0, 999))
+@given(st.sampled_from([*ITEMS]), st.integers(1, 12), st.integers(0, 999))
 def test_a_gold_plan_wins_in_its_steps_and_not_with_its_last_action_spoilt(theme, steps, seed):
+    steps = min(steps, longest_plan(theme))
     settings = Crafting(themes=(theme,), horizon=(steps, steps))
     quest = settings.draw(random_stream(seed))
     actions = [f"mix {' '.join(rules()[item])}" for item in quest.plan]
@@ -44,6 +52,12 @@ def test_a_gold_plan_wins_in_its_steps_and_not_with_its_last_action_spoilt(theme
     assert [(o.done, o.reward) for o in outcomes] == [(False, 0)] * (steps - 1) + [(True, 1)]
     spoilt = played(settings, quest, [*actions[:-1], f"mix {quest.target}"])[-1]
     assert (spoilt.done, spoilt.reward, spoilt.invalid) == (True, 0, True)
+
+
+@pytest.mark.parametrize("theme", ITEMS)
+def test_a_horizon_that_no_quest_has_is_refused(theme):
+    with pytest.raises(ValueError, match=f"from 1 to {longest_plan(theme)} in these themes"):
+        Crafting(themes=(theme,), horizon=(2, longest_plan(theme) + 1))
 
 
 def test_quality_sets_how_often_demonstrations_win():
@@ -57,7 +71,7 @@ def test_quality_sets_how_often_demonstrations_win():
 def test_quests_for_tests_are_never_drawn_for_training(tmp_path):
     source = {"environment": "crafting", "problems": 200}
     counts = curate(DataSettings(train={"a": source}, test={"a": source}), tmp_path)
-    assert counts["train"] == counts["test/a"] == 200
+    assert counts["test/a"] == 200 and not counts.get("dropped/in_test_set")
     assert all(problem.dialogue for problem in read_split(tmp_path, "train"))
 
 

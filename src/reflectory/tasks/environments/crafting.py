@@ -83,6 +83,11 @@ class Quest:
         return sorted(needed, key=_PLACE.__getitem__)
 
 
+def longest_plan(theme: Theme) -> int:
+    raw, made = frozenset(ITEMS[theme][:TIER]), ITEMS[theme][TIER:]
+    return max(len(Quest(raw, item).plan) for item in made)
+
+
 class Crafting(Settings):
     themes: tuple[Theme, ...] = Field(default=("forge",), min_length=1)
     """The rule domains. They share no item."""
@@ -96,8 +101,11 @@ class Crafting(Settings):
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
-        if not 1 <= self.horizon[0] <= self.horizon[1] <= 8:
-            raise ValueError("`horizon` is the fewest and the most steps, from 1 to 8")
+        longest = min(map(longest_plan, self.themes))
+        if not 1 <= self.horizon[0] <= self.horizon[1] <= longest:
+            raise ValueError(
+                f"`horizon` is the fewest and the most steps, from 1 to {longest} in these themes"
+            )
         return self
 
     def draw(self, random: np.random.Generator, for_test: bool = False) -> Quest:
