@@ -70,7 +70,7 @@ def run_ours(job: Job) -> dict[str, float]:
     from reflectory.tasks.problems import Problem
     from reflectory.training.batch import Step
     from reflectory.training.learner import Learner
-    from reflectory.training.loop import take_step
+    from reflectory.training.steps import take_step
     from reflectory.training.objective import Setup
     from reflectory.training.settings import Training
 

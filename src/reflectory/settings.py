@@ -84,8 +84,9 @@ class Settings(BaseModel):
 
     def references(self, prefix: str = "") -> Iterator[Reference]:
         """Every entry that these settings name."""
-        named = self.marked(Names, prefix)
-        return (Reference(key, name, mark) for key, name, mark in named if isinstance(name, str))
+        for key, value, mark in self.marked(Names, prefix):
+            names = value if isinstance(value, tuple) else [value]
+            yield from (Reference(key, name, mark) for name in names if isinstance(name, str))
 
 
 def require_one_of(settings: Settings, *fields: str) -> None:

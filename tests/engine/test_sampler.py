@@ -8,7 +8,7 @@ from reflectory.engine.chat import ChatSettings
 from reflectory.engine.episodes import roll_out
 from reflectory.engine.loading import save_folder, wrap
 from reflectory.engine.resources import Resources
-from reflectory.engine.sampler import Sampling, _choose, sample
+from reflectory.engine.sampler import Sampling, choose_tokens, sample
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import Ending, Request
 from reflectory.errors import ReflectoryError
@@ -119,7 +119,7 @@ def test_half_precision_weights_are_trained_in_full_precision(tmp_path):
 def test_tokens_in_every_block_of_a_vocabulary_are_drawn_at_their_own_rates():
     chances = {5: 0.1, 127: 0.2, 128: 0.3, 200: 0.15, 299: 0.25}
     logits = torch.tensor([chances.get(token, 0) for token in range(300)]).log()
-    tokens, _ = _choose(
+    tokens, _ = choose_tokens(
         logits.expand(1000, -1), [(n + 0.5) / 1000 for n in range(1000)], Sampling()
     )
     assert Counter(tokens) == {token: round(1000 * chance) for token, chance in chances.items()}

@@ -10,7 +10,7 @@ from reflectory.engine.adapters import Adapter
 from reflectory.methods.grpo import Grpo
 from reflectory.methods.opd import Opd
 from reflectory.training.learner import Learner
-from reflectory.training.loop import take_step
+from reflectory.training.steps import take_step
 from reflectory.training.terms import likelihood
 
 

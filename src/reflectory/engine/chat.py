@@ -154,6 +154,12 @@ class Chat:
     def count_tokens(self, text: str) -> int:
         return len(self._encode_text(text))
 
+    def single_tokens(self, words: Iterable[str]) -> frozenset[int]:
+        """Those that spell one of these words whole, in any case, with or without a space."""
+        cases = (c for word in words for c in (word, word.lower(), word.capitalize(), word.upper()))
+        encoded = (self._encode_text(space + case) for case in cases for space in ("", " "))
+        return frozenset(ids[0] for ids in encoded if len(ids) == 1) - {self.tokenizer.unk_token_id}
+
     def decode(self, tokens: Sequence[int]) -> str:
         kept = [token for token in tokens if token not in self.stop_ids]
         return str(self.tokenizer.decode(kept, skip_special_tokens=True))

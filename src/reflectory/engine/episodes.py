@@ -86,7 +86,7 @@ def play(
     own = team.own_range(len(starts))
     written = [_with(starts[row], made[row], model.chat) for row in own]
     ended = [games[row].end(t) if row in games else t for row, t in zip(own, written, strict=True)]
-    return list(chain(*team.gather(_graded(ended))))
+    return list(chain(*team.gather(graded(ended))))
 
 
 def propose(
@@ -173,9 +173,11 @@ def _with(start: Trajectory, completion: Completion, chat: Chat) -> Trajectory:
     return replace(start, ending=completion.ending, text=chat.text_of_reply(tokens))
 
 
-def _graded(trajectories: list[Trajectory]) -> list[Trajectory]:
+def graded(trajectories: list[Trajectory]) -> list[Trajectory]:
     """Where no environment has given a reward, the problem's grader reads the last turn."""
-    rows = [row for row, trajectory in enumerate(trajectories) if trajectory.reward is None]
+    rows = [
+        row for row, t in enumerate(trajectories) if t.reward is None and t.ending is not Ending.PAUSED
+    ]
     pending = [trajectories[row] for row in rows]
     replies = [t.text if t.ending is Ending.STOPPED else None for t in pending]
     grades = grade_replies([t.request.problem for t in pending], replies)

@@ -108,7 +108,7 @@ def _complete(
                 logits.append(decoder.admit([prompts[index] for index in admitted]))
                 live += [_Row(n, completions[n], random_stream(seed, n)) for n in admitted]
             draws = [row.stream.random() for row in live]
-            tokens, logprobs = _choose(
+            tokens, logprobs = choose_tokens(
                 torch.cat(logits) if logits[1:] else logits[0], draws, sampling
             )
             advance(len(live) * per_token)
@@ -137,7 +137,7 @@ def _goes_on(row: _Row, partner: Partner) -> bool:
     return bool(heard)
 
 
-def _choose(
+def choose_tokens(
     logits: Tensor, draws: list[float], sampling: Sampling
 ) -> tuple[list[int], list[float]]:
     if sampling.temperature not in (0, 1):

@@ -21,6 +21,11 @@ class View:
 
     model: LanguageModel
     reader: str | None = None
+    # If set, it reads only these domains' problems, and its scores of others mean nothing.
+    domains: frozenset[str] | None = None
+
+    def reads(self, trajectory: Trajectory) -> bool:
+        return self.domains is None or trajectory.request.problem.domain in self.domains
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,10 @@ class Distribution:
     def top(self, k: int) -> Tensor:
         """[positions, k]: the likeliest token ids."""
         return self.logprobs.detach().topk(min(k, self.logprobs.shape[-1])).indices
+
+    def overlap(self, other: "Distribution", k: int) -> Tensor:
+        """[positions]: the share of its k likeliest tokens that are among the other's."""
+        return (self.top(k)[:, :, None] == other.top(k)[:, None]).any(-1).float().mean(-1)
 
     def entropy(self) -> Tensor:
         return -(self.logprobs.exp() * self.logprobs).sum(-1)
@@ -107,7 +116,12 @@ class Scores:
         self.tokens = torch.tensor(written, device=student.device)
         self.share = Share(trajectories, student.device)
 
-        readings = [Reading.under(view, trajectories[row], student) for row in self.share.rows]
+        readings = [
+            Reading.under(view, t, student)
+            if view.reads(t)
+            else Reading([0], [0] * len(t.trained_positions))
+            for t in map(trajectories.__getitem__, self.share.rows)
+        ]
         readings = readings or [Reading([0], [])]  # gives no features, but of the right width
         features: dict[int, Tensor] = {}
         for chosen in micro_batches(view.model, readings, micro_batch_tokens):
@@ -115,7 +129,7 @@ class Scores:
             counts = [len(readings[index].predictors) for index in chosen]
             features.update(zip(chosen, found.split(counts), strict=True))
         self.features = torch.cat([features[index] for index in range(len(readings))])
-        TOKENS_SPENT["scored"] += len(written)
+        TOKENS_SPENT["scored"] += sum(len(t.trained_positions) for t in trajectories if view.reads(t))
 
     @torch.no_grad()
     def at(self, positions: Tensor | slice) -> Distribution:

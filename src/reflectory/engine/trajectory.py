@@ -28,6 +28,7 @@ class Author(IntEnum):
 class Ending(Enum):
     STOPPED = "stopped"
     CUT_OFF = "cut_off"
+    PAUSED = "paused"  # a method wanted no more of it, so it has no grade
     OUT_OF_TURNS = "out_of_turns"
     CONTEXT_FULL = "context_full"
     ENVIRONMENT_FAILED = "environment_failed"
@@ -64,6 +65,7 @@ class Trajectory:
     grading_fault: Fault | None = None
     dialogue: tuple[str, ...] = ()  # in an environment: each action, then its observation
     invalid_turns: tuple[int, ...] = ()
+    notes: Mapping[str, float] = field(default_factory=dict)  # from a review, for a term
 
     def extended(
         self,
@@ -101,6 +103,13 @@ class Trajectory:
         return self.history(turn).extended(
             self.tokens[action], self.authors[own[0]], self.sampler_logprobs[action], turn
         )
+
+    def paused_after(self, count: int) -> Self:
+        """A single answer's first tokens. No stop token is added."""
+        if len(self.tokens) <= (end := self.prompt_length + count) and self.ending is Ending.STOPPED:
+            return replace(self, reward=None)
+        arrays = self.tokens[:end], self.authors[:end], self.turns[:end]
+        return type(self)(self.request, *arrays, self.sampler_logprobs[:end], Ending.PAUSED)
 
     @cached_property
     def trained_turns(self) -> list[int]:

@@ -24,7 +24,7 @@ from reflectory.tasks.problems import Problem
 from reflectory.tasks.wording import ContextBank
 from reflectory.training.batch import Batch, Step
 from reflectory.training.objective import Objective, Setup
-from reflectory.training.rollouts import demonstrations, on_policy
+from reflectory.training.rollouts import demonstrations, on_policy, policy_alone
 from reflectory.training.settings import Training
 
 GROUP = 4  # replies to rank, for a method that itself samples only one
@@ -71,8 +71,9 @@ class Probe(Sampling):
         note(f"Probing the signals of {prompts * group} rollouts.")
         sized = training.model_copy(update={"prompts_per_step": prompts})
         step = Step(0, derive_seed("probe", self.seed), model, sized)
-        batch = Batch(step, replace(objective, source=on_policy, rollouts=group).collect(step))
-        yield from check_signals(batch, [term(batch) for term in objective.terms])
+        plain = replace(objective, source=on_policy, sampler=policy_alone, rollouts=group)
+        lesson = plain.lesson(step, plain.collect(step))
+        yield from check_signals(lesson.batch, lesson.signals)
 
     def try_context(
         self, model: LanguageModel, problems: Sequence[Problem], bank: ContextBank

@@ -11,9 +11,9 @@ from reflectory.engine.trajectory import POLICY, TEACHER
 from reflectory.evaluation.findings import Finding, Leaning, side_of
 from reflectory.evaluation.statistics import accuracy, mean_of
 from reflectory.training.batch import Batch
-from reflectory.training.objective import Signal
+from reflectory.training.signals import Signal
+from reflectory.training.warning_signs import TOP_K
 
-TOP_K = 16
 USUAL_OVERLAP = 0.7  # at the start of the runs that worked in arXiv:2604.13016
 ROUNDING = 1e-4  # of a reply's mean token reward
 
@@ -73,15 +73,16 @@ def closeness(batch: Batch, view: View) -> Iterator[Finding]:
 
     def compare(at: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         ours, theirs = student.at(at), other.at(at)
-        shared = (ours.top(TOP_K)[:, :, None] == theirs.top(TOP_K)[:, None]).any(-1)
         gap = theirs.entropy() - ours.entropy()
-        return shared.float().mean(-1), gap, gap.abs()
+        return ours.overlap(theirs, TOP_K), gap, gap.abs()
 
     by_reply = (
-        _mean_of_each_reply(batch, values, batch.mask.new_ones(len(values)))
+        _mean_of_each_reply(batch, values)
         for values in batch.share.map(compare, student.vocabulary_size)
     )
-    overlaps, gaps, sizes = ([means[rows].mean() for rows in batch.groups] for means in by_reply)
+    if not (groups := [rows for rows in batch.groups if view.reads(batch.trajectories[rows[0]])]):
+        return
+    overlaps, gaps, sizes = ([means[rows].mean() for rows in groups] for means in by_reply)
     label = view.model.name + ("" if view.reader in (None, TEACHER) else f" with {view.reader}")
     overlap = accuracy(overlaps)
     advice = (
@@ -98,8 +99,5 @@ def closeness(batch: Batch, view: View) -> Iterator[Finding]:
     yield Finding(f"entropy_gap/{label}", mean_of(sizes, at_least=0), len(sizes), advice)
 
 
-def _mean_of_each_reply(batch: Batch, values: Tensor, mask: Tensor) -> NDArray[np.float64]:
-    """NaN for a reply with no position in the mask."""
-    zeros = values.new_zeros(len(batch.trajectories))
-    sums, counts = (zeros.index_add(0, batch.rows, x) for x in (values * mask, mask.float()))
-    return (sums / counts).cpu().double().numpy()
+def _mean_of_each_reply(batch: Batch, values: Tensor, mask: Tensor | None = None) -> NDArray[np.float64]:
+    return batch.mean_of_each(values, mask).cpu().double().numpy()

@@ -11,7 +11,8 @@ from reflectory.methods.base import Method
 from reflectory.settings import PairName
 from reflectory.training.batch import Batch
 from reflectory.training.divergences import k3, kl
-from reflectory.training.objective import Objective, Setup, Signal
+from reflectory.training.objective import Objective, Setup
+from reflectory.training.signals import Signal
 from reflectory.training.settings import Share
 from reflectory.training.shifts import Shift
 

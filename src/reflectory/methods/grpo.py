@@ -7,7 +7,8 @@ from reflectory.engine.trajectory import POLICY
 from reflectory.methods.base import Method
 from reflectory.training.advantages import Advantage, GroupRelative, Reward, outcome
 from reflectory.training.aggregation import AGGREGATIONS
-from reflectory.training.objective import Objective, Setup, Term
+from reflectory.training.objective import Objective, Setup
+from reflectory.training.signals import Term
 from reflectory.training.settings import Share
 from reflectory.training.terms import EntropyBonus, PolicyGradient, SampledKl
 

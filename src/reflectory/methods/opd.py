@@ -10,7 +10,8 @@ from reflectory.settings import ScorerName
 from reflectory.training.advantages import TeacherLogRatio
 from reflectory.training.aggregation import AGGREGATIONS
 from reflectory.training.divergences import Support, SupportName
-from reflectory.training.objective import Objective, Setup, Term
+from reflectory.training.objective import Objective, Setup
+from reflectory.training.signals import Term
 from reflectory.training.rollouts import Either, demonstrations, on_policy
 from reflectory.training.settings import Share
 from reflectory.training.terms import Divergence, PolicyGradient, view_target

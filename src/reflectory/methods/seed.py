@@ -15,7 +15,8 @@ from reflectory.mining.skills import Analysis, Skill, read_analysis, read_skills
 from reflectory.settings import Names
 from reflectory.tasks.wording import ContextBank, with_placeholders
 from reflectory.training.batch import Batch, Step
-from reflectory.training.objective import Objective, Phase, Review, Setup, Signal
+from reflectory.training.objective import Objective, Phase, Review, Setup
+from reflectory.training.signals import Signal
 from reflectory.training.settings import Training
 
 

@@ -13,6 +13,7 @@ from reflectory.training.batch import Batch
 
 STD_EPSILON = 1e-6
 
+Deviation = Literal["sample", "population", "none"]
 Advantage = Callable[[Batch], Tensor]  # [positions]
 Reward = Callable[[Batch, Trajectory], float]
 
@@ -39,7 +40,7 @@ class OverlongPenalty:
 class GroupRelative:
     """A trajectory's reward, standardised within its group."""
 
-    std: Literal["sample", "population"] = "sample"
+    std: Deviation = "sample"
     reward: Reward = outcome
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -51,9 +52,15 @@ class GroupRelative:
             tied = bool(np.isclose(group.max(), group.min(), rtol=1e-9, atol=1e-12))
             batch.step.log("tied_groups", tied)
             if not tied:
-                deviation = group.std(ddof=int(self.std == "sample"))
-                advantages[rows] = (group - group.mean()) / (deviation + STD_EPSILON)
+                deviation = group.std(ddof=int(self.std == "sample")) + STD_EPSILON
+                advantages[rows] = (group - group.mean()) / (1 if self.std == "none" else deviation)
         return batch.spread(advantages.tolist())
+
+
+def log_ratios(batch: Batch, teacher: View) -> Tensor:
+    """[positions]: ln q(y) - ln p(y), and 0 where the teacher has no opinion."""
+    scores, read = batch.scores(teacher), batch.spread([*map(teacher.reads, batch.trajectories)])
+    return (scores.sampled - batch.sampler_logprobs) * (scores.knows_token & read)
 
 
 @dataclass(frozen=True)
@@ -63,7 +70,6 @@ class TeacherLogRatio:
     teacher: View
 
     def __call__(self, batch: Batch) -> Tensor:
-        scores = batch.scores(self.teacher)
-        ratios = (scores.sampled - batch.sampler_logprobs) * scores.knows_token
+        ratios = log_ratios(batch, self.teacher)
         batch.step.log("teacher_reward", ratios.mean().item())
         return ratios

@@ -1,8 +1,8 @@
 """What the parts of a method are given: the step, and its trajectories as flat tensors."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,11 @@ class Step:
     def random(self, *purpose: int | str) -> np.random.Generator:
         return random_stream(self.seed(*purpose))
 
+    def aside(self, memory: dict[str, Any], **training: int) -> "Step":
+        """For work that must leave this step's memory and metrics alone."""
+        changed = self.training.model_copy(update=training)
+        return replace(self, training=changed, memory=memory, logged=defaultdict(list))
+
     def log(self, name: str, *values: float) -> None:
         """The step reports the mean of all values logged under a name."""
         self.logged[name] += map(float, values)
@@ -50,11 +55,22 @@ def rows_by_group(groups: Iterable[int]) -> list[list[int]]:
     return list(rows.values())
 
 
+@dataclass(frozen=True)
+class TokenRewards:
+    values: Tensor  # [positions], or [positions, candidates]
+    mask: Tensor  # [positions]: those that are trained on
+
+
+Shaper = Callable[["Batch", TokenRewards], TokenRewards]
+
+
 class Batch:
     """Every tensor here has one entry per trained position, trajectory after trajectory."""
 
-    def __init__(self, step: Step, trajectories: Sequence[Trajectory]) -> None:
-        self.step, self.trajectories = step, trajectories
+    def __init__(
+        self, step: Step, trajectories: Sequence[Trajectory], shapers: Sequence[Shaper] = ()
+    ) -> None:
+        self.step, self.trajectories, self._shapers = step, trajectories, shapers
         self.groups = rows_by_group(t.request.group for t in trajectories)
         places = [(row, p) for row, t in enumerate(trajectories) for p in t.trained_positions]
         device = step.policy.device
@@ -73,6 +89,19 @@ class Batch:
     def spread(self, per_trajectory: Sequence[float]) -> Tensor:
         """Give each position its trajectory's value."""
         return torch.tensor(per_trajectory, device=self.rows.device)[self.rows]
+
+    def mean_of_each(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
+        """[trajectories]: NaN for one with no position in the mask."""
+        counted = torch.ones_like(values) if mask is None else mask.to(values)
+        zeros = values.new_zeros(len(self.trajectories))
+        sums, counts = (zeros.index_add(0, self.rows, x) for x in (values * counted, counted))
+        return sums / counts
+
+    def shaped(self, teachers_rewards: Tensor) -> TokenRewards:
+        rewards = TokenRewards(teachers_rewards, self.mask)
+        for shaper in self._shapers:
+            rewards = shaper(self, rewards)
+        return rewards
 
     @property
     def views(self) -> list[View]:

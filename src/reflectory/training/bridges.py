@@ -10,7 +10,7 @@ from reflectory.engine.trajectory import POLICY, Author, Ending, Trajectory
 from reflectory.tasks.environments.sessions import Session
 from reflectory.tasks.grading.worker import GradingFault
 from reflectory.training.batch import Step
-from reflectory.training.turns import logprobs_under
+from reflectory.training.turns import as_if_sampled, logprobs_under
 
 ROUNDING = 1e-5  # of a log-probability
 
@@ -29,7 +29,7 @@ class Bridges:
         pairs = zip(forks, originals, bridged, strict=True)
         kept = [fork[1] for fork, old, new in pairs if old is not None and (new or 0) > old]
         step.log("bridges", len(kept) / len(episodes))
-        return [*episodes, *self._as_if_sampled(step, kept)]
+        return [*episodes, *as_if_sampled(step, [t.only_turn(t.trained_turns[0]) for t in kept])]
 
     def _forks(
         self, step: Step, places: list[tuple[Trajectory, int]]
@@ -71,16 +71,6 @@ class Bridges:
         sampled = [t.sampler_logprobs[p] for t in episodes for p in t.trained_positions]
         scored = logprobs_under(self.teacher, step, episodes)
         return [*(scored - scored.new_tensor(sampled)).split(_lengths(episodes))]
-
-    def _as_if_sampled(self, step: Step, bridged: list[Trajectory]) -> list[Trajectory]:
-        """With the student's own probabilities, which the loss's ratio is taken against."""
-        if not (turns := [t.only_turn(t.trained_turns[0]) for t in bridged]):
-            return []
-        scores = logprobs_under(View(step.policy, POLICY), step, turns).split(_lengths(turns))
-        return [
-            replace(t, sampler_logprobs=(*t.sampler_logprobs[: -len(own)], *own.tolist()))
-            for t, own in zip(turns, scores, strict=True)
-        ]
 
 
 def _lengths(trajectories: list[Trajectory]) -> list[int]:

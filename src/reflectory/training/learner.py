@@ -77,6 +77,15 @@ class Learner:
                 own = parameter.grad
                 parameter.grad = team.add_up(torch.zeros_like(parameter) if own is None else own)
 
+    def take_gradient(self) -> Tensor:
+        """As one vector. It is gone from the weights, and so will not be applied."""
+        parts = []
+        for parameter in self.parameters.values():
+            found = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parts.append(self._whole(found).flatten())
+            parameter.grad = None
+        return torch.cat(parts)
+
     def clip_gradients(self, limit: float) -> float:
         """Return their norm before clipping."""
         return float(self._whole(torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit)))

@@ -26,9 +26,9 @@ from reflectory.training.batch import Batch, Step
 from reflectory.training.checkpoints import Checkpoints, Progress
 from reflectory.training.gradients import accumulate_gradients
 from reflectory.training.learner import Learner
-from reflectory.training.objective import Objective, Phase, Setup, Snapshot, Term
+from reflectory.training.objective import Objective, Phase, Setup, Shelving, Snapshot
 from reflectory.training.settings import Checkpointing, Compute, Validation
-from reflectory.training.specimens import choose_specimens
+from reflectory.training.steps import take_step
 
 ACCURACY = "validation/accuracy"
 
@@ -39,34 +39,6 @@ def make_learner(policy: LanguageModel, compute: Compute) -> Learner:
     from reflectory.training.sharding import ShardedLearner  # FSDP is slow to import
 
     return ShardedLearner(policy, compute.activation_checkpointing)
-
-
-def take_step(objective: Objective, step: Step, learner: Learner) -> None:
-    """Roll out, turn rewards and views into signals, and update."""
-    rate = step.training.learning_rate_at(step.number)
-    step.log("learning_rate", rate)
-    with learner.reusing_rollouts():
-        if trajectories := objective.collect(step):
-            _learn(learner, Batch(step, trajectories), objective.terms, rate)
-
-
-def _learn(learner: Learner, batch: Batch, terms: Sequence[Term], rate: float) -> None:
-    step, signals = batch.step, [term(batch) for term in terms]
-    if step.specimens is not None:
-        step.specimens.extend(choose_specimens(batch, signals))
-    updates = min(step.training.updates_per_step, len(batch.groups))
-    for groups in np.array_split(range(len(batch.groups)), updates):
-        rows = [row for group in groups for row in batch.groups[group]]
-        values = accumulate_gradients(learner, batch, signals, rows)
-        norm = learner.clip_gradients(step.training.max_grad_norm)
-        for name, value in {**values, "grad_norm": norm}.items():
-            if not math.isfinite(value):
-                raise ReflectoryError(
-                    f"Training diverged: {name} is {value} at step {step.number + 1}. The update "
-                    "was not applied and checkpoints are intact. Try a lower learning_rate."
-                )
-            step.log(name, value)
-        learner.update(rate)
 
 
 @dataclass(frozen=True)
@@ -125,7 +97,7 @@ class Trainer:
         terminated: threading.Event,
     ) -> None:
         phase, training = self.phases[index], self.phases[index].training
-        seed, saved_at = derive_seed(self.seed, index), time.monotonic()
+        seed, saved_at = derive_seed(self.seed, phase.stream or index), time.monotonic()
         with progress(f"Training {phase.method}", training.steps, state.step - first) as advance:
             for number in range(state.step - first, training.steps):
                 shown: Any = [] if number in (0, training.steps // 2) else None
@@ -133,7 +105,10 @@ class Trainer:
                 with _logging_cost(step):
                     if objective.snapshot and number % objective.snapshot.every == 0:
                         self._renew(objective.snapshot, state)
-                    take_step(objective, step, self._learner)
+                    if not training.has_spent_budget(state.history[first:]):
+                        take_step(objective, step, self._learner)
+                    if number == training.steps - 1:
+                        self._shelve(phase.shelving, state)
                     self._validate(step, state.step + 1)
                 state.history.append(step.metrics())
                 state.specimens += [{"step": state.step, **one} for one in step.specimens or ()]
@@ -155,15 +130,17 @@ class Trainer:
 
     def _begin_phase(self, phase: Phase, first: int, state: Progress, resuming: bool) -> Objective:
         # An objective may freeze a copy of the policy, so it is built on the phase's first weights.
-        midway = state.step > first
-        if midway and first:
+        midway, shelved = state.step > first, {}
+        if not midway:
+            self._choose_first_weights(phase.shelving, state, resuming)
+        for name in phase.shelving.reads:
+            self._restore(state, name)
+            shelved[name] = self.resources.snapshot(self.policy)
+        if first and (midway or shelved):
             self._restore(state, "phase_start")
-        elif first:
-            if resuming:
-                self._restore(state, "weights")
-            self.checkpoints.store(state, "phase_start", self._learner.weights())
         start_name = None if first else self._name_of_start()
-        objective = phase.build(Setup(self.policy, self.problems, self.resources, start_name))
+        setup = Setup(self.policy, self.problems, self.resources, start_name, shelved)
+        objective = phase.build(setup)
         self._learner.begin_phase(phase.training)
         if midway and objective.snapshot:
             self._restore(state, "snapshot")
@@ -175,10 +152,29 @@ class Trainer:
             state.memory = {}
         return objective
 
+    def _choose_first_weights(self, shelving: Shelving, state: Progress, resuming: bool) -> None:
+        if resuming and state.step:
+            self._restore(state, "weights")
+        if shelving.start_kept_as:
+            self._store(state, shelving.start_kept_as)
+        if shelving.starts_from:
+            self._restore(state, shelving.starts_from)
+        if state.step:
+            self._store(state, "phase_start")
+
+    def _shelve(self, shelving: Shelving, state: Progress) -> None:
+        if shelving.kept_as:
+            self._store(state, shelving.kept_as)
+        if parts := [self.checkpoints.load(state, name) for name in shelving.ends_as_mean_of]:
+            self._learner.load_weights({n: sum(p[n] for p in parts) / len(parts) for n in parts[0]})
+
+    def _store(self, state: Progress, role: str) -> None:
+        self.checkpoints.store(state, role, self._learner.weights())
+        self.checkpoints.prune(state)
+
     def _renew(self, snapshot: Snapshot, state: Progress) -> None:
         snapshot.renew()
-        self.checkpoints.store(state, "snapshot", self._learner.weights())
-        self.checkpoints.prune(state)
+        self._store(state, "snapshot")
 
     def _name_of_start(self) -> str | None:
         if self.policy.name not in self.resources.folders:
@@ -227,8 +223,7 @@ class Trainer:
             return
         if state.best_step is None or accuracy >= state.history[state.best_step - 1][ACCURACY]:
             state.best_step = state.step
-            self.checkpoints.store(state, "best", self._learner.weights())
-            self.checkpoints.prune(state)
+            self._store(state, "best")
 
 
 @contextmanager

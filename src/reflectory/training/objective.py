@@ -1,6 +1,6 @@
 """The shape of a method: which parts the loop calls, and in what order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -8,38 +8,25 @@ from torch import Tensor
 
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.resources import Resources
-from reflectory.engine.scorer import Distribution
-from reflectory.engine.trajectory import Request, Trajectory
+from reflectory.engine.scorer import View
+from reflectory.engine.trajectory import Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.tasks.problems import Problem
-from reflectory.training.aggregation import Aggregation, token_mean
-from reflectory.training.batch import Batch, Step
+from reflectory.training.batch import Batch, Shaper, Step
 from reflectory.training.mixture import Mixture
-from reflectory.training.rollouts import Source, on_policy
+from reflectory.training.rollouts import Draw, Guide, Sampler, Source, on_policy, policy_alone
 from reflectory.training.settings import Training
+from reflectory.training.signals import Lesson, Term
 
-
-@dataclass(frozen=True)
-class Signal:
-    """One loss term, bound to a batch."""
-
-    name: str
-    # The policy's distributions at some of the batch's positions -> a loss for each.
-    loss: Callable[[Distribution, Tensor], Tensor]
-    mask: Tensor  # positions that count, in the sum and in its denominator
-    aggregation: Aggregation = token_mean
-    weight: float = 1.0
-    # Positions known to have no gradient. They still count, but need not be computed.
-    silent: Tensor | None = None
-    # What each written token earns, above 0 if it is to become likelier. Only probes and the
-    # report read it.
-    rewards: Callable[[], Tensor] | None = None
-    from_grader: bool = False  # then it goes without saying that right answers earn more
-
-
-Term = Callable[[Batch], Signal]
-Guide = Callable[[Step, list[Request]], list[Request]]
 Review = Callable[[Step, list[Trajectory]], list[Trajectory]]
+# The gradient of some lessons as one vector. It is not applied.
+Gradient = Callable[[Sequence[Lesson]], Tensor]
+Plan = Callable[["Objective", Step, Gradient], list[Lesson]]
+
+
+def one_batch(objective: "Objective", step: Step, gradient: Gradient) -> list[Lesson]:
+    trajectories = objective.collect(step)
+    return [objective.lesson(step, trajectories)] if trajectories else []
 
 
 @dataclass(frozen=True)
@@ -49,29 +36,26 @@ class Objective:
     rollouts: int = 1  # per prompt
     guides: tuple[Guide, ...] = ()  # add private context before the rollout
     source: Source = on_policy
+    sampler: Sampler = policy_alone  # writes the replies that the source asks for
     reviews: tuple[Review, ...] = ()  # add hindsight after it
+    shapers: tuple[Shaper, ...] = ()  # change a teacher's token rewards
+    plan: Plan = one_batch
     snapshot: "Snapshot | None" = None
+    teacher_of: Callable[[Problem], View] | None = None  # for parts that consult it
 
     @cached_property
     def mixture(self) -> Mixture:
         return Mixture(self.problems)
 
     def collect(self, step: Step) -> list[Trajectory]:
-        def draw(round_number: int) -> list[Request]:
-            chosen = self.mixture.choose(step, round_number)
-            requests = [
-                Request(problem, group)
-                for group, problem in enumerate(chosen, round_number * len(chosen))
-                for _ in range(self.rollouts)
-            ]
-            for guide in self.guides:
-                requests = guide(step, requests)
-            return requests
-
+        draw = Draw(step, self.mixture, self.rollouts, self.guides, self.sampler)
         trajectories = self.source(step, draw)
         for review in self.reviews:
-            trajectories = review(step, trajectories)
+            trajectories = review(step, trajectories) if trajectories else []
         return trajectories
+
+    def lesson(self, step: Step, trajectories: Sequence[Trajectory]) -> Lesson:
+        return Lesson.of(Batch(step, trajectories, self.shapers), self.terms)
 
 
 @dataclass(frozen=True)
@@ -83,6 +67,7 @@ class Setup:
     resources: Resources
     # The entry that the policy is still equal to, which another role may need as well.
     start_name: str | None = None
+    shelved: Mapping[str, LanguageModel] = field(default_factory=dict)  # that the phase reads
 
     @cached_property
     def start(self) -> LanguageModel:
@@ -96,6 +81,10 @@ class Setup:
         if not answered:
             raise ReflectoryError(f"{needed_by} needs answers, and no training problem has one.")
         return answered
+
+    def require_single_turns(self, needed_by: str) -> None:
+        if any(problem.environment for problem in self.problems):
+            raise ReflectoryError(f"{needed_by} is for single answers, and cannot play episodes.")
 
 
 @dataclass
@@ -115,9 +104,22 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
+class Shelving:
+    """How a phase uses weights that are set aside by name, so that several models take turns."""
+
+    start_kept_as: str | None = None  # the weights that it is handed
+    starts_from: str | None = None  # in place of those
+    reads: tuple[str, ...] = ()  # as frozen models
+    kept_as: str | None = None
+    ends_as_mean_of: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Phase:
     """A stretch of training with one objective and a fresh optimiser."""
 
     method: str
     build: Callable[[Setup], Objective] = field(repr=False)
     training: Training
+    shelving: Shelving = Shelving()
+    stream: str | None = None  # names its random numbers, in place of its place in the order

@@ -1,21 +1,53 @@
 """The sources that turn requests into trajectories."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from reflectory.engine.episodes import asked_directly, roll_out, scripted
 from reflectory.engine.trajectory import Author, Ending, Request, Trajectory
-from reflectory.tasks.problems import UNFINISHED
+from reflectory.tasks.problems import UNFINISHED, Problem
 from reflectory.training.batch import Step, rows_by_group
+from reflectory.training.mixture import Mixture
 
-# Round 0 gives the step's requests; later rounds give further ones, in groups of their own.
-Draw = Callable[[int], list[Request]]
+Guide = Callable[[Step, list[Request]], list[Request]]
+Sampler = Callable[[Step, list[Request], int], list[Trajectory]]  # the last is a seed
+
+
+def policy_alone(step: Step, requests: list[Request], seed: int) -> list[Trajectory]:
+    return roll_out(step.policy, requests, step.training.sampling, seed)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """What a source works with."""
+
+    step: Step
+    mixture: Mixture
+    rollouts: int
+    guides: Sequence[Guide]
+    sampler: Sampler
+
+    def __call__(self, round_number: int) -> list[Request]:
+        """Round 0 gives the step's requests; later ones give more, in groups of their own."""
+        chosen = self.mixture.choose(self.step, round_number)
+        return self.ask(dict(enumerate(chosen, round_number * len(chosen))), self.rollouts)
+
+    def ask(self, groups: Mapping[int, Problem], rollouts: int) -> list[Request]:
+        requests = [Request(p, group) for group, p in groups.items() for _ in range(rollouts)]
+        for guide in self.guides:
+            requests = guide(self.step, requests)
+        return requests
+
+    def sample(self, requests: list[Request], round_number: int) -> list[Trajectory]:
+        seed = self.step.seed("rollouts", round_number)
+        return logged(self.step, self.sampler(self.step, requests, seed)) if requests else []
+
+
 Source = Callable[[Step, Draw], list[Trajectory]]
 
 
 def on_policy(step: Step, draw: Draw, round_number: int = 0) -> list[Trajectory]:
-    seed = step.seed("rollouts", round_number)
-    return logged(step, roll_out(step.policy, draw(round_number), step.training.sampling, seed))
+    return draw.sample(draw(round_number), round_number)
 
 
 def logged(step: Step, trajectories: list[Trajectory]) -> list[Trajectory]:
@@ -33,15 +65,14 @@ def logged(step: Step, trajectories: list[Trajectory]) -> list[Trajectory]:
 
 def demonstrations(step: Step, draw: Draw) -> list[Trajectory]:
     """Each problem's written solution, as if the policy had replied with it."""
-    chat, trajectories = step.policy.chat, []
-    for request in draw(0):
-        problem = request.problem
-        assert problem.solution is not None
-        turns = problem.dialogue[:-1] or [problem.solution]
-        body = scripted(Trajectory(request), chat, turns, Author.DEMONSTRATION)
-        shown = replace(body, text=problem.solution, dialogue=problem.dialogue)
-        trajectories.append(asked_directly(step.policy, shown))
-    return trajectories
+    return [demonstrated(step, request, request.problem) for request in draw(0)]
+
+
+def demonstrated(step: Step, request: Request, solved: Problem) -> Trajectory:
+    assert solved.solution is not None
+    turns = solved.dialogue[:-1] or [solved.solution]
+    body = scripted(Trajectory(request), step.policy.chat, turns, Author.DEMONSTRATION)
+    return asked_directly(step.policy, replace(body, text=solved.solution, dialogue=solved.dialogue))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """How long and how hard to train. What to train on is the method's business."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -39,6 +40,8 @@ class Training(Settings):
     micro_batch_tokens: PositiveInt = 1024
     """Distinct tokens in one forward pass. It bounds memory and does not change the update."""
     batch_rows: PositiveInt = 64
+    token_budget: PositiveInt | None = None
+    """Once the phase has cost so much, its remaining steps do nothing."""
 
     @model_validator(mode="after")
     def _has_prompts_for_each_update(self) -> Self:
@@ -53,6 +56,12 @@ class Training(Settings):
             temperature=self.temperature,
             batch_rows=self.batch_rows,
         )
+
+    def has_spent_budget(self, history: Sequence[Mapping[str, float]]) -> bool:
+        """A trained token goes forward and backward, which is three times the work."""
+        prices = {"tokens/sampled": 1, "tokens/scored": 1, "tokens/trained": 3}
+        costs = (price * step.get(name, 0) for step in history for name, price in prices.items())
+        return self.token_budget is not None and sum(costs) >= self.token_budget
 
     def learning_rate_at(self, step: int) -> float:
         if step < self.warmup_steps:

@@ -7,7 +7,7 @@ from typing import Any
 from reflectory.engine.chat import Chat
 from reflectory.engine.trajectory import Trajectory
 from reflectory.training.batch import Batch
-from reflectory.training.objective import Signal
+from reflectory.training.signals import Signal
 
 MOST_TOKENS = 400
 MOST_CHARACTERS = 2000

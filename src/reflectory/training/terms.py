@@ -9,14 +9,15 @@ from torch import Tensor
 
 from reflectory.engine.scorer import Distribution, View
 from reflectory.engine.trajectory import Author
-from reflectory.training.advantages import Advantage
+from reflectory.training.advantages import Advantage, TeacherLogRatio
 from reflectory.training.aggregation import Aggregation, token_mean
 from reflectory.training.batch import Batch
 from reflectory.training.divergences import Support, bounded_ratio, generalised_jsd, k3
-from reflectory.training.objective import Signal, Term
+from reflectory.training.signals import Lookup, Loss, Signal, Term
 
-# A batch -> (some of its positions -> the distributions to match there)
-Target = Callable[[Batch], Callable[[Tensor], Distribution]]
+Target = Callable[[Batch], Lookup]
+# A ratio is bounded at exp(20), so it never reaches these.
+UNCLIPPED = {"clip_low": 1.0, "clip_high": 1e9}
 
 
 def likelihood(batch: Batch) -> Signal:
@@ -34,22 +35,28 @@ class PolicyGradient:
     from_grader: bool = True
 
     def __call__(self, batch: Batch) -> Signal:
-        advantages = self.advantage(batch)
-
-        def loss(policy: Distribution, at: Tensor) -> Tensor:
-            ratio = bounded_ratio(policy.sampled - batch.sampler_logprobs[at])
-            clipped = ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
-            return -torch.minimum(ratio * advantages[at], clipped * advantages[at])
-
+        advantages, mask = self.advantage(batch), batch.mask
+        if not self.from_grader:
+            shaped = batch.shaped(advantages)
+            advantages, mask = shaped.values, shaped.mask
         return Signal(
             "policy",
-            loss,
-            batch.mask,
+            self.loss(batch, advantages),
+            mask,
             self.aggregation,
             silent=advantages == 0,
             rewards=lambda: advantages,
             from_grader=self.from_grader,
         )
+
+    def loss(self, batch: Batch, advantages: Tensor) -> Loss:
+        old = batch.sampler_logprobs
+        return lambda policy, at: self.surrogate(policy.sampled - old[at], advantages[at])
+
+    def surrogate(self, log_ratios: Tensor, advantages: Tensor) -> Tensor:
+        ratios = bounded_ratio(log_ratios)
+        clipped = ratios.clamp(1 - self.clip_low, 1 + self.clip_high)
+        return -torch.minimum(ratios * advantages, clipped * advantages)
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,27 @@ class WrittenBy:
 
 def view_target(view: View) -> Target:
     return lambda batch: batch.scores(view).at
+
+
+@dataclass(frozen=True)
+class Watched:
+    """A term that learns from this teacher, which is then watched for warning signs."""
+
+    term: Term
+    teacher: Target
+
+    def __call__(self, batch: Batch) -> Signal:
+        return replace(self.term(batch), teacher=self.teacher(batch))
+
+
+def sampled_opd(
+    teacher: View,
+    clip_low: float = 0.2,
+    clip_high: float = 0.2,
+    aggregation: Aggregation = token_mean,
+) -> Term:
+    term = PolicyGradient(TeacherLogRatio(teacher), clip_low, clip_high, aggregation, False)
+    return Watched(term, view_target(teacher))
 
 
 @dataclass(frozen=True)
@@ -92,7 +120,7 @@ class Divergence:
         def rewards() -> Tensor:
             return batch.share.map(log_ratio, batch.step.policy.chat.vocabulary_size)[0]
 
-        return Signal("divergence", loss, batch.mask, self.aggregation, rewards=rewards)
+        return Signal("divergence", loss, batch.mask, self.aggregation, rewards=rewards, teacher=target_at)
 
 
 @dataclass(frozen=True)

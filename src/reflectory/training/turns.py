@@ -1,12 +1,13 @@
 """A batch's positions, grouped by the turn that they belong to."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from reflectory.engine.scorer import Scores, View
-from reflectory.engine.trajectory import Trajectory
+from reflectory.engine.trajectory import POLICY, Trajectory
 from reflectory.training.batch import Batch, Step
 
 
@@ -33,3 +34,15 @@ def logprobs_under(view: View, step: Step, trajectories: Sequence[Trajectory]) -
     return Scores(
         view, trajectories, step.policy, training.temperature, training.micro_batch_tokens
     ).sampled
+
+
+def as_if_sampled(step: Step, others: Sequence[Trajectory]) -> list[Trajectory]:
+    """Another writer's last turns, with the policy's probabilities for a ratio to be taken to."""
+    if not others:
+        return []
+    lengths = [len(trajectory.trained_positions) for trajectory in others]
+    scores = logprobs_under(View(step.policy, POLICY), step, others).split(lengths)
+    return [
+        replace(t, sampler_logprobs=(*t.sampler_logprobs[: -len(own)], *own.tolist()))
+        for t, own in zip(others, scores, strict=True)
+    ]
