@@ -70,9 +70,9 @@ def run_ours(job: Job) -> dict[str, float]:
     from reflectory.tasks.problems import Problem
     from reflectory.training.batch import Step
     from reflectory.training.learner import Learner
-    from reflectory.training.steps import take_step
     from reflectory.training.objective import Setup
     from reflectory.training.settings import Training
+    from reflectory.training.steps import take_step
 
     os.environ["REFLECTORY_DEVICE"] = job.device
     keep_freed_memory()  # as every stage does

@@ -85,7 +85,8 @@ class Settings(BaseModel):
     def references(self, prefix: str = "") -> Iterator[Reference]:
         """Every entry that these settings name."""
         for key, value, mark in self.marked(Names, prefix):
-            names = value if isinstance(value, tuple) else [value]
+            several = tuple(value.values()) if isinstance(value, dict) else value
+            names = several if isinstance(several, tuple) else [several]
             yield from (Reference(key, name, mark) for name in names if isinstance(name, str))
 
 

@@ -97,7 +97,7 @@ def test_on_opd_only_the_teacher_reads_the_negative(named):
         assert (losses[0] != losses[1]) == bool(guided.request.contexts)
 
 
-def test_a_question_without_a_negative_is_asked_directly(tmp_path):
+def test_a_question_without_a_negative_is_asked_again(tmp_path):
     policy, named = tiny.model(), {"n": negatives_for(tiny.PROBLEMS[:1], tmp_path)}
     *_, trajectories = collect(ReflectRl(negatives="n"), policy, named, prompts_per_step=12)
     assert {t.request.problem for t in trajectories if t.request.contexts} == {tiny.PROBLEMS[0]}

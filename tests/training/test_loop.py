@@ -16,8 +16,8 @@ from reflectory.tasks.problems import Problem
 from reflectory.training.checkpoints import Checkpoints
 from reflectory.training.loop import Trainer
 from reflectory.training.objective import Objective, Phase
-from reflectory.training.signals import Signal
 from reflectory.training.settings import Checkpointing, Training, Validation
+from reflectory.training.signals import Signal
 
 # 12 problems at 4 a step: every third step is an epoch's edge.
 TRAINING = Training(

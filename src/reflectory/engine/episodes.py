@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, groupby
 
@@ -18,6 +18,7 @@ from reflectory.tasks.environments.sessions import Session
 from reflectory.tasks.grading.graders import Fault, Grade, as_graded, grade_replies
 from reflectory.tasks.grading.worker import GradingFault, GradingTimeout
 from reflectory.tasks.problems import Attempt, Problem
+from reflectory.tasks.wording import Context
 
 _faults_seen: Counter[Fault] = Counter()
 
@@ -40,11 +41,16 @@ def scripted(start: Trajectory, chat: Chat, dialogue: Sequence[str], author: Aut
     return replace(start, dialogue=(*start.dialogue, *dialogue))
 
 
-def asked_directly(model: LanguageModel, written: Trajectory) -> Trajectory:
-    """The same turns after the bare question, in place of whatever prompt they had."""
+def asked_again(
+    model: LanguageModel,
+    written: Trajectory,
+    contexts: Mapping[str, Context] | None = None,
+    room: int = 0,
+) -> Trajectory:
+    """The same turns after another prompt, by default the bare question."""
     skipped = written.prompt_length
-    request = replace(written.request, contexts={})
-    [start] = openings(model, [request], len(written.tokens) - skipped)
+    request = replace(written.request, contexts=contexts or {})
+    [start] = openings(model, [request], len(written.tokens) - skipped + room)
     arrays = ("tokens", "authors", "turns", "sampler_logprobs")
     joined = {name: getattr(start, name) + getattr(written, name)[skipped:] for name in arrays}
     return replace(written, request=request, **joined)
@@ -173,10 +179,18 @@ def _with(start: Trajectory, completion: Completion, chat: Chat) -> Trajectory:
     return replace(start, ending=completion.ending, text=chat.text_of_reply(tokens))
 
 
+def graded_once(trajectories: list[Trajectory]) -> list[Trajectory]:
+    """For those that every process has. Each grades its share."""
+    own = [trajectories[row] for row in team.own_range(len(trajectories))]
+    return list(chain(*team.gather(graded(own))))
+
+
 def graded(trajectories: list[Trajectory]) -> list[Trajectory]:
     """Where no environment has given a reward, the problem's grader reads the last turn."""
     rows = [
-        row for row, t in enumerate(trajectories) if t.reward is None and t.ending is not Ending.PAUSED
+        row
+        for row, t in enumerate(trajectories)
+        if t.reward is None and t.ending is not Ending.PAUSED
     ]
     pending = [trajectories[row] for row in rows]
     replies = [t.text if t.ending is Ending.STOPPED else None for t in pending]

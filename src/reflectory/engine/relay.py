@@ -58,21 +58,30 @@ class Relay:
         seed: int,
     ) -> list[Trajectory]:
         """Each request has its own teacher. Every token has the student's log-probability."""
-        starts, own = openings(student, requests, sampling.max_new_tokens), team.own_range(len(requests))
+        starts, own = (
+            openings(student, requests, sampling.max_new_tokens),
+            team.own_range(len(requests)),
+        )
         rows = {n: _Row(starts[n], random_stream(seed, n)) for n in own}
         for teacher in dict.fromkeys(teachers):
             taught = [row for n, row in rows.items() if teachers[n] == teacher]
             for first in range(0, len(taught), sampling.batch_rows):
-                self._decode(student, teacher, taught[first : first + sampling.batch_rows], sampling)
+                self._decode(
+                    student, teacher, taught[first : first + sampling.batch_rows], sampling
+                )
         made = list(chain(*team.gather(graded([row.written for row in rows.values()]))))
         tokens = sum(len(t.trained_positions) for t in made)
         TOKENS_SPENT.update(sampled=tokens, scored=tokens)
         return made
 
-    def _decode(self, student: LanguageModel, view: View, live: list[_Row], sampling: Sampling) -> None:
+    def _decode(
+        self, student: LanguageModel, view: View, live: list[_Row], sampling: Sampling
+    ) -> None:
         teacher, limit = view.model, sampling.max_new_tokens
         ours, room = [row.written.tokens for row in live], teacher.max_length - limit
-        theirs = [teacher.chat.prompt(r.written.request.message_for(view.reader), room) for r in live]
+        theirs = [
+            teacher.chat.prompt(r.written.request.message_for(view.reader), room) for r in live
+        ]
         token_map = teacher.token_map(student)
         to_teacher = token_map.to_teacher if token_map else range(student.chat.vocabulary_size)
         with (

@@ -129,7 +129,9 @@ class Scores:
             counts = [len(readings[index].predictors) for index in chosen]
             features.update(zip(chosen, found.split(counts), strict=True))
         self.features = torch.cat([features[index] for index in range(len(readings))])
-        TOKENS_SPENT["scored"] += sum(len(t.trained_positions) for t in trajectories if view.reads(t))
+        TOKENS_SPENT["scored"] += sum(
+            len(t.trained_positions) for t in trajectories if view.reads(t)
+        )
 
     @torch.no_grad()
     def at(self, positions: Tensor | slice) -> Distribution:

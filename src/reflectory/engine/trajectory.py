@@ -106,10 +106,14 @@ class Trajectory:
 
     def paused_after(self, count: int) -> Self:
         """A single answer's first tokens. No stop token is added."""
-        if len(self.tokens) <= (end := self.prompt_length + count) and self.ending is Ending.STOPPED:
+        if (
+            len(self.tokens) <= (end := self.prompt_length + count)
+            and self.ending is Ending.STOPPED
+        ):
             return replace(self, reward=None)
         arrays = self.tokens[:end], self.authors[:end], self.turns[:end]
-        return type(self)(self.request, *arrays, self.sampler_logprobs[:end], Ending.PAUSED)
+        logprobs = self.sampler_logprobs[:end]
+        return type(self)(self.request, *arrays, logprobs, Ending.PAUSED, notes=self.notes)
 
     @cached_property
     def trained_turns(self) -> list[int]:

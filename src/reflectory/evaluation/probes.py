@@ -22,7 +22,7 @@ from reflectory.progress import note
 from reflectory.seeding import derive_seed
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.wording import ContextBank
-from reflectory.training.batch import Batch, Step
+from reflectory.training.batch import Step
 from reflectory.training.objective import Objective, Setup
 from reflectory.training.rollouts import demonstrations, on_policy, policy_alone
 from reflectory.training.settings import Training

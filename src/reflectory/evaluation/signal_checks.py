@@ -99,5 +99,7 @@ def closeness(batch: Batch, view: View) -> Iterator[Finding]:
     yield Finding(f"entropy_gap/{label}", mean_of(sizes, at_least=0), len(sizes), advice)
 
 
-def _mean_of_each_reply(batch: Batch, values: Tensor, mask: Tensor | None = None) -> NDArray[np.float64]:
+def _mean_of_each_reply(
+    batch: Batch, values: Tensor, mask: Tensor | None = None
+) -> NDArray[np.float64]:
     return batch.mean_of_each(values, mask).cpu().double().numpy()

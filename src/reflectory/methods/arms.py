@@ -12,6 +12,7 @@ from reflectory.engine.loading import save_model
 from reflectory.engine.new_tokenizers import word_tokenizer
 from reflectory.engine.origins import Origin
 from reflectory.engine.resources import Resources
+from reflectory.errors import ReflectoryError
 from reflectory.methods.base import AnyMethod, Method, Untrained
 from reflectory.mining.pass_rates import kept_problems
 from reflectory.settings import Domains, ModelName, Names, Settings
@@ -61,17 +62,28 @@ class Arm(Settings):
             raise ValueError("set either both `method` and `training`, or a list of `phases`")
         if self.adapter and self.compute.strategy == "fsdp2":
             raise ValueError("an adapter leaves next to nothing to shard: use `strategy: ddp`")
+        if any(p.shelving.ends_as_mean_of for p in self.expanded_phases()) and self.adapter:
+            raise ValueError("adapters cannot be merged by a mean of their weights: drop `adapter`")
         return self
 
     @property
     def schedule(self) -> tuple[PhaseSettings, ...]:
-        if self.method is None or self.training is None:
-            return self.phases
-        return (PhaseSettings(method=self.method, training=self.training),)
+        if self.method is not None and self.training is not None:
+            return (PhaseSettings(method=self.method.following(None), training=self.training),)
+        parts: list[PhaseSettings] = []
+        for phase in self.phases:
+            method = phase.method.following(parts[-1].method if parts else None)
+            parts.append(PhaseSettings(method=method, training=phase.training))
+        return tuple(parts)
 
     @property
     def methods(self) -> list[Method]:
-        return [self.method] if self.method else [phase.method for phase in self.phases]
+        return [p.method for p in self.schedule] or [*filter(None, [self.method])]
+
+    @property
+    def single_turn_methods(self) -> list[str]:
+        blocks = (block for _, block in self.blocks() if isinstance(block, Method))
+        return [method.name for method in blocks if not method.plays_episodes]
 
     @property
     def last_method(self) -> str:
@@ -79,6 +91,8 @@ class Arm(Settings):
 
     def chosen_from(self, problems: list[Problem], resources: Resources) -> list[Problem]:
         tagged = of_domains(problems, self.domains)
+        for name in self.single_turn_methods if any(p.environment for p in tagged) else ():
+            raise ReflectoryError(f"{name} is for single answers, and cannot play episodes.")
         return kept_problems(tagged, resources.folder(self.problems)) if self.problems else tagged
 
     def expanded_phases(self) -> list[Phase]:

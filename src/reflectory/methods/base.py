@@ -3,12 +3,14 @@
 from abc import abstractmethod
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BeforeValidator, SerializeAsAny
+from pydantic import BeforeValidator, SerializeAsAny, model_validator
 
 from reflectory.engine.resources import Resources
 from reflectory.errors import suggest
+from reflectory.methods.hooks import BASIC, Hook
+from reflectory.plugins import load_class
 from reflectory.settings import Settings
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.wording import ContextBank
@@ -21,14 +23,33 @@ class Method(Settings):
 
     name: str
     paper: ClassVar[str] = ""
-    # Who may be shown guidance that an attachment brings; None if it has no such place.
-    guided_reader: ClassVar[str | None] = None
+    offers: ClassVar[frozenset[Hook]] = BASIC
+    plays_episodes: ClassVar[bool] = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_needless_host(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "host" in given and "host" not in cls.model_fields:
+            raise ValueError(
+                f"{given.get('name')} is a whole objective, so it takes no `host`. To run one "
+                "after another, use `phases`"
+            )
+        return given
+
+    @property
+    def hooks(self) -> frozenset[Hook]:
+        """Where another method can attach, given these settings."""
+        return self.offers
 
     @abstractmethod
     def objective(self, setup: Setup) -> Objective: ...
 
     def phases(self, training: Training) -> list[Phase]:
         return [Phase(self.name, self.objective, training)]
+
+    def following(self, previous: "Method | None") -> Self:
+        """As it is to run after the arm's previous phase."""
+        return self
 
     def context_banks(self, resources: Resources) -> list[ContextBank]:
         """Private context that the method relies on, so that it can be probed beforehand."""
@@ -37,6 +58,8 @@ class Method(Settings):
 
 class Untrained(Method):
     """A way to use the starting model at test time."""
+
+    offers: ClassVar[frozenset[Hook]] = frozenset()
 
     def objective(self, setup: Setup) -> Objective:
         raise NotImplementedError("an arm of this method has no phases")
@@ -47,12 +70,14 @@ class Untrained(Method):
 
 
 def method_files() -> list[Path]:
-    shared = {"__init__", "arms", "base"}
+    shared = {"__init__", "arms", "attachment", "base", "hooks"}
     return sorted(path for path in Path(__file__).parent.glob("*.py") if path.stem not in shared)
 
 
 def find_method(name: str) -> type[Method]:
     """Imported only when named, so that editing a method leaves other methods' results current."""
+    if ".py:" in name:
+        return load_class(name, Method)  # type: ignore[type-abstract]
     if name not in (names := [path.stem for path in method_files()]):
         raise ValueError(f"there is no method '{name}'. {suggest(name, names)}")
     module = import_module(f"{__package__}.{name}")

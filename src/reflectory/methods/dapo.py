@@ -1,10 +1,12 @@
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from pydantic import NonNegativeFloat, PositiveInt
 
 from reflectory.methods.grpo import Grpo
+from reflectory.methods.hooks import Hook
 from reflectory.training.advantages import OverlongPenalty, Reward
+from reflectory.training.aggregation import AggregationName
 from reflectory.training.objective import Objective, Setup
 from reflectory.training.rollouts import UntiedGroups
 from reflectory.training.settings import Share
@@ -14,9 +16,10 @@ class Dapo(Grpo):
     """GRPO with a higher upper clip, a token mean, no tied groups and a length penalty."""
 
     paper: ClassVar[str] = "arXiv:2503.14476"
+    offers: ClassVar[frozenset[Hook]] = Grpo.offers - {Hook.GROUPS}
 
     name: str = "dapo"
-    aggregation: Literal["sequence_mean", "token_mean"] = "token_mean"
+    aggregation: AggregationName = "token_mean"
     clip_high: NonNegativeFloat = 0.28
     overlong_buffer: Share = 0.2
     """The last share of max_new_tokens, over which the penalty rises from 0 to 1."""

@@ -8,13 +8,14 @@ from torch import Tensor
 from reflectory.engine.resources import before
 from reflectory.engine.scorer import Distribution, View
 from reflectory.methods.base import Method
+from reflectory.methods.hooks import DISTILLING, Hook
 from reflectory.settings import PairName
 from reflectory.training.batch import Batch
 from reflectory.training.divergences import k3, kl
 from reflectory.training.objective import Objective, Setup
-from reflectory.training.signals import Signal
 from reflectory.training.settings import Share
 from reflectory.training.shifts import Shift
+from reflectory.training.signals import Signal
 
 K3_CAP = 10.0
 
@@ -23,6 +24,7 @@ class DirectOpd(Method):
     """Reward the student with what RL changed in a weak teacher, anchored to its own start."""
 
     paper: ClassVar[str] = "arXiv:2607.05394"
+    offers: ClassVar[frozenset[Hook]] = DISTILLING | {Hook.TOKEN_REWARDS}
 
     name: str = "direct_opd"
     teacher: PairName
@@ -70,20 +72,23 @@ class AnchoredShift:
 
         batch.step.log("teacher_reward", advantages.sum(-1).mean().item())
         rewards = partial(self.shift.of_written, batch)
-        return Signal("anchored_shift", loss, batch.mask, rewards=rewards)
+        after, earlier = (batch.scores(v).at for v in (self.shift.positive, self.shift.negative))
+        return Signal(
+            "anchored_shift", loss, batch.mask, rewards=rewards, teacher=after, baseline=earlier
+        )
 
     def candidate_advantages(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The student's top k and their advantages, both [positions, k]."""
         student, shift_at = batch.scores(View(batch.step.policy)), self.shift(batch)
 
-        def compute(at: Tensor) -> tuple[Tensor, Tensor]:
+        def compute(at: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             predicted = student.at(at)
             top = predicted.top(self.settings.top_k)
             weights = predicted.logprobs.gather(-1, top).softmax(-1)
-            return top, weights * shift_at(at).gather(-1, top)
+            return top, weights, shift_at(at).gather(-1, top)
 
-        candidates, advantages = batch.share.map(compute, student.vocabulary_size)
-        return candidates, advantages
+        candidates, weights, rewards = batch.share.map(compute, student.vocabulary_size)
+        return candidates, weights * batch.shaped(rewards).values
 
     def _adapt_anchor(self, batch: Batch, total_advantage: float) -> float:
         """A positive mean reward tightens the anchor, and a negative one loosens it."""

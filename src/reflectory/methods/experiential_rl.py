@@ -3,9 +3,10 @@ from typing import Annotated, ClassVar
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from reflectory.engine.episodes import asked_directly, roll_out
+from reflectory.engine.episodes import asked_again, roll_out
 from reflectory.engine.trajectory import POLICY, Author, Request, Trajectory
 from reflectory.methods.grpo import Grpo
+from reflectory.methods.hooks import REINFORCING, Hook
 from reflectory.tasks.grading.final_answer import visible_reply
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.wording import in_context, with_placeholders
@@ -20,7 +21,7 @@ class ExperientialRl(Grpo):
     """After a failure, reflect and try again; then learn the good retry without the reflection."""
 
     paper: ClassVar[str] = "arXiv:2602.13949"
-    guided_reader: ClassVar[str | None] = None
+    offers: ClassVar[frozenset[Hook]] = REINFORCING - {Hook.GROUPS}
 
     name: str = "experiential_rl"
     threshold: Share = 1.0
@@ -65,7 +66,7 @@ class ExperientialRl(Grpo):
             if (retry.reward or 0) >= self.threshold:
                 memory[retry.request.problem.domain] = text
         credited = [replace(r, reward=t.reward) for r, t in zip(reflections, retries, strict=True)]
-        lessons = [_as_lesson(asked_directly(step.policy, t), apart) for t in retries if t.reward]
+        lessons = [_as_lesson(asked_again(step.policy, t), apart) for t in retries if t.reward]
         return [*first, *credited, *retries, *lessons]
 
     def _to_reflect(self, failure: Trajectory, memory: dict[str, str], group: int) -> Request:

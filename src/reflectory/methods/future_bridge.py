@@ -9,20 +9,22 @@ from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import TEACHER, Author, Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.methods.base import Method
+from reflectory.methods.hooks import BASIC, ON_WRITTEN_TOKENS, Hook
 from reflectory.methods.sft import solved_problems
 from reflectory.settings import Names, ScorerName
-from reflectory.training.advantages import TeacherLogRatio
 from reflectory.training.batch import Step
 from reflectory.training.bridges import Bridges
 from reflectory.training.objective import Objective, Setup
 from reflectory.training.rollouts import Draw, logged
-from reflectory.training.terms import PolicyGradient
+from reflectory.training.teachers import always
+from reflectory.training.terms import sampled_opd
 
 
 class FutureBridge(Method):
     """Multi-turn distillation, plus teacher's turns that set the student on a better course."""
 
     paper: ClassVar[str] = "arXiv:2608.01953"
+    offers: ClassVar[frozenset[Hook]] = BASIC | ON_WRITTEN_TOKENS | {Hook.TEACHER}
 
     name: str = "future_bridge"
     teacher: ScorerName
@@ -36,9 +38,11 @@ class FutureBridge(Method):
 
     def objective(self, setup: Setup) -> Objective:
         teacher = View(setup.resources.model(self.teacher), TEACHER)
-        term = PolicyGradient(TeacherLogRatio(teacher), from_grader=False)
+        term = sampled_opd(teacher_of := always(teacher))
         reviews = (Bridges(teacher, self.look_ahead),) if self.look_ahead else ()
-        plain = Objective(setup.problems, (term,), self.rollouts, reviews=reviews)
+        plain = Objective(
+            setup.problems, (term,), self.rollouts, reviews=reviews, teacher_of=teacher_of
+        )
         if self.shrink_every is None:
             return plain
         known = {p.id: p.dialogue for p in solved_problems(setup, self.successes) if p.dialogue}

@@ -1,15 +1,16 @@
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from pydantic import Field, NonNegativeFloat
 
 from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import POLICY
 from reflectory.methods.base import Method
-from reflectory.training.advantages import Advantage, GroupRelative, Reward, outcome
-from reflectory.training.aggregation import AGGREGATIONS
+from reflectory.methods.hooks import REINFORCING, Hook
+from reflectory.training.advantages import Advantage, Deviation, GroupRelative, Reward, outcome
+from reflectory.training.aggregation import AGGREGATIONS, AggregationName
 from reflectory.training.objective import Objective, Setup
-from reflectory.training.signals import Term
 from reflectory.training.settings import Share
+from reflectory.training.signals import Term
 from reflectory.training.terms import EntropyBonus, PolicyGradient, SampledKl
 
 
@@ -17,13 +18,13 @@ class Grpo(Method):
     """Reinforce the attempts that beat the others at the same problem."""
 
     paper: ClassVar[str] = "arXiv:2402.03300"
-    guided_reader: ClassVar[str | None] = POLICY
+    offers: ClassVar[frozenset[Hook]] = REINFORCING | {Hook.POLICY_GUIDANCE}
 
     name: str = "grpo"
     rollouts: int = Field(default=8, ge=2)
     """Attempts per prompt."""
-    std: Literal["sample", "population"] = "sample"
-    aggregation: Literal["sequence_mean", "token_mean"] = "sequence_mean"
+    std: Deviation = "sample"
+    aggregation: AggregationName = "sequence_mean"
     clip_low: Share = 0.2
     clip_high: NonNegativeFloat = 0.2
     kl: NonNegativeFloat = 0.0
@@ -36,12 +37,15 @@ class Grpo(Method):
     def advantage(self, setup: Setup) -> Advantage:
         return GroupRelative(self.std, self.reward())
 
+    def term(self, usual: PolicyGradient) -> Term:
+        return usual
+
     def objective(self, setup: Setup) -> Objective:
         return self.objective_with(setup, self.advantage(setup))
 
     def objective_with(self, setup: Setup, advantage: Advantage) -> Objective:
         aggregation = AGGREGATIONS[self.aggregation]
-        terms: list[Term] = [PolicyGradient(advantage, self.clip_low, self.clip_high, aggregation)]
+        terms = [self.term(PolicyGradient(advantage, self.clip_low, self.clip_high, aggregation))]
         if self.kl:
             terms.append(SampledKl(View(setup.start, POLICY), self.kl, aggregation))
         if self.entropy_bonus:

@@ -1,27 +1,28 @@
 from typing import ClassVar, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import TEACHER
 from reflectory.methods.base import Method
+from reflectory.methods.hooks import DISTILLING, FROM_A_TEACHER, ON_WRITTEN_TOKENS, Hook
 from reflectory.methods.sft import DemonstrationsName, solved_problems
 from reflectory.settings import ScorerName
-from reflectory.training.advantages import TeacherLogRatio
 from reflectory.training.aggregation import AGGREGATIONS
 from reflectory.training.divergences import Support, SupportName
 from reflectory.training.objective import Objective, Setup
-from reflectory.training.signals import Term
 from reflectory.training.rollouts import Either, demonstrations, on_policy
 from reflectory.training.settings import Share
-from reflectory.training.terms import Divergence, PolicyGradient, view_target
+from reflectory.training.signals import Term
+from reflectory.training.teachers import TeacherOf, always, target_of
+from reflectory.training.terms import Divergence, sampled_opd
 
 
 class Opd(Method):
     """On-policy distillation: match a teacher at every position of the student's own replies."""
 
     paper: ClassVar[str] = "arXiv:2604.13016, arXiv:2306.13649"
-    guided_reader: ClassVar[str | None] = TEACHER
+    offers: ClassVar[frozenset[Hook]] = DISTILLING | FROM_A_TEACHER
 
     name: str = "opd"
     teacher: ScorerName
@@ -36,6 +37,8 @@ class Opd(Method):
     tail: bool = False
     """Compare the mass outside the top k as one more outcome, rather than renormalise."""
     aggregation: Literal["token_mean", "sequence_mean"] = "token_mean"
+    clip_low: Share = 0.2
+    clip_high: NonNegativeFloat = 0.2
     fixed_share: Share = 0.0
     """GKD's 1 - lambda: the share of steps that use written solutions in place of rollouts."""
     data: DemonstrationsName = None
@@ -57,6 +60,7 @@ class Opd(Method):
             raise ValueError("on one renormalised token the loss is always 0: set `tail: true`")
         unused = {
             "`tokens: top_k`": self.tokens != "top_k" and {"top_k", "top_k_of", "tail"},
+            "`tokens: sampled`": self.tokens != "sampled" and {"clip_low", "clip_high"},
             "`divergence: jsd`": self.divergence != "jsd" and {"jsd_beta"},
             "a `fixed_share` above 0": not self.fixed_share and {"data"},
         }
@@ -66,18 +70,23 @@ class Opd(Method):
                     raise ValueError(f"`{key}` has no effect without {needed}")
         return self
 
+    @property
+    def hooks(self) -> frozenset[Hook]:
+        if self.fixed_share:
+            return self.offers - {Hook.GROUPS, Hook.GRADES, Hook.UNFINISHED, Hook.PROMPTS}
+        return self.offers | ON_WRITTEN_TOKENS if self.tokens == "sampled" else self.offers
+
     def objective(self, setup: Setup) -> Objective:
-        term = self._term(View(setup.resources.model(self.teacher), TEACHER))
+        teacher_of = always(View(setup.resources.model(self.teacher), TEACHER))
         problems = solved_problems(setup, self.data) if self.fixed_share else setup.problems
         source = Either(on_policy, demonstrations, self.fixed_share)
-        return Objective(problems, (term,), self.rollouts, source=source)
+        terms = (self._term(teacher_of),)
+        return Objective(problems, terms, self.rollouts, source=source, teacher_of=teacher_of)
 
-    def _term(self, teacher: View) -> Term:
+    def _term(self, teacher_of: TeacherOf) -> Term:
         aggregation = AGGREGATIONS[self.aggregation]
         if self.tokens == "sampled":
-            return PolicyGradient(
-                TeacherLogRatio(teacher), aggregation=aggregation, from_grader=False
-            )
+            return sampled_opd(teacher_of, self.clip_low, self.clip_high, aggregation)
         beta = {"reverse_kl": 1.0, "forward_kl": 0.0, "jsd": self.jsd_beta}[self.divergence]
         support = Support(self.top_k if self.tokens == "top_k" else None, self.top_k_of, self.tail)
-        return Divergence(view_target(teacher), beta, support, aggregation)
+        return Divergence(target_of(teacher_of), beta, support, aggregation)

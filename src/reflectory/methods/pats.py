@@ -7,6 +7,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.trajectory import POLICY, Request, Trajectory
 from reflectory.methods.grpo import Grpo
+from reflectory.methods.hooks import REINFORCING, Hook
 from reflectory.mining.writers import Brief, write_lines
 from reflectory.settings import Names
 from reflectory.tasks.wording import Context, in_context, with_placeholders
@@ -20,7 +21,7 @@ class Pats(Grpo):
     """GRPO with a bank of tips in the prompt, which shrinks as the policy improves."""
 
     paper: ClassVar[str] = "arXiv:2607.21419"
-    guided_reader: ClassVar[str | None] = None
+    offers: ClassVar[frozenset[Hook]] = REINFORCING
 
     name: str = "pats"
     reviewer: Annotated[str | None, Names("model")] = None

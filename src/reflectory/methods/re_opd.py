@@ -12,20 +12,22 @@ from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import TEACHER, Author, Request, Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.methods.base import Method
+from reflectory.methods.hooks import BASIC, ON_WRITTEN_TOKENS, Hook
 from reflectory.mining.traces import TracesName, read_attempts
 from reflectory.settings import ScorerName
 from reflectory.tasks.problems import Problem
-from reflectory.training.advantages import TeacherLogRatio
 from reflectory.training.batch import Step
 from reflectory.training.objective import Objective, Setup
 from reflectory.training.rollouts import Draw, logged
-from reflectory.training.terms import PolicyGradient
+from reflectory.training.teachers import always
+from reflectory.training.terms import sampled_opd
 
 
 class ReOpd(Method):
     """Distil on single turns that follow a teacher's stored history, with no environment."""
 
     paper: ClassVar[str] = "arXiv:2607.04763"
+    offers: ClassVar[frozenset[Hook]] = BASIC - {Hook.PROMPTS} | ON_WRITTEN_TOKENS | {Hook.TEACHER}
 
     name: str = "re_opd"
     teacher: ScorerName
@@ -48,9 +50,11 @@ class ReOpd(Method):
                 f"'{self.traces}' has no episode of this arm's training problems."
             )
         teacher = View(setup.resources.model(self.teacher), TEACHER)
-        term = PolicyGradient(TeacherLogRatio(teacher), from_grader=False)
+        term = sampled_opd(teacher_of := always(teacher))
         source = ReplayedTurns(pool, self.decay, self.rollouts)
-        return Objective(setup.problems, (term,), self.rollouts, source=source)
+        return Objective(
+            setup.problems, (term,), self.rollouts, source=source, teacher_of=teacher_of
+        )
 
 
 @dataclass(frozen=True)

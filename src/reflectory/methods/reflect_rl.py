@@ -2,13 +2,13 @@ import math
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from reflectory.engine.resources import Resources
-from reflectory.engine.trajectory import POLICY, Request
+from reflectory.engine.trajectory import POLICY, TEACHER, Request
 from reflectory.errors import ReflectoryError
-from reflectory.methods.base import AnyMethod, Method, all_methods
-from reflectory.methods.grpo import Grpo
+from reflectory.methods.attachment import Attachment
+from reflectory.methods.hooks import Hook
 from reflectory.mining.golden_negatives import read_negatives
 from reflectory.settings import Names
 from reflectory.tasks.wording import ContextBank, with_placeholders
@@ -17,13 +17,13 @@ from reflectory.training.objective import Objective, Setup
 from reflectory.training.settings import Share
 
 
-class ReflectRl(Method):
+class ReflectRl(Attachment):
     """Show an expert's failed attempt for a share of the rollouts, and wean the student off it."""
 
     paper: ClassVar[str] = "arXiv:2608.03972"
+    removes: ClassVar[tuple[Hook, ...]] = (Hook.POLICY_GUIDANCE, Hook.TEACHER_GUIDANCE)
 
     name: str = "reflect_rl"
-    host: AnyMethod = Field(default_factory=Grpo)
     negatives: Annotated[str, Names("golden_negatives")]
     prompt: Annotated[str, with_placeholders("question", "attempt")] = (
         "{question}\n\nThis earlier attempt is wrong:\n{attempt}\n\n"
@@ -37,9 +37,11 @@ class ReflectRl(Method):
 
     @model_validator(mode="after")
     def _can_attach(self) -> Self:
-        if self.host.guided_reader is None:
-            hosts = ", ".join(name for name, kind in all_methods().items() if kind.guided_reader)
-            raise ValueError(f"{self.host.name} has no place for a golden negative. Hosts: {hosts}")
+        if not self.host.hooks & {*self.removes}:
+            raise ValueError(
+                f"reflect_rl cannot attach to {self.host.name}: it has no place for a golden "
+                "negative, in the prompt of its policy or of its teacher"
+            )
         if self.transition_start >= self.transition_end or self.share_low > self.share_high:
             raise ValueError("needs transition_start < transition_end and share_low <= share_high")
         return self
@@ -53,16 +55,16 @@ class ReflectRl(Method):
 
     def context_banks(self, resources: Resources) -> list[ContextBank]:
         texts = read_negatives(resources.folder(self.negatives))
-        return [ContextBank("reflection_advantage", texts, self.prompt, "attempt")]
+        own = ContextBank("reflection_advantage", texts, self.prompt, "attempt")
+        return [own, *super().context_banks(resources)]
 
-    def objective(self, setup: Setup) -> Objective:
-        [bank] = self.context_banks(setup.resources)
+    def attach(self, host: Objective, setup: Setup) -> Objective:
+        bank = self.context_banks(setup.resources)[0]
         if not bank.texts:
             raise ReflectoryError(
                 f"'{self.negatives}' kept no golden negatives. See its counts.json for why, and "
                 "trace more problems or samples, or give the expert more tokens."
             )
-        host = self.host.objective(setup)
         return replace(host, guides=(*host.guides, ShowNegatives(self, bank)))
 
 
@@ -72,8 +74,7 @@ class ShowNegatives:
     bank: ContextBank
 
     def __call__(self, step: Step, requests: list[Request]) -> list[Request]:
-        reader = self.settings.host.guided_reader
-        assert reader is not None
+        reader = POLICY if Hook.POLICY_GUIDANCE in self.settings.host.hooks else TEACHER
         share = self.settings.share(step.number / step.training.steps)
         # The policy reflects in a share of each group; a teacher, in a share of the whole batch.
         pools = rows_by_group(r.group if reader == POLICY else 0 for r in requests)

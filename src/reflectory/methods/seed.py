@@ -10,21 +10,23 @@ from reflectory.engine.scorer import Distribution, View
 from reflectory.engine.trajectory import HINDSIGHT, Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.methods.grpo import Grpo
+from reflectory.methods.hooks import REINFORCING, Hook
 from reflectory.methods.sft import Sft
 from reflectory.mining.skills import Analysis, Skill, read_analysis, read_skills
 from reflectory.settings import Names
 from reflectory.tasks.wording import ContextBank, with_placeholders
+from reflectory.training.advantages import Deviation
 from reflectory.training.batch import Batch, Step
 from reflectory.training.objective import Objective, Phase, Review, Setup
-from reflectory.training.signals import Signal
 from reflectory.training.settings import Training
+from reflectory.training.signals import Signal
 
 
 class Seed(Grpo):
     """GRPO, plus a pull towards the tokens that the policy's own hindsight makes likelier."""
 
     paper: ClassVar[str] = "arXiv:2607.14777"
-    guided_reader: ClassVar[str | None] = None
+    offers: ClassVar[frozenset[Hook]] = REINFORCING
 
     name: str = "seed"
     skills: Annotated[str, Names("skills")]
@@ -38,7 +40,7 @@ class Seed(Grpo):
     sharpness: NonNegativeFloat = 5.0
     """The paper's beta."""
     kl: NonNegativeFloat = 0.01
-    std: Literal["sample", "population"] = "population"
+    std: Deviation = "population"
 
     def phases(self, training: Training) -> list[Phase]:
         analyser = self.analyser_training

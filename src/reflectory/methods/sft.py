@@ -2,6 +2,7 @@ from typing import Annotated
 
 from reflectory.errors import ReflectoryError
 from reflectory.methods.base import Method
+from reflectory.methods.hooks import Hook
 from reflectory.mining.traces import DEMONSTRATIONS
 from reflectory.settings import Names
 from reflectory.tables import read_table
@@ -19,6 +20,10 @@ class Sft(Method):
     name: str = "sft"
     data: DemonstrationsName = None
     """Traces, whose right attempts are imitated, or skills. By default, the problems' solutions."""
+
+    @property
+    def hooks(self) -> frozenset[Hook]:
+        return self.offers - {Hook.PROMPTS} if self.data else self.offers
 
     def objective(self, setup: Setup) -> Objective:
         return Objective(solved_problems(setup, self.data), (likelihood,), source=demonstrations)

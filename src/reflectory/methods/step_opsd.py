@@ -8,6 +8,7 @@ from torch import Tensor
 from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import HINDSIGHT, Trajectory
 from reflectory.methods.grpo import Grpo
+from reflectory.methods.hooks import REINFORCING, Hook
 from reflectory.tasks.wording import in_context, with_placeholders
 from reflectory.training.advantages import Advantage
 from reflectory.training.batch import Batch, Step
@@ -20,7 +21,7 @@ class StepOpsd(Grpo):
     """GRPO, with a failure's tokens weighted by a recent policy that has seen a sibling succeed."""
 
     paper: ClassVar[str] = "arXiv:2605.27140"
-    guided_reader: ClassVar[str | None] = None
+    offers: ClassVar[frozenset[Hook]] = REINFORCING - {Hook.SNAPSHOT}
 
     name: str = "step_opsd"
     prompt: Annotated[str, with_placeholders("question", "success")] = (

@@ -7,6 +7,7 @@ from torch import Tensor
 from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import HINDSIGHT, Trajectory
 from reflectory.methods.grpo import Grpo
+from reflectory.methods.hooks import REINFORCING, Hook
 from reflectory.tasks.environments.interface import transcript
 from reflectory.tasks.wording import in_context, with_placeholders
 from reflectory.training.advantages import STD_EPSILON, Advantage
@@ -22,7 +23,7 @@ class Turnsight(Grpo):
     """GRPO, with each turn weighted by how the start would judge it on seeing what came of it."""
 
     paper: ClassVar[str] = "arXiv:2608.04007"
-    guided_reader: ClassVar[str | None] = None
+    offers: ClassVar[frozenset[Hook]] = REINFORCING
 
     name: str = "turnsight"
     prompt: Annotated[str, with_placeholders("question", "hindsight")] = (

@@ -10,6 +10,7 @@ from reflectory.engine.scorer import Distribution, View
 from reflectory.engine.trajectory import Request
 from reflectory.errors import ReflectoryError
 from reflectory.methods.base import Method
+from reflectory.methods.hooks import DISTILLING, Hook
 from reflectory.settings import Domains, Names, Settings, require_one_of
 from reflectory.tasks.problems import of_domains
 from reflectory.tasks.wording import in_context, with_placeholders
@@ -49,6 +50,7 @@ class W2sOpd(Method):
     """Distil from the student's own start, shifted by contrasts between weaker models."""
 
     paper: ClassVar[str] = "arXiv:2607.26246"
+    offers: ClassVar[frozenset[Hook]] = DISTILLING
 
     name: str = "w2s_opd"
     contrasts: tuple[Contrast, ...] = Field(min_length=1)

@@ -56,6 +56,11 @@ class PassRate(Settings):
         return counts
 
 
+def measured_rates(folder: Path) -> dict[str, float]:
+    """By problem id."""
+    return {row.problem_id: row.pass_rate for row in read_table(folder / PASS_RATES, Measured)}
+
+
 def kept_problems(problems: Sequence[Problem], folder: Path) -> list[Problem]:
     kept = {row.problem_id for row in read_table(folder / PASS_RATES, Measured) if row.kept}
     if not (chosen := [problem for problem in problems if problem.id in kept]):

@@ -5,8 +5,10 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, NonNegativeFloat, PositiveInt
 
-from reflectory.endpoints import Endpoint
+from reflectory.endpoints import Endpoint, Reply
+from reflectory.engine import team
 from reflectory.engine.model import LanguageModel
+from reflectory.engine.resources import Resources
 from reflectory.engine.sampler import Sampling, sample
 from reflectory.engine.trajectory import Ending
 from reflectory.settings import Names
@@ -25,14 +27,39 @@ class Brief(Sampling):
     temperature: NonNegativeFloat = 0.0
 
 
+def ask(
+    writer: str | Endpoint,
+    resources: Resources,
+    messages: Sequence[str | Context],
+    sampling: Sampling,
+    seed: int,
+) -> list[Reply]:
+    if not messages:
+        return []
+    if isinstance(writer, str):
+        return _replies(resources.model(writer), messages, sampling, seed)
+    # Every process of a run must see the same replies, and none be paid for twice.
+    texts, system = [] if team.rank() else [*map(str, messages)], resources.chat.system
+    own = team.once_per_machine(lambda: writer.write(texts, system, seed, **as_request(sampling)))
+    return team.gather(own)[0]
+
+
 def write_lines(
     model: LanguageModel, messages: Sequence[Context], sampling: Sampling, seed: int
 ) -> list[str]:
     """Replies, without a last line that was cut off."""
+    replies = _replies(model, messages, sampling, seed)
+    return [reply.text.rpartition("\n")[0] if reply.cut_off else reply.text for reply in replies]
+
+
+def _replies(
+    model: LanguageModel, messages: Sequence[str | Context], sampling: Sampling, seed: int
+) -> list[Reply]:
     prompts = [model.chat.prompt(m, model.max_length - sampling.max_new_tokens) for m in messages]
-    made = sample(model, prompts, sampling, seed)
-    texts = ((model.chat.text_of_reply(one.tokens), one.ending) for one in made)
-    return [text if end is Ending.STOPPED else text.rpartition("\n")[0] for text, end in texts]
+    return [
+        Reply(model.chat.text_of_reply(one.tokens), one.ending is Ending.CUT_OFF, len(one.tokens))
+        for one in sample(model, prompts, sampling, seed)
+    ]
 
 
 def as_request(sampling: Sampling) -> dict[str, Any]:

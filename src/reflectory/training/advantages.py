@@ -1,13 +1,12 @@
 """Advantages: how much to reinforce each token that the policy wrote."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from torch import Tensor
 
-from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import Trajectory
 from reflectory.training.batch import Batch
 
@@ -44,32 +43,18 @@ class GroupRelative:
     reward: Reward = outcome
 
     def __call__(self, batch: Batch) -> Tensor:
-        rewards = np.array([self.reward(batch, t) for t in batch.trajectories])
-        advantages = np.zeros_like(rewards)
-        for rows in batch.groups:
-            group = rewards[rows]
-            # Seen directly: a deviation of equal values can be rounding noise rather than 0.
-            tied = bool(np.isclose(group.max(), group.min(), rtol=1e-9, atol=1e-12))
-            batch.step.log("tied_groups", tied)
-            if not tied:
-                deviation = group.std(ddof=int(self.std == "sample")) + STD_EPSILON
-                advantages[rows] = (group - group.mean()) / (1 if self.std == "none" else deviation)
-        return batch.spread(advantages.tolist())
+        rewards = [self.reward(batch, trajectory) for trajectory in batch.trajectories]
+        return relative_to_group(batch, rewards, self.std)
 
 
-def log_ratios(batch: Batch, teacher: View) -> Tensor:
-    """[positions]: ln q(y) - ln p(y), and 0 where the teacher has no opinion."""
-    scores, read = batch.scores(teacher), batch.spread([*map(teacher.reads, batch.trajectories)])
-    return (scores.sampled - batch.sampler_logprobs) * (scores.knows_token & read)
-
-
-@dataclass(frozen=True)
-class TeacherLogRatio:
-    """ln q(y) - ln p(y): as a policy gradient, it descends the reverse KL in expectation."""
-
-    teacher: View
-
-    def __call__(self, batch: Batch) -> Tensor:
-        ratios = log_ratios(batch, self.teacher)
-        batch.step.log("teacher_reward", ratios.mean().item())
-        return ratios
+def relative_to_group(batch: Batch, rewards: Sequence[float], std: Deviation) -> Tensor:
+    advantages = np.zeros(len(rewards))
+    for rows in batch.groups:
+        group = np.array([rewards[row] for row in rows])
+        # Seen directly: a deviation of equal values can be rounding noise rather than 0.
+        tied = bool(np.isclose(group.max(), group.min(), rtol=1e-9, atol=1e-12))
+        batch.step.log("tied_groups", tied)
+        if not tied:
+            deviation = group.std(ddof=int(std == "sample")) + STD_EPSILON
+            advantages[rows] = (group - group.mean()) / (1 if std == "none" else deviation)
+    return batch.spread(advantages.tolist())

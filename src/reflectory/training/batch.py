@@ -12,7 +12,7 @@ from torch import Tensor
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.shares import Share
-from reflectory.engine.trajectory import Ending, Trajectory
+from reflectory.engine.trajectory import Author, Ending, Trajectory
 from reflectory.seeding import derive_seed, random_stream
 from reflectory.training.settings import Training
 
@@ -89,6 +89,10 @@ class Batch:
     def spread(self, per_trajectory: Sequence[float]) -> Tensor:
         """Give each position its trajectory's value."""
         return torch.tensor(per_trajectory, device=self.rows.device)[self.rows]
+
+    def written_by(self, author: Author) -> Tensor:
+        own = [t.authors[p] is author for t in self.trajectories for p in t.trained_positions]
+        return self.mask.new_tensor(own)
 
     def mean_of_each(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
         """[trajectories]: NaN for one with no position in the mask."""

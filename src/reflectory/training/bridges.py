@@ -1,12 +1,12 @@
 """A teacher's turn in place of the student's worst, kept if the student then goes on better."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from reflectory.engine.episodes import openings, play, propose, scripted
 from reflectory.engine.scorer import View
-from reflectory.engine.trajectory import POLICY, Author, Ending, Trajectory
+from reflectory.engine.trajectory import Author, Ending, Trajectory
 from reflectory.tasks.environments.sessions import Session
 from reflectory.tasks.grading.worker import GradingFault
 from reflectory.training.batch import Step

@@ -1,6 +1,5 @@
 """The one training loop. It knows phases, steps and checkpoints, and no method."""
 
-import math
 import signal
 import threading
 import time
@@ -9,8 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
-
-import numpy as np
 
 from reflectory.engine import team
 from reflectory.engine.adapters import with_adapter_off
@@ -22,9 +19,8 @@ from reflectory.errors import ReflectoryError
 from reflectory.progress import note, progress
 from reflectory.seeding import derive_seed
 from reflectory.tasks.problems import Problem
-from reflectory.training.batch import Batch, Step
+from reflectory.training.batch import Step
 from reflectory.training.checkpoints import Checkpoints, Progress
-from reflectory.training.gradients import accumulate_gradients
 from reflectory.training.learner import Learner
 from reflectory.training.objective import Objective, Phase, Setup, Shelving, Snapshot
 from reflectory.training.settings import Checkpointing, Compute, Validation

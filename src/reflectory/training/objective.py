@@ -1,14 +1,13 @@
 """The shape of a method: which parts the loop calls, and in what order."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from torch import Tensor
 
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.resources import Resources
-from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.tasks.problems import Problem
@@ -17,6 +16,7 @@ from reflectory.training.mixture import Mixture
 from reflectory.training.rollouts import Draw, Guide, Sampler, Source, on_policy, policy_alone
 from reflectory.training.settings import Training
 from reflectory.training.signals import Lesson, Term
+from reflectory.training.teachers import TeacherOf
 
 Review = Callable[[Step, list[Trajectory]], list[Trajectory]]
 # The gradient of some lessons as one vector. It is not applied.
@@ -41,7 +41,7 @@ class Objective:
     shapers: tuple[Shaper, ...] = ()  # change a teacher's token rewards
     plan: Plan = one_batch
     snapshot: "Snapshot | None" = None
-    teacher_of: Callable[[Problem], View] | None = None  # for parts that consult it
+    teacher_of: TeacherOf | None = None  # for parts that consult it
 
     @cached_property
     def mixture(self) -> Mixture:
@@ -68,23 +68,25 @@ class Setup:
     # The entry that the policy is still equal to, which another role may need as well.
     start_name: str | None = None
     shelved: Mapping[str, LanguageModel] = field(default_factory=dict)  # that the phase reads
+    _starts: list[LanguageModel] = field(default_factory=list)  # one, shared by all parts
 
-    @cached_property
+    @property
     def start(self) -> LanguageModel:
         """The policy as it was when the phase began. Ask for it while building the objective."""
         if self.start_name:
             return self.resources.model(self.start_name)
-        return self.resources.snapshot(self.policy)
+        if not self._starts:
+            self._starts.append(self.resources.snapshot(self.policy))
+        return self._starts[0]
+
+    def on(self, problems: Sequence[Problem]) -> "Setup":
+        return replace(self, problems=problems)
 
     def answered_problems(self, needed_by: str) -> list[Problem]:
         answered = [problem for problem in self.problems if problem.answer is not None]
         if not answered:
             raise ReflectoryError(f"{needed_by} needs answers, and no training problem has one.")
         return answered
-
-    def require_single_turns(self, needed_by: str) -> None:
-        if any(problem.environment for problem in self.problems):
-            raise ReflectoryError(f"{needed_by} is for single answers, and cannot play episodes.")
 
 
 @dataclass

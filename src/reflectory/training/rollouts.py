@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from reflectory.engine.episodes import asked_directly, roll_out, scripted
+from reflectory.engine.episodes import asked_again, roll_out, scripted
 from reflectory.engine.trajectory import Author, Ending, Request, Trajectory
 from reflectory.tasks.problems import UNFINISHED, Problem
 from reflectory.training.batch import Step, rows_by_group
@@ -72,7 +72,7 @@ def demonstrated(step: Step, request: Request, solved: Problem) -> Trajectory:
     assert solved.solution is not None
     turns = solved.dialogue[:-1] or [solved.solution]
     body = scripted(Trajectory(request), step.policy.chat, turns, Author.DEMONSTRATION)
-    return asked_directly(step.policy, replace(body, text=solved.solution, dialogue=solved.dialogue))
+    return asked_again(step.policy, replace(body, text=solved.solution, dialogue=solved.dialogue))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Loss terms that several methods share."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -9,13 +8,13 @@ from torch import Tensor
 
 from reflectory.engine.scorer import Distribution, View
 from reflectory.engine.trajectory import Author
-from reflectory.training.advantages import Advantage, TeacherLogRatio
+from reflectory.training.advantages import Advantage
 from reflectory.training.aggregation import Aggregation, token_mean
 from reflectory.training.batch import Batch
 from reflectory.training.divergences import Support, bounded_ratio, generalised_jsd, k3
-from reflectory.training.signals import Lookup, Loss, Signal, Term
+from reflectory.training.signals import Loss, Signal, Term
+from reflectory.training.teachers import Target, TeacherLogRatio, TeacherOf, target_of
 
-Target = Callable[[Batch], Lookup]
 # A ratio is bounded at exp(20), so it never reaches these.
 UNCLIPPED = {"clip_low": 1.0, "clip_high": 1e9}
 
@@ -67,13 +66,8 @@ class WrittenBy:
     term: Term
 
     def __call__(self, batch: Batch) -> Signal:
-        own = [t.authors[p] is self.author for t in batch.trajectories for p in t.trained_positions]
         signal = self.term(batch)
-        return replace(signal, mask=signal.mask & signal.mask.new_tensor(own))
-
-
-def view_target(view: View) -> Target:
-    return lambda batch: batch.scores(view).at
+        return replace(signal, mask=signal.mask & batch.written_by(self.author))
 
 
 @dataclass(frozen=True)
@@ -88,13 +82,13 @@ class Watched:
 
 
 def sampled_opd(
-    teacher: View,
+    teacher_of: TeacherOf,
     clip_low: float = 0.2,
     clip_high: float = 0.2,
     aggregation: Aggregation = token_mean,
 ) -> Term:
-    term = PolicyGradient(TeacherLogRatio(teacher), clip_low, clip_high, aggregation, False)
-    return Watched(term, view_target(teacher))
+    term = PolicyGradient(TeacherLogRatio(teacher_of), clip_low, clip_high, aggregation, False)
+    return Watched(term, target_of(teacher_of))
 
 
 @dataclass(frozen=True)
@@ -120,7 +114,9 @@ class Divergence:
         def rewards() -> Tensor:
             return batch.share.map(log_ratio, batch.step.policy.chat.vocabulary_size)[0]
 
-        return Signal("divergence", loss, batch.mask, self.aggregation, rewards=rewards, teacher=target_at)
+        return Signal(
+            "divergence", loss, batch.mask, self.aggregation, rewards=rewards, teacher=target_at
+        )
 
 
 @dataclass(frozen=True)

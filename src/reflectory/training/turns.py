@@ -37,12 +37,15 @@ def logprobs_under(view: View, step: Step, trajectories: Sequence[Trajectory]) -
 
 
 def as_if_sampled(step: Step, others: Sequence[Trajectory]) -> list[Trajectory]:
-    """Another writer's last turns, with the policy's probabilities for a ratio to be taken to."""
+    """Another writer's tokens, with the policy's probabilities for a ratio to be taken to."""
     if not others:
         return []
     lengths = [len(trajectory.trained_positions) for trajectory in others]
     scores = logprobs_under(View(step.policy, POLICY), step, others).split(lengths)
-    return [
-        replace(t, sampler_logprobs=(*t.sampler_logprobs[: -len(own)], *own.tolist()))
-        for t, own in zip(others, scores, strict=True)
-    ]
+    return [_with_logprobs(t, own.tolist()) for t, own in zip(others, scores, strict=True)]
+
+
+def _with_logprobs(trajectory: Trajectory, logprobs: list[float]) -> Trajectory:
+    placed = dict(zip(trajectory.trained_positions, logprobs, strict=True))
+    every = enumerate(trajectory.sampler_logprobs)
+    return replace(trajectory, sampler_logprobs=tuple(placed.get(p, old) for p, old in every))

@@ -25,6 +25,7 @@ from reflectory.workspace.commands import user_errors
 from reflectory.workspace.fingerprints import code_hashes
 from reflectory.workspace.params import mistakes
 from reflectory.workspace.recipe import ORDER, Recipe, load_recipe
+from reflectory.workspace.user_files import code_files
 
 
 def check_recipe() -> Recipe:
@@ -80,6 +81,7 @@ def _contaminated_traces(recipe: Recipe) -> Iterator[str]:
 def _missing_keys(recipe: Recipe) -> Iterator[str]:
     """No mistake yet: the stage may be cached, or run on another machine."""
     entries = [*recipe.data_files().values(), *recipe.traces.values(), *recipe.mined.values()]
+    entries += recipe.arms().values()
     for _, block in (found for entry in entries for found in entry.blocks()):
         try:
             if isinstance(block, Endpoint):
@@ -145,7 +147,9 @@ def wiring(recipe: Recipe) -> dict[str, dict[str, Any]]:
     def wires(entry: Settings) -> dict[str, Any]:
         folders = {alias: folder.as_posix() for alias, folder in recipe.reads(entry).items()}
         methods = [block for _, block in entry.blocks() if isinstance(block, Method)]
-        files = [Path(inspect.getfile(type(method))) for method in methods]
+        users = [method.name for method in methods if ".py:" in method.name]
+        files = [Path(inspect.getfile(type(m))) for m in methods if m.name not in users]
+        files += map(Path, code_files(users))
         return {"folders": folders, "code": code_hashes(*files)}
 
     return {

@@ -16,7 +16,7 @@ from reflectory.workspace.fingerprints import PACKAGE, code_hashes, digest
 from reflectory.workspace.leftovers import delete_spent_checkpoints
 from reflectory.workspace.params import read_params
 from reflectory.workspace.pipeline import dvc_hash
-from reflectory.workspace.user_files import user_files
+from reflectory.workspace.user_files import method_code, user_files
 
 CHECKS = "reflectory.workspace.checks"
 
@@ -44,7 +44,8 @@ def write_inputs() -> None:
 
 def _checked_wiring(params: dict[str, Any]) -> dict[str, Any]:
     """Validation needs torch, so it runs in a process of its own, and only after a change."""
-    code = code_hashes(PACKAGE / "workspace" / "checks.py", *PACKAGE.glob("methods/*.py"))
+    methods = *PACKAGE.glob("methods/*.py"), *map(Path, method_code(params))
+    code = code_hashes(PACKAGE / "workspace" / "checks.py", *methods)
     key = digest([repr(params), code])
     result = layout.local_state() / "checked" / f"{key}.json"
     if not result.exists() and subprocess.run([sys.executable, "-m", CHECKS, result]).returncode:

@@ -142,6 +142,9 @@ class Recipe(Settings):
         for key, arm in self.arms().items():
             if arm.validation and not self.data.validation_problems:
                 yield f"{key}.validation: there are no problems; set data.validation_problems."
+            if self.data.train and all(source.environment for source in self.data.train.values()):
+                for name in arm.single_turn_methods:
+                    yield f"{key}: {name} is for single answers, and cannot play episodes."
         yield from self._claim_mistakes()
 
     def _claim_mistakes(self) -> Iterator[str]:

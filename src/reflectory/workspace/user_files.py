@@ -24,7 +24,21 @@ def user_files(params: dict[str, Any]) -> dict[str, list[str]]:
         files[f"models/{name}"] = [model["folder"]] if model.get("folder") else []
     for name, traces in params["traces"].items():
         files[f"traces/{name}"] = [*_data([traces]), *_graders([traces])]
-    return files
+    return files | {"methods": method_code(params)}
+
+
+def method_code(params: Any) -> list[str]:
+    """The files of the user's own methods, which may be named at any depth of an arm."""
+
+    def named(value: Any, key: str = "") -> Iterator[str]:
+        if isinstance(value, str) and key in ("method", "host", "source", "name"):
+            yield from [value] if ".py:" in value else []
+        elif isinstance(value, dict | list):
+            pairs = value.items() if isinstance(value, dict) else (("", item) for item in value)
+            yield from (name for inner, item in pairs for name in named(item, inner))
+
+    found = named([params.get("teachers"), params.get("students")])
+    return code_files(name for name in found if Path(name.rpartition(":")[0]).is_file())
 
 
 def grader_function(entry: Entry) -> str | None:
@@ -48,14 +62,18 @@ def _judges(entries: list[Entry]) -> list[str]:
     patterns = [world[key] for world in named for key in ("corpus", "games") if key in world]
     read = [path for pattern in patterns for path in matching_files(str(pattern))]
     read += [str(Path(game).with_suffix(".json")) for game in read if game.endswith(".z8")]
-    return [*_graders(entries), *_code(target for target in targets if ".py:" in target), *read]
+    return [
+        *_graders(entries),
+        *code_files(target for target in targets if ".py:" in target),
+        *read,
+    ]
 
 
 def _graders(entries: Iterable[Entry]) -> list[str]:
-    return _code(filter(None, map(grader_function, entries)))
+    return code_files(filter(None, map(grader_function, entries)))
 
 
-def _code(functions: Iterable[str]) -> list[str]:
+def code_files(functions: Iterable[str]) -> list[str]:
     """Each one's file, and the modules beside it that it can reach through imports."""
     found: set[Path] = set()
     for function in functions:

@@ -1,0 +1,57 @@
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from reflectory.engine.scorer import Distribution, View
+from reflectory.engine.trajectory import POLICY
+from reflectory.methods.grpo import Grpo
+from reflectory.training.batch import Batch
+from reflectory.training.settings import Share
+from reflectory.training.signals import Loss, Signal, Term
+from reflectory.training.terms import PolicyGradient
+from reflectory.training.turns import logprobs_under, mean_within
+
+
+class Gspo(Grpo):
+    """GRPO with one ratio for a whole reply, so that a reply is clipped whole or not at all."""
+
+    paper: ClassVar[str] = "arXiv:2507.18071"
+
+    name: str = "gspo"
+    clip_low: Share = 3e-4
+    clip_high: NonNegativeFloat = 4e-4
+
+    def term(self, usual: PolicyGradient) -> Term:
+        return SequenceRatios(usual)
+
+
+@dataclass(frozen=True)
+class SequenceRatios:
+    usual: PolicyGradient
+
+    def __call__(self, batch: Batch) -> Signal:
+        signal = self.usual(batch)
+        assert signal.rewards
+        advantages, old = signal.rewards(), batch.sampler_logprobs
+
+        def loss_at(logprobs: Tensor) -> Loss:
+            ratios = mean_within(batch.rows, logprobs - old)
+
+            def loss(policy: Distribution, at: Tensor) -> Tensor:
+                # The reply's ratio as its value and the token's as its gradient, since a chunk
+                # holds only some of a reply.
+                moving = policy.sampled - policy.sampled.detach()
+                return self.usual.surrogate(ratios[at] + moving, advantages[at])
+
+            return loss
+
+        def renewed(rows: Sequence[int]) -> Loss:
+            replies = [batch.trajectories[row] for row in sorted(rows)]
+            now = logprobs_under(View(batch.step.policy, POLICY), batch.step, replies)
+            return loss_at(old.masked_scatter(torch.isin(batch.rows, old.new_tensor(rows)), now))
+
+        return replace(signal, loss=loss_at(old), renewed=renewed)

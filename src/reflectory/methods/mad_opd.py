@@ -1,0 +1,86 @@
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar, Literal
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.sampler import Sampling
+from reflectory.engine.scorer import View
+from reflectory.engine.trajectory import Trajectory
+from reflectory.methods.base import Method
+from reflectory.methods.hooks import DISTILLING, Hook
+from reflectory.settings import Names
+from reflectory.tasks.wording import in_context, with_placeholders
+from reflectory.training.batch import Batch, Step
+from reflectory.training.debates import Debate, confidences, turn_by_turn
+from reflectory.training.objective import Objective, Setup
+from reflectory.training.signals import Signal
+from reflectory.training.teachers import always, target_of
+from reflectory.training.terms import Divergence
+
+DEBATE = "debate"
+Wording = Annotated[str, with_placeholders("question", "debate")]
+
+
+class MadOpd(Method):
+    """Teachers debate, then score the student with the debate in view, weighted by confidence."""
+
+    paper: ClassVar[str] = "arXiv:2605.01347"
+    offers: ClassVar[frozenset[Hook]] = DISTILLING
+
+    name: str = "mad_opd"
+    teachers: Annotated[tuple[str, ...], Names("model", scores_tokens=True)] = Field(min_length=1)
+    rollouts: PositiveInt = 1
+    rounds: NonNegativeInt = 2
+    divergence: Literal["jsd", "reverse_kl"] = "jsd"
+    confidence_temperature: PositiveFloat = 1.0
+    sampling: Sampling = Sampling(temperature=0.7)
+    revise: Wording = (
+        "{question}\n\nAnswers so far:\n{debate}\n\nWeigh them and answer again. End with "
+        "'Confidence:' and a number from 0 to 100."
+    )
+    prompt: Wording = "{question}\n\nOthers have discussed this:\n{debate}"
+
+    def objective(self, setup: Setup) -> Objective:
+        models = [setup.resources.model(name) for name in self.teachers]
+        beta = {"jsd": 0.5, "reverse_kl": 1.0}[self.divergence]
+        terms = tuple(Weighted(seat, model, beta) for seat, model in enumerate(models))
+        review = HoldDebates(self, Debate(models, self.rounds, self.revise, self.sampling))
+        return Objective(setup.problems, terms, self.rollouts, reviews=(review,))
+
+    def weights(self, last_words: list[str]) -> list[float]:
+        rated = torch.tensor(confidences(last_words) or [0.0] * len(self.teachers))
+        return [*map(float, (rated / (100 * self.confidence_temperature)).softmax(0))]
+
+
+@dataclass(frozen=True)
+class HoldDebates:
+    settings: MadOpd
+    debate: Debate
+
+    def __call__(self, step: Step, sampled: list[Trajectory]) -> list[Trajectory]:
+        turns, told = turn_by_turn(sampled), []
+        for turn, said in zip(turns, self.debate.before(step, turns), strict=True):
+            request, last = turn.request, said[-len(self.settings.teachers) :]
+            if said:
+                question, wording = request.problem.question, self.settings.prompt
+                context = in_context(wording, DEBATE, "\n".join(said), question=question)
+                request = request.showing(DEBATE, context)
+                step.log("usable_confidences", bool(confidences(last)))
+            weights = {f"weight/{seat}": w for seat, w in enumerate(self.settings.weights(last))}
+            told.append(replace(turn, request=request, notes=weights))
+        return told
+
+
+@dataclass(frozen=True)
+class Weighted:
+    seat: int
+    teacher: LanguageModel
+    beta: float
+
+    def __call__(self, batch: Batch) -> Signal:
+        weights = batch.spread([t.notes[f"weight/{self.seat}"] for t in batch.trajectories])
+        plain = Divergence(target_of(always(View(self.teacher, DEBATE))), self.beta)(batch)
+        name = f"divergence_{self.seat + 1}"
+        return replace(plain, name=name, loss=lambda p, at: weights[at] * plain.loss(p, at))
