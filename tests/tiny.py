@@ -19,6 +19,7 @@ from reflectory.training.gradients import accumulate_gradients
 from reflectory.training.learner import Learner
 from reflectory.training.objective import Setup
 from reflectory.training.settings import Training
+from reflectory.training.signals import Lesson
 
 PROBLEMS = generate_problems(12, seed=0, for_test=False)
 SHAPE = {
@@ -129,12 +130,11 @@ def wrote(tokens, logprobs=None, group=0, **fields):
     return asked.extended(tokens, Author.POLICY, logprobs)
 
 
-def loss_and_gradient(terms, step, trajectories):
+def loss_and_gradient(terms, step, trajectories, shapers=()):
     parameters = [p for p in step.policy.network.parameters() if p.requires_grad]
     step.policy.network.zero_grad()
-    batch = Batch(step, trajectories)
-    signals = [term(batch) for term in terms]
-    values = accumulate_gradients(Learner(step.policy), batch, signals, range(len(trajectories)))
+    lesson = Lesson.of(Batch(step, trajectories, shapers), terms)
+    values = accumulate_gradients(Learner(step.policy), [lesson])
     return values["loss"], flat_gradient(parameters)
 
 

@@ -10,6 +10,7 @@ from reflectory.engine.trajectory import Author, Request, Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.methods.opd import Opd
 from reflectory.tasks.wording import Context
+from reflectory.training import warning_signs
 
 PROBLEM = tiny.PROBLEMS[0]
 
@@ -122,6 +123,7 @@ def test_the_teachers_wish_to_stop_becomes_the_students_stop_token():
 
 def test_only_trained_positions_are_projected_and_in_chunks(monkeypatch):
     monkeypatch.setattr(shares, "CHUNK_ENTRIES", 5 * 300)
+    monkeypatch.setattr(warning_signs, "POSITIONS", 12)
     student, teacher, rows = tiny.model(), tiny.model(seed=1), []
     objective, step = (
         tiny.objective_of(Opd(teacher="t"), student, t=teacher),
@@ -132,7 +134,7 @@ def test_only_trained_positions_are_projected_and_in_chunks(monkeypatch):
         model.network.lm_head.register_forward_hook(lambda _, __, logits: rows.append(len(logits)))
     _, chunked = tiny.loss_and_gradient(objective.terms, step, trajectories)
     assert max(rows) == 5
-    assert sum(rows) == 2 * sum(len(t.trained_positions) for t in trajectories)
+    assert sum(rows) == 2 * sum(len(t.trained_positions) for t in trajectories) + 12
     monkeypatch.undo()
     torch.testing.assert_close(
         chunked, tiny.loss_and_gradient(objective.terms, step, trajectories)[1]

@@ -26,6 +26,7 @@ from reflectory.training.learner import Learner
 from reflectory.training.loop import Trainer
 from reflectory.training.objective import Phase
 from reflectory.training.settings import Checkpointing, Compute, Training
+from reflectory.training.signals import Lesson
 from reflectory.training.terms import likelihood
 
 TRAINING = Training(steps=3, prompts_per_step=3, learning_rate=1e-2, max_new_tokens=6)
@@ -200,10 +201,7 @@ def measured(model, terms, trajectories, checkpointing=False, **training):
     model.network.zero_grad()
     with PeakMemory() as memory:
         batch = Batch(tiny.step_for(model, **training), trajectories)
-        signals = [term(batch) for term in terms]
-        accumulate_gradients(
-            Learner(model, checkpointing), batch, signals, range(len(trajectories))
-        )
+        accumulate_gradients(Learner(model, checkpointing), [Lesson.of(batch, terms)])
     return memory.peak, tiny.flat_gradient(model.network.parameters())
 
 

@@ -14,7 +14,6 @@ from reflectory.engine import team
 from reflectory.methods.direct_opd import DirectOpd
 from reflectory.methods.grpo import Grpo
 from reflectory.methods.opd import Opd
-from reflectory.training.batch import Batch
 from reflectory.training.checkpoints import Checkpoints
 from reflectory.training.gradients import accumulate_gradients
 from reflectory.training.loop import Trainer, make_learner
@@ -41,15 +40,14 @@ def one_update(name, prompts, compute):
     learner = make_learner(policy, compute)
     objective = tiny.objective_of(METHODS[name], policy, **teachers())
     step = tiny.step_for(policy, prompts_per_step=prompts, micro_batch_tokens=40)
-    batch = Batch(step, tiny.rewarded(objective.collect(step)))
-    signals = [term(batch) for term in objective.terms]
-    loss = accumulate_gradients(learner, batch, signals, range(len(batch.trajectories)))["loss"]
+    lesson = objective.lesson(step, tiny.rewarded(objective.collect(step)))
+    loss = accumulate_gradients(learner, [lesson])["loss"]
     norm = learner.clip_gradients(0.1)
     # Adam would hide a gradient of the wrong size.
     learner.optimiser = torch.optim.SGD(learner.parameters.values())
     before = weights(policy)
     learner.update(learning_rate=1.0)
-    return batch.tokens, loss, norm, weights(policy) - before
+    return lesson.batch.tokens, loss, norm, weights(policy) - before
 
 
 def weights(policy):

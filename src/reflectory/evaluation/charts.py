@@ -11,7 +11,13 @@ from matplotlib.figure import Figure
 from reflectory.evaluation.summary import Subject
 from reflectory.evaluation.verdict import Row
 
-CURVES = {"reward": "Training reward", "validation/accuracy": "Validation accuracy", "loss": "Loss"}
+CURVES = {
+    "reward": "Training reward",
+    "validation/accuracy": "Validation accuracy",
+    "loss": "Loss",
+    "overlap": "Top-k overlap with the teacher",
+    "entropy_gap": "Entropy gap",
+}
 _ROLE_COLOURS = {"start": "#6b7280", "teacher": "#b45309", "student": "#1d4ed8"}
 
 

@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from reflectory.evaluation.benchmarks import pass_rates, problem_scores
 from reflectory.evaluation.changes import gain_where, misses_format
 from reflectory.evaluation.statistics import accuracy, paired_gain
+from reflectory.evaluation.symptoms import History, symptoms
 from reflectory.tasks.problems import UNFINISHED, Attempt, summarise
-
-History = Sequence[Mapping[str, float]]
 
 
 @dataclass(frozen=True)
@@ -94,5 +93,6 @@ def _row(subject: Subject, benchmark: str, start: Subject | None) -> dict[str, A
         "gain_high": gain.high,
         "gain_where_cut_off": gain_where(lambda attempt: attempt.truncated, *both),
         "gain_where_format_missed": gain_where(misses_format, *both),
+        "symptoms": symptoms([*subject.histories.values()]),
         "cost": cost | {"teachers_seconds": subject.teachers_seconds},
     }

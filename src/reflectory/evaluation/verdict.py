@@ -54,6 +54,7 @@ def verdicts(rows: Sequence[Row], comparisons: Sequence[Row] = ()) -> list[str]:
     students = [row for row in rows if row["role"] == "student"]
     sentences = [_verdict(row) for row in students] or ["This recipe trains no students."]
     sentences += _losses(students)
+    sentences += dict.fromkeys(f"{r['name']} {s}" for r in rows for s in r.get("symptoms", ()))
     sentences += [
         f"{name} is not trained. It is tested with extra context in its prompt, unlike the others."
         for name in dict.fromkeys(row["name"] for row in students if row["extra_context"])

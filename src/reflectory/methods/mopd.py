@@ -47,7 +47,7 @@ class Mopd(Method):
         problems = setup.answered_problems(self.name) if self.outcome_weight else setup.problems
         for domain in sorted({problem.domain for problem in problems} - self.teachers.keys()):
             raise ReflectoryError(
-                f"mopd has no teacher for the domain '{domain}'. Add one, or set the arm's `domains`."
+                f"mopd has no teacher for '{domain}'. Add one, or set the arm's `domains`."
             )
         models = {domain: setup.resources.model(name) for domain, name in self.teachers.items()}
         teacher_of = by_domain({d: View(model, TEACHER) for d, model in models.items()})

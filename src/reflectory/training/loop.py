@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+import torch
+
 from reflectory.engine import team
 from reflectory.engine.adapters import with_adapter_off
 from reflectory.engine.episodes import attempt_problems
@@ -162,7 +164,8 @@ class Trainer:
         if shelving.kept_as:
             self._store(state, shelving.kept_as)
         if parts := [self.checkpoints.load(state, name) for name in shelving.ends_as_mean_of]:
-            self._learner.load_weights({n: sum(p[n] for p in parts) / len(parts) for n in parts[0]})
+            means = {name: torch.stack([p[name] for p in parts]).mean(0) for name in parts[0]}
+            self._learner.load_weights(means)
 
     def _store(self, state: Progress, role: str) -> None:
         self.checkpoints.store(state, role, self._learner.weights())

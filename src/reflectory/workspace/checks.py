@@ -80,8 +80,8 @@ def _contaminated_traces(recipe: Recipe) -> Iterator[str]:
 
 def _missing_keys(recipe: Recipe) -> Iterator[str]:
     """No mistake yet: the stage may be cached, or run on another machine."""
-    entries = [*recipe.data_files().values(), *recipe.traces.values(), *recipe.mined.values()]
-    entries += recipe.arms().values()
+    layers = recipe.data_files(), recipe.traces, recipe.mined, recipe.arms()
+    entries: list[Settings] = [entry for layer in layers for entry in layer.values()]
     for _, block in (found for entry in entries for found in entry.blocks()):
         try:
             if isinstance(block, Endpoint):
