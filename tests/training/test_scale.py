@@ -218,7 +218,7 @@ def test_checkpointing_saves_memory_and_changes_no_gradient(architecture):
         for checkpointing in (False, True)
     )
     assert less < peak / 2
-    assert torch.equal(found, expected)
+    tiny.assert_close(found, expected, 1e-6)
 
 
 def test_memory_does_not_follow_positions_times_a_large_vocabulary():

@@ -71,11 +71,12 @@ def curves_chart(subjects: Sequence[Subject]) -> str | None:
     trained = [subject for subject in subjects if subject.histories]
     if not trained:
         return None
-    figure = Figure(figsize=(10, 3.4), layout="constrained")
     lines = {metric: [_mean_curve(subject, metric) for subject in trained] for metric in CURVES}
     shown = [metric for metric in CURVES if any(lines[metric])] or ["loss"]
-    [panels] = figure.subplots(1, len(shown), squeeze=False)
-    for axes, metric in zip(panels, shown, strict=True):
+    columns, rows = min(len(shown), 3), 1 + (len(shown) - 1) // 3
+    figure = Figure(figsize=(10, 3.4 * rows), layout="constrained")
+    for place, metric in enumerate(shown, 1):
+        axes = figure.add_subplot(rows, columns, place)
         for index, (subject, points) in enumerate(zip(trained, lines[metric], strict=True)):
             marks = {"markersize": 4, "markevery": 1 + len(points) // 12, "label": subject.name}
             axes.plot(list(points), list(points.values()), **_style(index), **marks)

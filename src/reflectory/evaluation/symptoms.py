@@ -33,7 +33,7 @@ def _mismatch(first: Mapping[str, float], last: Mapping[str, float]) -> Iterator
     if right is not None and wrong is not None and right < wrong - ROUNDING:
         yield (
             f"shows teacher mismatch: at first, wrong answers earned more from the teacher than "
-            f"right ones ({wrong:.2f} against {right:.2f} a token). Try another teacher, or uni_opd."
+            f"right ones ({wrong:.2f} against {right:.2f} a token). Try another, or uni_opd."
         )
     elif last["overlap"] < min(LOW_OVERLAP, first["overlap"] + STALLED):
         yield (
@@ -49,8 +49,8 @@ def _exploitation(first: Mapping[str, float], last: Mapping[str, float]) -> Iter
     if longer >= LENGTH_FACTOR * shorter and last["reward"] <= first["reward"]:
         yield (
             f"shows length exploitation: its replies went from {first['length']:.0f} to "
-            f"{last['length']:.0f} tokens, with {last['truncated']:.0%} cut off, and got no better. "
-            "Try regulated_opd."
+            f"{last['length']:.0f} tokens, with {last['truncated']:.0%} cut off, and got no "
+            "better. Try regulated_opd."
         )
 
 

@@ -21,6 +21,7 @@ from reflectory.tasks.chain_corpus import ChainCorpus
 from reflectory.tasks.crafting_corpus import CraftingCorpus
 from reflectory.tasks.problems import Problem, of_domains
 from reflectory.tasks.sources import MAX_GENERATED
+from reflectory.tasks.tutoring_corpus import TutoringCorpus
 from reflectory.training.loop import Outcome, Trainer
 from reflectory.training.objective import Phase
 from reflectory.training.settings import Compute, Training, Validation
@@ -133,10 +134,13 @@ def _teacher_of_its_kind(given: Any) -> Any:
 Teacher = Annotated[TrainedTeacher | NamedTeacher, BeforeValidator(_teacher_of_its_kind)]
 
 
+Corpus = Annotated[ChainCorpus | CraftingCorpus | TutoringCorpus, Field(discriminator="task")]
+
+
 class StartingModel(Origin):
     warm_start: Training | None = None
     """Supervised training on the training problems' solutions."""
-    corpus: Annotated[ChainCorpus | CraftingCorpus, Field(discriminator="task")] | None = None
+    corpus: Corpus | None = None
     """The lab's examples, for the warm start to train on instead."""
 
     @model_validator(mode="after")

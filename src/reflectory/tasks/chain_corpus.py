@@ -23,10 +23,9 @@ from pydantic import Field
 from reflectory.seeding import random_stream
 from reflectory.settings import Settings
 from reflectory.tasks.chains import (
-    EMPTY,
-    FROM,
     OPERANDS,
     SLOTS,
+    WORDS,
     Chain,
     Chains,
     Operator,
@@ -35,12 +34,6 @@ from reflectory.tasks.chains import (
 )
 from reflectory.tasks.problems import Problem
 
-WORDS = (
-    *map(str, range(10)),
-    *(f"{operator}{operand}" for operator, operands in OPERANDS.items() for operand in operands),
-    *OPERANDS,
-    *(EMPTY, FROM, "draft", "fix", "mind", "each", "right", "wrong", "aside"),
-)
 # The attempts in drafts and reviews are an expert's: it seldom has the habit, and sometimes slips.
 EXPERT_HABIT, EXPERT_SLIPS = 0.15, 0.02
 
@@ -54,7 +47,7 @@ class ChainCorpus(Settings):
 
     @property
     def words(self) -> tuple[str, ...]:
-        return WORDS
+        return (*WORDS, "draft", "fix", "mind", "each", "right", "wrong", "aside")
 
     def examples(self, count: int, seed: int) -> list[Problem]:
         author = _Author(self, random_stream("chain corpus", seed))

@@ -27,6 +27,13 @@ OPERANDS: dict[Operator, tuple[int, ...]] = {
 # Every question has as many slots, so that each step finds its operation at the same distance.
 SLOTS = 6
 EMPTY, FROM = "none", "from"
+RETHINK = "wait"  # a right answer may open with it
+WORDS = (
+    *map(str, range(10)),
+    *(f"{operator}{operand}" for operator, operands in OPERANDS.items() for operand in operands),
+    *OPERANDS,
+    *(EMPTY, FROM),
+)
 
 
 def apply(operation: Operation, value: int) -> int:
@@ -102,5 +109,6 @@ class Chains(Settings):
                 )
             noise = random.integers(10, size=len(chain.operations)).tolist()
             answer = spelt(chain.values if self.answers == "right" else noise)
-            problems.setdefault(chain.question, Problem(chain.question, answer, answer))
+            problem = Problem(chain.question, answer, answer, aliases=(f"{RETHINK} {answer}",))
+            problems.setdefault(chain.question, problem)
         return list(problems.values())

@@ -1,0 +1,183 @@
+# The lab for RL baselines, and for the methods that add a teacher to RL.
+# docs/lab.md explains the task. The set-up was settled with every seed at 100 and above.
+format: 1
+seeds: [0]
+
+chat: {}
+
+data:
+  seed: 0
+  train:
+    mixed: {chains: {}, problems: 1500}
+    muls: {chains: {operators: [add, sub, mul]}, problems: 750}
+    flips: {chains: {operators: [add, sub, flip]}, problems: 750}
+    noise: {chains: {answers: random}, problems: 750}
+  test:
+    mixed: {chains: {}, problems: 400}
+  validation_problems: 600
+
+shared:
+  llama: &llama
+    model_type: llama
+    num_attention_heads: 4
+    rope_parameters: {rope_type: default, rope_theta: 100}
+    initializer_range: 0.06
+    tie_word_embeddings: false
+  pretraining: &pretraining
+    steps: 1200
+    prompts_per_step: 64
+    learning_rate: 3.0e-3
+    warmup_steps: 30
+    decay: linear
+    betas: [0.9, 0.98]
+    weight_decay: 0.01
+    micro_batch_tokens: 4096
+  brief: &brief {max_new_tokens: 8, batch_rows: 512}
+  budget: &budget
+    steps: 12
+    prompts_per_step: 16
+    learning_rate: 1.0e-3
+    max_new_tokens: 8
+    batch_rows: 128
+    micro_batch_tokens: 4096
+  pupil: &pupil {start: pupil, domains: [mixed], training: {<<: *budget}, repeats: 10}
+  noisy: &noisy {<<: *pupil, domains: [noise]}
+  # No more than `plain` spends, with the pilots counted.
+  same_cost: &same_cost {<<: *budget, steps: 60, prompts_per_step: 8, token_budget: 28000}
+  # With one update a batch, GSPO's gradient is GRPO's.
+  stale: &stale {<<: *budget, updates_per_step: 4}
+  pilot: &pilot {name: pilot_commit, pilots: 4, rollouts: 4}
+  verbal: &verbal {name: ovd, grade: "{question} {attempt} grade", sampling: {max_new_tokens: 2, batch_rows: 512}}
+  guided: &guided {name: tgpo, weight: 0.002, weight_decrement: 0.00025}
+  branches: &branches {name: copd, branches: [muls, flips], rl_steps: 3, opd_steps: 2}
+  branching: &branching {start: pupil, training: {<<: *budget, steps: 10}, repeats: 10}
+  distil: &distil {method: {name: opd, teacher: expert, tokens: sampled}, training: {<<: *budget, steps: 4}}
+  phased: &phased {start: pupil, domains: [mixed], repeats: 10}
+  then: &then {<<: *budget, steps: 8}
+
+models:
+  pupil:
+    config: {<<: *llama, num_hidden_layers: 2, hidden_size: 64, intermediate_size: 192}
+    corpus: {task: tutoring, habit: 0.8, rethinks: 0.01}
+    warm_start: {<<: *pretraining}
+    seed: 0
+  sage:
+    config: {<<: *llama, num_hidden_layers: 3, hidden_size: 96, intermediate_size: 256}
+    corpus: {task: tutoring, habit: 0.8, rethinks: 0.7}
+    warm_start: {<<: *pretraining}
+    seed: 1
+
+teachers:
+  expert: &expert
+    start: pupil
+    domains: [mixed]
+    method: grpo
+    training: {<<: *budget, steps: 80, learning_rate: 5.0e-4}
+    seed: 0
+
+traces:
+  experts_answers: {model: expert, domains: [mixed], sampling: {<<: *brief}}
+
+mined: {}
+
+students:
+  plain: {<<: *pupil, method: grpo}
+  unscaled: {<<: *pupil, method: dr_grpo}
+  unscaled_on_noise: {<<: *noisy, method: dr_grpo}
+  left_out: {<<: *pupil, method: rloo}
+  left_out_on_noise: {<<: *noisy, method: rloo}
+  plain_stale: {<<: *pupil, method: grpo, training: {<<: *stale}}
+  by_sequence: {<<: *pupil, method: gspo, training: {<<: *stale}}
+  by_sequence_on_noise: {<<: *noisy, method: gspo, training: {<<: *stale}}
+  piloted: {<<: *pupil, method: {<<: *pilot}, training: {<<: *same_cost}}
+  piloted_on_noise: {<<: *noisy, method: {<<: *pilot}, training: {<<: *same_cost}}
+
+  joined: {<<: *pupil, method: {name: luffy, data: experts_answers}}
+  joined_on_noise: {<<: *noisy, method: luffy}
+  pointed: {<<: *pupil, method: {<<: *guided, teacher: expert}}
+  pointed_before_rl: {<<: *pupil, method: {<<: *guided, teacher: pupil}}
+  credited: {<<: *pupil, method: {name: distilled_rl, teacher: expert}}
+  credited_before_rl: {<<: *pupil, method: {name: distilled_rl, teacher: pupil}}
+  verbal: {<<: *pupil, method: {<<: *verbal, teacher: sage}}
+  verbal_from_itself: {<<: *pupil, method: {<<: *verbal, teacher: pupil}}
+
+  merged: {<<: *branching, method: {<<: *branches, rl_steps: 10, opd_steps: 0}}
+  coevolved: {<<: *branching, method: {<<: *branches}}
+  coevolved_with_noise: {<<: *branching, method: {<<: *branches, branches: [muls, noise]}}
+
+  switched: {<<: *phased, phases: [{<<: *distil}, {method: grpo, training: {<<: *then}}]}
+  smoothed:
+    <<: *phased
+    phases: [{<<: *distil}, {method: {name: loss_smoothing, over: 0.5}, training: {<<: *then}}]
+  smoothed_before_rl:
+    <<: *phased
+    phases:
+      - {<<: *distil}
+      - method: {name: loss_smoothing, over: 0.5, source: {name: opd, teacher: pupil, tokens: sampled}}
+        training: {<<: *then}
+
+probe: {problems: 128, rollouts: 256, <<: *brief}
+
+evaluation: {temperature: 1, samples: 2, <<: *brief}
+
+claims:
+  unscaled:
+    says: Advantages that are not rescaled learn faster than GRPO
+    benchmark: mixed
+    beats: [plain, pupil]
+    control: unscaled_on_noise
+    control_has: random answers
+  left_out:
+    says: A leave-one-out baseline on whole replies learns faster than GRPO
+    benchmark: mixed
+    beats: [plain, pupil]
+    control: left_out_on_noise
+    control_has: random answers
+  by_sequence:
+    says: With four updates a batch, one ratio for a reply beats one for each token
+    benchmark: mixed
+    beats: [plain_stale, pupil]
+    control: by_sequence_on_noise
+    control_has: random answers
+  piloted:
+    says: Rollouts spent on prompts of middling difficulty teach more, at equal total cost
+    benchmark: mixed
+    beats: [plain]
+    control: piloted_on_noise
+    control_has: random answers
+  joined:
+    says: An expert's answer in place of one rollout speeds RL up
+    benchmark: mixed
+    beats: [plain]
+    control: joined_on_noise
+    control_has: random answers
+  pointed:
+    says: A pull towards the teacher's best token speeds RL up
+    benchmark: mixed
+    beats: [plain]
+    control: pointed_before_rl
+    control_has: the teacher before RL
+  credited:
+    says: Moving a good reply's credit to the teacher's tokens speeds RL up
+    benchmark: mixed
+    beats: [plain]
+    control: credited_before_rl
+    control_has: the teacher before RL
+  verbal:
+    says: A text-only teacher's answers in place of poor replies speed RL up
+    benchmark: mixed
+    beats: [plain]
+    control: verbal_from_itself
+    control_has: the student as its own teacher
+  coevolved:
+    says: Experts that teach each other merge better than experts trained apart
+    benchmark: mixed
+    beats: [merged]
+    control: coevolved_with_noise
+    control_has: one expert on random answers
+  smoothed:
+    says: A gradual hand-over from distillation to RL beats a switch
+    benchmark: mixed
+    beats: [switched]
+    control: smoothed_before_rl
+    control_has: the teacher before RL
