@@ -1,6 +1,7 @@
 """Every method with settings that suit tiny random models, and all that those settings name."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import tiny
@@ -9,6 +10,7 @@ import torch
 from reflectory.engine.sampler import Sampling
 from reflectory.methods.base import find_method
 from reflectory.mining.golden_negatives import GoldenNegatives
+from reflectory.mining.pass_rates import PassRate
 from reflectory.mining.skills import ANALYSIS, SKILLS, Analysis, Skill
 from reflectory.mining.traces import DEMONSTRATIONS, Trace
 from reflectory.storage import write_json
@@ -17,6 +19,8 @@ from reflectory.tasks.environments.settings import Environment
 from reflectory.tasks.grading.graders import Grader
 from reflectory.tasks.problems import Problem
 from reflectory.training.checkpoints import Checkpoints
+from reflectory.training.gradients import gradient_of
+from reflectory.training.learner import Learner
 from reflectory.training.loop import Trainer
 from reflectory.training.settings import Checkpointing, Training
 
@@ -51,6 +55,31 @@ SETTINGS = {
         "shrink_every": 1,
         "successes": "traces",
     },
+    "dr_grpo": {"rollouts": 4},
+    "rloo": {"rollouts": 4},
+    "gspo": {"rollouts": 4},
+    "luffy": {"rollouts": 3, "data": "traces"},
+    "tgpo": {"rollouts": 4, "teacher": "teacher"},
+    "distilled_rl": {"rollouts": 4, "teacher": "teacher"},
+    "ovd": {"rollouts": 4, "teacher": "teacher", "sampling": BRIEF},
+    "copd": {"rollouts": 4, "branches": ["a", "b"], "rl_steps": 1, "opd_steps": 2},
+    "mopd": {"teachers": {"a": "teacher", "b": "other"}},
+    "mad_opd": {"teachers": ["teacher", "other"], "sampling": BRIEF},
+    "entropy_opd": {"teacher": "teacher"},
+    "regulated_opd": {"teacher": "teacher"},
+    "reopold": {"teacher": "teacher"},
+    "uni_opd": {"teacher": "teacher", "rollouts": 4, "difficulty": "rates"},
+    "relay_opd": {"teacher": "teacher", "words": [*"abcdefghijklmnopqrstuvwxyz"], "paragraphs": 0},
+    "adwin": {"teacher": "teacher", "shortest": 2, "probe_every": 3, "threshold": 0.5},
+    "pilot_commit": {"rollouts": 2},
+    "loss_smoothing": {"rollouts": 4, "source": {"name": "opd", "teacher": "other"}, "over": 0.75},
+    "cold_start": {
+        "teacher": "teacher",
+        "traces": "traces",
+        "imitation": {"steps": 1},
+        "other_prompts": False,
+    },
+    "teacher_aligned": {"teacher": "teacher", "aligned": ["a"]},
 }
 
 
@@ -70,13 +99,14 @@ def world(name="Parity", **settings):
 
 
 def games(name="Parity", **settings):
-    return [Problem(f"Game {n}.", "", environment=world(name, **settings)) for n in range(4)]
+    played = world(name, **settings)
+    return [Problem(f"Game {n}.", "", domain="ab"[n % 2], environment=played) for n in range(4)]
 
 
 def questions():
     """Of one turn, and a random model gets half of them right."""
     grader = Grader.model_validate({"function": f"{WORLDS}:has_even_length"}).stored
-    return [replace(problem, grader=grader) for problem in tiny.PROBLEMS[:4]]
+    return [replace(p, grader=grader, domain="ab"[n % 2]) for n, p in enumerate(tiny.PROBLEMS[:4])]
 
 
 def resources_for(problems, folder):
@@ -84,12 +114,13 @@ def resources_for(problems, folder):
         teacher=talker(seed=1),
         teacher_before=talker(seed=2),
         other=talker(seed=3),
-        **{name: folder / name for name in ("traces", "negatives", "skills")},
+        **{name: folder / name for name in ("traces", "negatives", "skills", "rates")},
     )
     trace = Trace(model="teacher", samples=6, sampling=Sampling(max_new_tokens=12))
     trace.run(problems, found, folder / "traces")
     negatives = GoldenNegatives(kind="golden_negatives", traces="traces", needs_working=False)
     negatives.run(found, folder / "negatives")
+    PassRate(kind="pass_rate", traces="traces").run(found, folder / "rates")
     write_table(folder / "skills" / SKILLS, Skill, [Skill(p.id, True, SKILL) for p in problems])
     write_table(folder / "skills" / DEMONSTRATIONS, Problem, [Problem("Why?", solution=SKILL)])
     write_json(folder / "skills" / ANALYSIS, Analysis(sampling=BRIEF).model_dump())
@@ -109,5 +140,6 @@ def first_step(chosen, problems, resources, policy=None, number=0, **training):
     """The step, its trajectories and the gradient."""
     step = tiny.step_for(policy or talker(), number, **{"max_new_tokens": 12, **training})
     objective = chosen.objective(tiny.Setup(step.policy, problems, resources))
-    trajectories = objective.collect(step)
-    return step, trajectories, tiny.loss_and_gradient(objective.terms, step, trajectories)[1]
+    gradient = partial(gradient_of, Learner(step.policy))
+    lessons = objective.plan(objective, step, gradient)
+    return step, lessons[0].batch.trajectories, gradient(lessons)

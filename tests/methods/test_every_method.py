@@ -22,6 +22,12 @@ def material(tmp_path_factory):
     return problems, catalogue.resources_for(problems, tmp_path_factory.mktemp("mined"))
 
 
+@pytest.fixture(scope="module")
+def single_turns(tmp_path_factory):
+    problems = catalogue.questions()
+    return problems, catalogue.resources_for(problems, tmp_path_factory.mktemp("mined"))
+
+
 @pytest.fixture(autouse=True)
 def reviewer_that_edits(monkeypatch):
     """A random model would never write an edit, and the bank would stay empty."""
@@ -33,7 +39,10 @@ def test_the_catalogue_is_whole():
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_it_trains_on_episodes_and_resumes_bit_for_bit(name, material, tmp_path):
+def test_it_trains_and_resumes_bit_for_bit(name, material, single_turns, tmp_path):
+    """On episodes, if it can play them."""
+    material = material if method(name).plays_episodes else single_turns
+
     def kill_after(steps):
         def kill(history):
             if len(history) > steps:
@@ -45,11 +54,11 @@ def test_it_trains_on_episodes_and_resumes_bit_for_bit(name, material, tmp_path)
         return trainer(method(name).phases(TRAINING), *material, tmp_path / folder, **options)
 
     expected = (whole := make("whole")).run()
-    for steps in (1, 3):
+    for steps in range(1, len(expected.history)):
         with pytest.raises(InterruptedError):
             make("killed", on_step=kill_after(steps)).run()
     found = (resumed := make("killed")).run()
-    assert found.resumed_from == 3
+    assert found.resumed_from == steps
     assert torch.equal(weights(resumed.policy), weights(whole.policy))
     assert not torch.equal(weights(whole.policy), weights(catalogue.talker()))
     assert [row | {"seconds": 0} for row in found.history] == [
@@ -58,7 +67,7 @@ def test_it_trains_on_episodes_and_resumes_bit_for_bit(name, material, tmp_path)
 
 
 @pytest.mark.parametrize(
-    "name", ["reflect_rl", "seed", "turnsight", "step_opsd", "pats", "experiential_rl"]
+    "name", ["reflect_rl", "seed", "turnsight", "step_opsd", "pats", "experiential_rl", "mad_opd"]
 )
 def test_no_private_context_reaches_validation_or_evaluation(name, material, tmp_path, monkeypatch):
     def sample(model, prompts, *others, real=episodes.sample, **options):

@@ -1,0 +1,46 @@
+"""The example in docs/own-method.md."""
+
+import re
+from pathlib import Path
+
+import catalogue
+import pytest
+from pydantic import ValidationError
+from ruamel.yaml import YAML
+
+from reflectory.methods.arms import Arm
+
+PAGE = (Path(__file__).parents[2] / "docs" / "own-method.md").read_text()
+CODE, PARAMS = (re.search(rf"```{kind}\n(.*?)```", PAGE, re.S)[1] for kind in ("python", "yaml"))
+ARM = YAML(typ="safe").load(PARAMS)["students"]["mine"]
+
+
+def test_the_example_is_short_and_trains(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("best_of.py").write_text(CODE)
+    arm, resources = Arm(**ARM), catalogue.tiny.InMemory(weak=catalogue.talker(seed=1))
+    history = (
+        catalogue.trainer(arm.expanded_phases(), catalogue.questions(), resources, tmp_path)
+        .run()
+        .history
+    )
+    assert len(CODE.splitlines()) < 40
+    assert all(step["loss/near"] > 0 > step["loss/policy"] for step in history)
+    assert [reference.name for reference in arm.references()] == ["tiny", "weak"]
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        (None, "there is no file 'best_of.py'"),
+        ("def (", "could not be loaded: SyntaxError"),
+        (CODE.replace("class BestOf", "class BestOff"), "no Method named 'BestOf'.*BestOff"),
+        (CODE.replace("def objective", "def other"), "must define `objective`"),
+    ],
+)
+def test_a_faulty_file_is_refused_with_the_cause(code, reason, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if code:
+        Path("best_of.py").write_text(code)
+    with pytest.raises(ValidationError, match=reason):
+        Arm(**ARM)
