@@ -15,23 +15,23 @@ data:
 
 shared:
   budget: &budget
-    steps: 12
+    steps: 8
     prompts_per_step: 8
-    learning_rate: 3.0e-4
+    learning_rate: 1.0e-3
     max_new_tokens: 5
     batch_rows: 128
     micro_batch_tokens: 4096
-  agent: &agent {start: novice, training: {<<: *budget}, repeats: 5}
+  agent: &agent {start: novice, training: {<<: *budget}, repeats: 8}
   brief: &brief {max_new_tokens: 5, batch_rows: 512}
   hindsight: &hindsight
     name: seed
     prompt: "{skill} {question}"
     weight: 0.1
-    analyser_training: {<<: *budget, steps: 2}
+    analyser_training: {<<: *budget, steps: 2, learning_rate: 3.0e-4}
   bank: &bank {name: pats, prompt: "{tips} {question}", reviewer: novice, most_tips: 2, sampling: {max_new_tokens: 6}}
   retry: &retry {name: experiential_rl, rollouts: 4, prompt: "{reflection} {question}", reflection_tokens: 5}
   retrieval: &retrieval {name: heuristic_retrieval, prompt: "{skills} {question}", top_k: 1}
-  bridge: &bridge {name: future_bridge, teacher: expert, rollouts: 4, look_ahead: 1, shrink_every: 2, successes: expert_episodes}
+  bridge: &bridge {name: future_bridge, teacher: expert, rollouts: 4, look_ahead: 1, shrink_every: 1, successes: expert_episodes}
 
 models:
   novice:
@@ -57,7 +57,7 @@ models:
     seed: 0
 
 teachers:
-  expert: {start: novice, method: grpo, training: {<<: *budget, steps: 80}, seed: 0}
+  expert: {start: novice, method: grpo, training: {<<: *budget, steps: 80, learning_rate: 3.0e-4}, seed: 0}
 
 traces:
   expert_episodes: {model: expert, sampling: {<<: *brief}}

@@ -105,7 +105,7 @@ def games(name="Parity", **settings):
 
 def questions():
     """Of one turn, and a random model gets half of them right."""
-    grader = Grader.model_validate({"function": f"{WORLDS}:has_even_length"}).stored
+    grader = Grader(name="function", function=f"{WORLDS}:has_even_length").stored
     return [replace(p, grader=grader, domain="ab"[n % 2]) for n, p in enumerate(tiny.PROBLEMS[:4])]
 
 

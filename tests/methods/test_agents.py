@@ -124,7 +124,8 @@ def test_experiential_rl_learns_good_retries_without_their_reflection(resources)
         t.tokens[t.prompt_length :] for t in won
     ]
     assert not any("Advice" in step.policy.chat.decode(t.tokens) for t in lessons)
-    assert step.memory["reflections"] == {"": won[-1].request.contexts[POLICY].private}
+    latest = {t.request.problem.domain: t.request.contexts[POLICY].private for t in won}
+    assert step.memory["reflections"] == latest
 
 
 def test_a_failed_retry_is_neither_remembered_nor_imitated(resources):

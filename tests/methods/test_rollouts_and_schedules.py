@@ -226,7 +226,7 @@ def test_loss_smoothing_mixes_the_two_gradients(material):
         expected = (1 - share) * gradient(source, number) + share * gradient(method("grpo"), number)
         tiny.assert_close(gradient(method("loss_smoothing", over=0.4), number), expected)
     logged = first_step(method("loss_smoothing"), *material, steps=40, number=1)[0].metrics()
-    assert logged["grad_norm/source"] == pytest.approx(gradient(source, 1).norm(), rel=1e-4)
+    assert logged["grad_norm/source"] == pytest.approx(gradient(source, 1).norm().item(), rel=1e-4)
 
 
 def test_what_fades_out_is_the_previous_phase_at_any_depth():

@@ -116,4 +116,7 @@ class Source(DataFiles):
         else:
             return self.entries("test" if for_test else "train")
         numbered = enumerate(made, 1)
-        return [Entry(f"problem {n}", p.question, p.answer, p.solution) for n, p in numbered]
+        return [
+            Entry(f"problem {n}", p.question, p.answer, p.solution, aliases=p.aliases)
+            for n, p in numbered
+        ]
