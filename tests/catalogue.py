@@ -109,11 +109,10 @@ def questions():
     return [replace(p, grader=grader, domain="ab"[n % 2]) for n, p in enumerate(tiny.PROBLEMS[:4])]
 
 
-def resources_for(problems, folder):
+def resources_for(problems, folder, models=None):
+    roles = "teacher", "teacher_before", "other"
     found = tiny.InMemory(
-        teacher=talker(seed=1),
-        teacher_before=talker(seed=2),
-        other=talker(seed=3),
+        **dict(zip(roles, models or [talker(seed=seed) for seed in (1, 2, 3)], strict=True)),
         **{name: folder / name for name in ("traces", "negatives", "skills", "rates")},
     )
     trace = Trace(model="teacher", samples=6, sampling=Sampling(max_new_tokens=12))

@@ -255,7 +255,9 @@ def test_mad_opd_is_a_weighted_sum_of_divergences():
     noted = reply(0, notes={f"weight/{seat}": weight for seat, weight in enumerate(weights)})
     blend = Q ** weights[0] * other ** weights[1]
     expected = (P * (P / (blend / blend.sum())).log()).sum() - blend.sum().log()
-    assert learnt(chosen, [noted], other=other)[0]["loss"] == pytest.approx(expected.item(), abs=1e-5)
+    assert learnt(chosen, [noted], other=other)[0]["loss"] == pytest.approx(
+        expected.item(), abs=1e-5
+    )
 
 
 def test_the_warning_signs_of_a_teacher():

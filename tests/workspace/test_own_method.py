@@ -44,3 +44,16 @@ def test_a_faulty_file_is_refused_with_the_cause(code, reason, tmp_path, monkeyp
         Path("best_of.py").write_text(code)
     with pytest.raises(ValidationError, match=reason):
         Arm(**ARM)
+
+
+@pytest.mark.slow
+def test_it_runs_under_dvc_and_an_edit_reruns_only_its_arm(smoke, tmp_path):
+    workspace = smoke.copy(tmp_path / "copy")
+    (workspace.root / "best_of.py").write_text(CODE)
+    with workspace.editing() as params:
+        params["students"]["mine"] = ARM
+    assert {"distill@mine-0", "report"} <= workspace.repro()
+    assert "mine (best_of.py:BestOf)" in workspace.run("reflectory", "results")
+
+    (workspace.root / "best_of.py").write_text(CODE.replace("weight=self.pull", "weight=1"))
+    assert {s for s in workspace.repro("distill") if "@" in s} == {"distill@mine-0"}

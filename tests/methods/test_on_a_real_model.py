@@ -1,0 +1,47 @@
+"""Two steps of each method on SmolLM2-135M, with the 360M model as its teacher."""
+
+import math
+from dataclasses import replace
+
+import catalogue
+import pytest
+from catalogue import SETTINGS, method
+
+from reflectory.engine.chat import ChatSettings
+from reflectory.engine.origins import Origin
+from reflectory.engine.resources import Resources
+from reflectory.errors import ReflectoryError
+from reflectory.training.checkpoints import Checkpoints
+from reflectory.training.loop import Trainer
+from reflectory.training.settings import Training
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real model")]
+
+ASKED = ["2 + 2 = ?", "Hi!", "3 + 5 = ?", "Thanks!"]
+NEED_EPISODES = ("re_opd", "future_bridge")
+
+
+@pytest.fixture(scope="module")
+def published():
+    try:
+        names = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
+        folders = {size: Origin(hub=name).files(weights=True) for size, name in names.items()}
+    except ReflectoryError as error:
+        pytest.skip(f"SmolLM2 cannot be had here: {error}")
+    return Resources(folders, ChatSettings(system="Reply in a few words."))
+
+
+@pytest.fixture(scope="module")
+def material(published, tmp_path_factory):
+    problems = [replace(p, question=q) for p, q in zip(catalogue.questions(), ASKED, strict=True)]
+    models = [published.model(size) for size in ("360M", "135M", "135M")]
+    return problems, catalogue.resources_for(problems, tmp_path_factory.mktemp("mined"), models)
+
+
+@pytest.mark.parametrize("name", [name for name in SETTINGS if name not in NEED_EPISODES])
+def test_it_takes_two_steps(name, published, material, tmp_path):
+    phases = method(name).phases(Training(steps=2, prompts_per_step=2, max_new_tokens=14))
+    policy = published.trainable("135M")
+    history = Trainer(policy, phases, *material, 0, Checkpoints(tmp_path)).run().history[-2:]
+    assert all(math.isfinite(step["loss"]) for step in history)
+    assert any(step["grad_norm"] > 0 for step in history)
