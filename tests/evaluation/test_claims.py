@@ -23,7 +23,7 @@ def test_a_claims_row_starts_with_its_method_and_has_every_interval():
     assert claims_table({"up": claim}, SUBJECTS, result_rows(SUBJECTS)).splitlines()[2] == (
         r"| `grpo` | &lt;b>\| | `up`: 80.0% on `exam` | +30.0 [+20.7, +39.3] over `base`; "
         "+29.0 [+19.8, +38.2] over `same` | noise: -30.0 [-39.3, -20.7] over `base` "
-        "| 2 s; 4k sampled, 1k trained |"
+        "| 4k sampled, 1k trained |"
     )
 
 

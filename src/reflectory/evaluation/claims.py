@@ -44,10 +44,10 @@ def claims_table(
             f"`{arm}`: {scores[arm].mean():.1%} on `{claim.benchmark}`",
             "; ".join(lead(arm, baseline) for baseline in claim.beats),
             f"{claim.control_has}: {lead(claim.control, claim.beats[0])}",
-            f"{own['seconds']:.0f} s; " + ", ".join(part for part in spent if part[0] != "0"),
+            ", ".join(part for part in spent if part[0] != "0"),
         ]
 
-    heads = ["Method", "Claim", "Arm", "Difference", "Control", "Cost of a run, tokens"]
+    heads = ["Method", "Claim", "Arm", "Difference", "Control", "Tokens of a run"]
     return _markdown(heads, [cells(arm, claim) for arm, claim in claims.items()])
 
 
