@@ -42,7 +42,10 @@ shared:
     micro_batch_tokens: 4096
   pupil: &pupil {start: pupil, domains: [mixed], training: {<<: *budget}, repeats: 10}
   # No more than `taught` spends, with probes and the teacher's tokens counted.
-  same_cost: &same_cost {<<: *budget, steps: 60, token_budget: 19000}
+  same_cost: &same_cost {<<: *budget, steps: 60, token_budget: 18000}
+  # Learning to open with `wait`, and to be right after it, takes longer.
+  apprentice: &apprentice {<<: *pupil, start: apprentice, training: {<<: *budget, steps: 60}, repeats: 6}
+  same_longer_cost: &same_longer_cost {<<: *budget, steps: 400, token_budget: 100000}
   both: &both {<<: *pupil, domains: [muls, flips]}
   debate: &debate
     name: mad_opd
@@ -53,13 +56,18 @@ shared:
     prompt: "heard {debate} then {question}"
   relay: &relay {name: relay_opd, teacher: sage, rollouts: 4, words: [wait], trigger_top_k: 1, stretches: 1, stretch_tokens: 2}
   window: &window {name: adwin, teacher: expert, shortest: 1, probe_every: 20, probe_prompts: 8}
-  cold: &cold {name: cold_start, teacher: sage, tokens: sampled, imitation: {<<: *budget, steps: 4, prompts_per_step: 64}}
+  cold: &cold {name: cold_start, teacher: sage, tokens: sampled, imitation: {<<: *budget, steps: 20, prompts_per_step: 64}}
   aligned: &aligned {name: teacher_aligned, teacher: multiplier, tokens: sampled, share: 0.9}
 
 models:
   pupil:
     config: {<<: *llama, num_hidden_layers: 2, hidden_size: 64, intermediate_size: 192}
     corpus: {task: tutoring, habit: 0.8, rethinks: 0.01}
+    warm_start: {<<: *pretraining}
+    seed: 0
+  apprentice:
+    config: {<<: *llama, num_hidden_layers: 2, hidden_size: 64, intermediate_size: 192}
+    corpus: {task: tutoring, habit: 0.8, rethinks: 0.1}
     warm_start: {<<: *pretraining}
     seed: 0
   sage:
@@ -80,7 +88,7 @@ teachers:
 
 traces:
   sages_answers: {model: sage, domains: [mixed], problems: 400, sampling: {<<: *brief}}
-  own_answers: {model: pupil, domains: [mixed], problems: 400, sampling: {<<: *brief}}
+  own_answers: {model: apprentice, domains: [mixed], problems: 400, sampling: {<<: *brief}}
   own_attempts: {model: pupil, domains: [mixed], samples: 8, sampling: {<<: *brief}}
 
 mined:
@@ -109,11 +117,11 @@ students:
   debated: {<<: *pupil, method: {<<: *debate}}
   debate_ignored: {<<: *pupil, method: {<<: *debate, prompt: "ignore {debate} then {question}"}}
 
-  from_sage: {<<: *pupil, method: {name: opd, teacher: sage, tokens: sampled}}
-  relayed: {<<: *pupil, method: {<<: *relay}, training: {<<: *same_cost}}
-  relayed_never: {<<: *pupil, method: {<<: *relay, words: [grade]}, training: {<<: *same_cost}}
-  cold: {<<: *pupil, method: {<<: *cold, traces: sages_answers}, training: {<<: *budget, steps: 8}}
-  cold_on_own: {<<: *pupil, method: {<<: *cold, traces: own_answers}, training: {<<: *budget, steps: 8}}
+  from_sage: {<<: *apprentice, method: {name: opd, teacher: sage, tokens: sampled}}
+  relayed: {<<: *apprentice, method: {<<: *relay}, training: {<<: *same_longer_cost}}
+  relayed_never: {<<: *apprentice, method: {<<: *relay, words: [grade]}, training: {<<: *same_longer_cost}}
+  cold: {<<: *apprentice, method: {<<: *cold, traces: sages_answers}, training: {<<: *budget, steps: 40}}
+  cold_on_own: {<<: *apprentice, method: {<<: *cold, traces: own_answers}, training: {<<: *budget, steps: 40}}
 
 probe: {problems: 128, rollouts: 256, <<: *brief}
 
@@ -169,7 +177,7 @@ claims:
     control: debate_ignored
     control_has: a debate that the teachers ignore
   relayed:
-    says: A teacher's takeover passes on a rethink that the student hardly tries, at equal total cost
+    says: A teacher's takeover passes on a rethink that the student seldom tries, at equal total cost
     benchmark: mixed
     beats: [from_sage]
     control: relayed_never

@@ -43,7 +43,7 @@ shared:
   pupil: &pupil {start: pupil, domains: [mixed], training: {<<: *budget}, repeats: 10}
   noisy: &noisy {<<: *pupil, domains: [noise]}
   # No more than `plain` spends, with the pilots counted.
-  same_cost: &same_cost {<<: *budget, steps: 60, prompts_per_step: 8, token_budget: 28000}
+  same_cost: &same_cost {<<: *budget, steps: 60, prompts_per_step: 8, token_budget: 20000}
   # With one update a batch, GSPO's gradient is GRPO's.
   stale: &stale {<<: *budget, updates_per_step: 4}
   pilot: &pilot {name: pilot_commit, pilots: 4, rollouts: 4}
@@ -63,7 +63,7 @@ models:
     seed: 0
   sage:
     config: {<<: *llama, num_hidden_layers: 3, hidden_size: 96, intermediate_size: 256}
-    corpus: {task: tutoring, habit: 0.8, rethinks: 0.7}
+    corpus: {task: tutoring, habit: 0.15}
     warm_start: {<<: *pretraining}
     seed: 1
 
