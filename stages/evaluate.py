@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
+from reflectory.engine.variants import variant_beside
 from reflectory.evaluation.benchmarks import Evaluation
 from reflectory.mining.heuristics import Heuristics
 from reflectory.tasks.curation import read_benchmarks
@@ -22,6 +23,7 @@ with model_stage() as (stage, resources):
         while (run := layout.repeat_of(folder, len(scores))).is_dir():
             responses = layout.repeat_of(out, len(scores))
             model = resources.frozen(run, folder.name)
-            scores.append(evaluation.run(model, benchmarks, responses, Heuristics.beside(run)))
+            equipment = Heuristics.beside(run), variant_beside(run)
+            scores.append(evaluation.run(model, benchmarks, responses, *equipment))
             del model  # to make room for the next
         stage.record.metrics |= {name: fmean(run[name] for run in scores) for name in scores[0]}

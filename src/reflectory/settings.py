@@ -9,7 +9,19 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from reflectory.errors import suggest
 
 EntryKind = Literal[
-    "start", "model", "pair", "traces", "golden_negatives", "skills", "pass_rate", "demonstrations"
+    "start",
+    "model",
+    "pair",
+    "traces",
+    "golden_negatives",
+    "skills",
+    "pass_rate",
+    "demonstrations",
+    "pairs",
+    "hinted_pairs",
+    "repairs",
+    "patterns",
+    "steering",
 ]
 
 

@@ -62,6 +62,7 @@ class Chat:
             for token_id, token in tokenizer.added_tokens_decoder.items()
             if token.special
         }
+        self._pieces: dict[int, str] = {}
         spellings = "|".join(map(re.escape, self._special.values()))
         self._spells_special = re.compile(spellings or "(?!)").search
         bos = tokenizer.bos_token_id
@@ -101,12 +102,12 @@ class Chat:
     def reply(self, text: str) -> list[int]:
         if self.opens_thinking:  # the reply must close that block, and not open a second
             text = text.removeprefix(THINK) if END_THINK in text else f"{END_THINK}\n\n{text}"
-        return [*self._encode_text(text), self.stop_ids[0]]
+        return [*self.encode(text), self.stop_ids[0]]
 
     def observation(self, text: str, tools: str = "") -> list[int]:
         """What follows a reply's stop token: this text as a turn, and the next reply's start."""
         before, after = self._around_result if tools and self.has_tools else self._around_message
-        return [*before, *self._encode_text(text), *after] or [self.stop_ids[0]]
+        return [*before, *self.encode(text), *after] or [self.stop_ids[0]]
 
     @cached_property
     def has_tools(self) -> bool:
@@ -118,7 +119,7 @@ class Chat:
     @cached_property
     def _around_message(self) -> tuple[list[int], list[int]]:
         if not self.tokenizer.chat_template:
-            return self._encode("\n"), self._encode("\n")
+            return self._encode_markup("\n"), self._encode_markup("\n")
         return self._around([_ASKED, {"role": "assistant", "content": "."}], {"role": "user"})
 
     @cached_property
@@ -134,9 +135,9 @@ class Chat:
 
         def stops_in(turns: list[Any]) -> tuple[list[int], list[int], list[int]]:
             before, _, after = self._apply_template(turns, True).partition(_SLOT)
-            tokens = self._encode(before)
+            tokens = self._encode_markup(before)
             stops = [place for place, token in enumerate(tokens) if token in self.stop_ids]
-            return tokens, stops, self._encode(after)
+            return tokens, stops, self._encode_markup(after)
 
         # Templates rewrite earlier replies, so the reply's end is found by counting stop tokens.
         skipped = len(stops_in(earlier[:-1])[1])
@@ -151,18 +152,29 @@ class Chat:
         """With the thinking block that the template opened, which it must still close."""
         return THINK * self.opens_thinking + self.decode(tokens)
 
+    def encode(self, text: str) -> list[int]:
+        """A control token that is spelt out in it stays text."""
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return list(self.tokenizer.encode(text, **options))
+
     def count_tokens(self, text: str) -> int:
-        return len(self._encode_text(text))
+        return len(self.encode(text))
 
     def single_tokens(self, words: Iterable[str]) -> frozenset[int]:
         """Those that spell one of these words whole, in any case, with or without a space."""
         cases = (c for word in words for c in (word, word.lower(), word.capitalize(), word.upper()))
-        encoded = (self._encode_text(space + case) for case in cases for space in ("", " "))
+        encoded = (self.encode(space + case) for case in cases for space in ("", " "))
         return frozenset(ids[0] for ids in encoded if len(ids) == 1) - {self.tokenizer.unk_token_id}
 
     def decode(self, tokens: Sequence[int]) -> str:
         kept = [token for token in tokens if token not in self.stop_ids]
         return str(self.tokenizer.decode(kept, skip_special_tokens=True))
+
+    def piece(self, token: int) -> str:
+        """Its text when it stands alone."""
+        if token not in self._pieces:
+            self._pieces[token] = self.decode([token])
+        return self._pieces[token]
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
         """The text that each token adds. A character in several tokens goes to the last of them."""
@@ -180,12 +192,12 @@ class Chat:
         if self._spells_special(message):
             # Encoded apart from the template, a control token spelt out in the text stays text.
             before, _, after = self._render(_SLOT, tools=tools).partition(_SLOT)
-            tokens = self._encode(before) + self._encode_text(message) + self._encode(after)
+            tokens = self._encode_markup(before) + self.encode(message) + self._encode_markup(after)
         else:
-            tokens = self._encode(self._render(message, tools=tools))
+            tokens = self._encode_markup(self._render(message, tools=tools))
         if self._bos is not None and tokens[:1] != [self._bos]:
             tokens.insert(0, self._bos)
-        return tokens + self._encode_text(opening) if opening else tokens
+        return tokens + self.encode(opening) if opening else tokens
 
     def _render(self, message: str, reply: str | None = None, tools: str = "") -> str:
         system = self.settings.system
@@ -211,20 +223,16 @@ class Chat:
         return str(text)
 
     def _end_of_turn(self) -> int | None:
-        closing = self._encode(self._render("?", reply=_SLOT).partition(_SLOT)[2])
+        closing = self._encode_markup(self._render("?", reply=_SLOT).partition(_SLOT)[2])
         return next((token for token in closing if token in self._special), None)
 
     def _shortened(self, text: str, excess: int) -> str:
-        tokens = self._encode_text(text)
-        half = (len(tokens) - excess - len(self._encode_text(_ELLIPSIS))) // 2
+        tokens = self.encode(text)
+        half = (len(tokens) - excess - len(self.encode(_ELLIPSIS))) // 2
         if half <= 0:
             return ""
         shorter = self.decode(tokens[:half]) + _ELLIPSIS + self.decode(tokens[-half:])
         return shorter[: len(text) - 1]  # always shrinks, even where decoding adds characters
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode_markup(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-    def _encode_text(self, text: str) -> list[int]:
-        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        return list(self.tokenizer.encode(text, **options))

@@ -8,10 +8,12 @@ from itertools import chain, groupby
 
 from reflectory.engine import team
 from reflectory.engine.chat import Chat
+from reflectory.engine.interventions import Intervention
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.prefix_tree import Tokens
 from reflectory.engine.sampler import Completion, Partner, Sampling, sample
 from reflectory.engine.trajectory import POLICY, Author, Ending, Request, Trajectory
+from reflectory.errors import ReflectoryError
 from reflectory.progress import note
 from reflectory.tasks.environments.interface import transcript
 from reflectory.tasks.environments.sessions import Session
@@ -62,8 +64,12 @@ def roll_out(
     sampling: Sampling,
     seed: int,
     label: str | None = None,
+    intervention: Intervention | None = None,
 ) -> list[Trajectory]:
-    return play(model, openings(model, requests, sampling.max_new_tokens), sampling, seed, label)
+    if intervention and any(request.problem.environment for request in requests):
+        raise ReflectoryError("A decoding variant is for single answers, and cannot play episodes.")
+    starts = openings(model, requests, sampling.max_new_tokens)
+    return play(model, starts, sampling, seed, label, intervention=intervention)
 
 
 def play(
@@ -73,6 +79,7 @@ def play(
     seed: int,
     label: str | None = None,
     turns: float = math.inf,
+    intervention: Intervention | None = None,
 ) -> list[Trajectory]:
     """Go on from each start, for at most so many turns, and grade it. Cut off, it earns nothing."""
     games = {
@@ -84,7 +91,8 @@ def play(
     partner = Partner(lambda row, said: games[row].hear(said) if row in games else (), room)
     try:
         prompts = [start.tokens for start in starts]
-        made = sample(model, prompts, sampling, seed, label, model.tape, partner if games else None)
+        extras = model.tape, partner if games else None, intervention
+        made = sample(model, prompts, sampling, seed, label, *extras)
     finally:
         for game in games.values():
             game.session.close()

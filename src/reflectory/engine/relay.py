@@ -124,7 +124,7 @@ class Relay:
                 row.paragraphs_left -= "\n\n" in chat.decode([token])
 
     def _ends(self, row: _Row, chat: Chat, limit: int, can_go_on: bool) -> bool:
-        reply = row.written.tokens[row.written.prompt_length :]
+        reply = row.written.reply
         if reply[-1] in chat.stop_ids:
             ending = Ending.STOPPED
         elif len(reply) == limit:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from reflectory.engine import team
 from reflectory.engine.decoders import decoding, remove_by_swap
+from reflectory.engine.interventions import Intervention
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
 from reflectory.engine.prefix_tree import Tokens
 from reflectory.engine.tape import Tape
@@ -66,6 +67,7 @@ def sample(
     label: str | None = None,
     tape: Tape | None = None,
     partner: Partner | None = None,
+    intervention: Intervention | None = None,
 ) -> list[Completion]:
     """One completion per prompt. Finished rows make room for waiting ones.
 
@@ -73,7 +75,8 @@ def sample(
     processes changes its luck.
     """
     own = {index: prompts[index] for index in team.own_range(len(prompts))}
-    made = _complete(model, own, sampling, seed, label, tape, partner) if own else []
+    extras = tape, partner, intervention or Intervention()
+    made = _complete(model, own, sampling, seed, label, *extras) if own else []
     completions = [completion for part in team.gather(made) for completion in part]
     TOKENS_SPENT["sampled"] += sum(not isnan(p) for made in completions for p in made.logprobs)
     return completions
@@ -87,6 +90,7 @@ def _complete(
     label: str | None,
     tape: Tape | None,
     partner: Partner | None,
+    intervention: Intervention,
 ) -> list[Completion]:
     completions = {index: Completion() for index in prompts}
     waiting, live = deque(prompts), list[_Row]()
@@ -101,16 +105,18 @@ def _complete(
         while live or waiting:
             if unread := {slot: row.unread for slot, row in enumerate(live) if not row.in_turn}:
                 decoder.read(unread)
-            logits = [decoder.advance([row.completion.tokens[-1] for row in live])] if live else []
+            replies = {row.index: row.completion.tokens for row in live}
+            with intervention.reading(replies):
+                logits = [decoder.advance([own[-1] for own in replies.values()])] if live else []
             # Waiting until several slots are free lets the newcomers share a prefill.
             if waiting and slots - len(live) >= min(max(slots // 4, 1), len(waiting)):
                 admitted = [waiting.popleft() for _ in range(min(slots - len(live), len(waiting)))]
                 logits.append(decoder.admit([prompts[index] for index in admitted]))
                 live += [_Row(n, completions[n], random_stream(seed, n)) for n in admitted]
+                replies |= {n: completions[n].tokens for n in admitted}
             draws = [row.stream.random() for row in live]
-            tokens, logprobs = choose_tokens(
-                torch.cat(logits) if logits[1:] else logits[0], draws, sampling
-            )
+            adjusted = intervention.adjust(torch.cat(logits) if logits[1:] else logits[0], replies)
+            tokens, logprobs = choose_tokens(adjusted, draws, sampling)
             advance(len(live) * per_token)
             for slot in reversed(range(len(live))):
                 row, made = live[slot], live[slot].completion
@@ -120,8 +126,9 @@ def _complete(
                 stopped = tokens[slot] in model.chat.stop_ids
                 if stopped and partner and _goes_on(row, partner):
                     continue
-                if stopped or row.in_turn == limit:
-                    made.ending = Ending.STOPPED if stopped else Ending.CUT_OFF
+                if (paused := intervention.pauses(row.index, made.tokens)) or stopped:
+                    made.ending = Ending.STOPPED if stopped else Ending.PAUSED
+                if stopped or paused or row.in_turn == limit:
                     decoder.remove(slot)
                     remove_by_swap(live, slot)
                     advance(1 - len(made.tokens) * per_token)

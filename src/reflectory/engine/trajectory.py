@@ -115,6 +115,10 @@ class Trajectory:
         logprobs = self.sampler_logprobs[:end]
         return type(self)(self.request, *arrays, logprobs, Ending.PAUSED, notes=self.notes)
 
+    @property
+    def reply(self) -> tuple[int, ...]:
+        return self.tokens[self.prompt_length :]
+
     @cached_property
     def trained_turns(self) -> list[int]:
         return list(dict.fromkeys(self.turns[position] for position in self.trained_positions))

@@ -12,6 +12,8 @@ from reflectory.engine.episodes import as_attempt, roll_out
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.sampler import Sampling
 from reflectory.engine.trajectory import Request
+from reflectory.engine.variants import Variant
+from reflectory.evaluation.reflections import with_reflections
 from reflectory.evaluation.statistics import pass_at_k
 from reflectory.mining.heuristics import Heuristics
 from reflectory.tables import read_table, write_table
@@ -38,6 +40,7 @@ class Evaluation(Sampling):
         benchmarks: Mapping[str, Sequence[Problem]],
         out: Path,
         heuristics: Heuristics | None = None,
+        variant: Variant | None = None,
     ) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for name, problems in benchmarks.items():
@@ -46,7 +49,11 @@ class Evaluation(Sampling):
             if heuristics:
                 requests = list(map(heuristics.shown_with, requests))
             repeated = [request for request in requests for _ in range(self.samples)]
-            attempts = list(map(as_attempt, roll_out(model, repeated, self, self.seed, label)))
+            made = roll_out(
+                model, repeated, self, self.seed, label, variant(model) if variant else None
+            )
+            asked = [request.problem for request in repeated]
+            attempts = with_reflections(list(map(as_attempt, made)), asked, model.chat)
             write_table(out / f"{name}.parquet", Attempt, attempts)
             scores = summarise(attempts) | {
                 f"pass_at_{k}": v for k, v in pass_rates(attempts).items()

@@ -52,6 +52,19 @@ def cost_chart(rows: Sequence[Row]) -> str | None:
     return _with_legend(figure)
 
 
+def length_chart(rows: Sequence[Row]) -> str | None:
+    if len(rows) < 2:
+        return None
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for index, row in enumerate(rows):
+        length, style = row["length"], _style(index)
+        axes.plot(length, 100 * row["accuracy"], **style, linestyle="", label=row["name"])
+        axes.plot([length] * 2, [100 * row["low"], 100 * row["high"]], style["color"], alpha=0.4)
+    axes.set(xlabel="Tokens in a reply", ylabel="Accuracy (%)", xlim=0)
+    return _with_legend(figure)
+
+
 def pass_chart(rows: Sequence[Row]) -> str | None:
     if rows[0]["samples"] == 1:
         return None

@@ -1,6 +1,7 @@
 """Comparisons that a recipe names beforehand, and its probes' record, as Markdown tables."""
 
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 
 from pydantic import Field
 
@@ -38,13 +39,18 @@ def claims_table(
             f"{own[f'tokens/{kind}'] / 1000:,.0f}k {kind}"
             for kind in ("sampled", "scored", "trained")
         )
+        replies = (
+            fmean(a.tokens for a in by_name[n].attempts(claim.benchmark))
+            for n in (arm, claim.beats[0])
+        )
+        untrained = "none; {:.1f} in a reply, against {:.1f}".format(*replies)
         return [
             f"`{by_name[arm].method}`",
             claim.says,
             f"`{arm}`: {scores[arm].mean():.1%} on `{claim.benchmark}`",
             "; ".join(lead(arm, baseline) for baseline in claim.beats),
             f"{claim.control_has}: {lead(claim.control, claim.beats[0])}",
-            ", ".join(part for part in spent if part[0] != "0"),
+            ", ".join(part for part in spent if part[0] != "0") or untrained,
         ]
 
     heads = ["Method", "Claim", "Arm", "Difference", "Control", "Tokens of a run"]

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from reflectory.evaluation.benchmarks import pass_rates, problem_scores
 from reflectory.evaluation.changes import gain_where, misses_format
+from reflectory.evaluation.reflections import summarise_reflections
 from reflectory.evaluation.statistics import accuracy, paired_gain
 from reflectory.evaluation.symptoms import History, symptoms
 from reflectory.tasks.problems import UNFINISHED, Attempt, summarise
@@ -74,6 +75,8 @@ def _row(subject: Subject, benchmark: str, start: Subject | None) -> dict[str, A
         "samples": max(rates[0]),
         "pass_at": {str(k): fmean(rate[k] for rate in rates) for k in rates[0]},
     }
+    if any(attempt.candidates for attempt in subject.attempts(benchmark)):
+        row["reflection"] = summarise_reflections(subject.attempts(benchmark))
     if "turns" in overall:
         row["episodes"] = {key: overall[key] for key in ("turns", "invalid_actions", *UNFINISHED)}
     if start is None:

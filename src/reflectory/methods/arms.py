@@ -20,6 +20,7 @@ from reflectory.storage import write_json
 from reflectory.tasks.chain_corpus import ChainCorpus
 from reflectory.tasks.crafting_corpus import CraftingCorpus
 from reflectory.tasks.problems import Problem, of_domains
+from reflectory.tasks.rethinking_corpus import RethinkingCorpus
 from reflectory.tasks.sources import MAX_GENERATED
 from reflectory.tasks.tutoring_corpus import TutoringCorpus
 from reflectory.training.loop import Outcome, Trainer
@@ -134,7 +135,9 @@ def _teacher_of_its_kind(given: Any) -> Any:
 Teacher = Annotated[TrainedTeacher | NamedTeacher, BeforeValidator(_teacher_of_its_kind)]
 
 
-Corpus = Annotated[ChainCorpus | CraftingCorpus | TutoringCorpus, Field(discriminator="task")]
+Corpus = Annotated[
+    ChainCorpus | CraftingCorpus | TutoringCorpus | RethinkingCorpus, Field(discriminator="task")
+]
 
 
 class StartingModel(Origin):

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, SerializeAsAny, model_validator
 
+from reflectory.engine.model import LanguageModel
 from reflectory.engine.resources import Resources
 from reflectory.errors import suggest
 from reflectory.methods.hooks import BASIC, Hook
@@ -60,12 +61,15 @@ class Untrained(Method):
     """A way to use the starting model at test time."""
 
     offers: ClassVar[frozenset[Hook]] = frozenset()
+    adds_context: ClassVar[bool] = False
 
     def objective(self, setup: Setup) -> Objective:
         raise NotImplementedError("an arm of this method has no phases")
 
     @abstractmethod
-    def equip(self, folder: Path, problems: list[Problem], resources: Resources) -> None:
+    def equip(
+        self, folder: Path, model: LanguageModel, problems: list[Problem], resources: Resources
+    ) -> None:
         """Put what evaluation needs beside the model."""
 
 

@@ -3,6 +3,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import NonNegativeInt
 
+from reflectory.engine.model import LanguageModel
 from reflectory.engine.resources import Resources
 from reflectory.errors import ReflectoryError
 from reflectory.methods.base import Untrained
@@ -17,6 +18,7 @@ class HeuristicRetrieval(Untrained):
     """No training: at test time, show the skills that were mined from the most similar tasks."""
 
     paper: ClassVar[str] = "arXiv:2603.24639"
+    adds_context: ClassVar[bool] = True
 
     name: str = "heuristic_retrieval"
     skills: Annotated[str, Names("skills")]
@@ -29,7 +31,9 @@ class HeuristicRetrieval(Untrained):
         texts = read_skills(resources.folder(self.skills))
         return [ContextBank("skill_advantage", texts, self.prompt, "skills")]
 
-    def equip(self, folder: Path, problems: list[Problem], resources: Resources) -> None:
+    def equip(
+        self, folder: Path, model: LanguageModel, problems: list[Problem], resources: Resources
+    ) -> None:
         """Only skills from the arm's training problems are kept, so none is from a test."""
         texts = read_skills(resources.folder(self.skills))
         known = [(p.question, text) for p in problems for text in texts.get(p.id, ())]

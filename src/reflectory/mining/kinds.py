@@ -6,8 +6,12 @@ from pydantic import BeforeValidator, Field
 
 from reflectory.mining.golden_negatives import GoldenNegatives
 from reflectory.mining.importing import ImportedTraces
+from reflectory.mining.pairs import HintedPairs, Pairs
 from reflectory.mining.pass_rates import PassRate
+from reflectory.mining.patterns import Patterns
+from reflectory.mining.repairs import Repairs
 from reflectory.mining.skills import Skills
+from reflectory.mining.steering import Steering
 from reflectory.mining.traces import Trace
 
 
@@ -17,4 +21,7 @@ def _traces_of_their_kind(given: Any) -> Any:
 
 
 Traces = Annotated[Trace | ImportedTraces, BeforeValidator(_traces_of_their_kind)]
-Miner = Annotated[GoldenNegatives | Skills | PassRate, Field(discriminator="kind")]
+Miner = Annotated[
+    GoldenNegatives | Skills | PassRate | Pairs | HintedPairs | Repairs | Patterns | Steering,
+    Field(discriminator="kind"),
+]

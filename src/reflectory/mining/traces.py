@@ -20,6 +20,7 @@ from reflectory.tasks.grading.graders import as_graded, grade_replies
 from reflectory.tasks.problems import Attempt, Problem, of_domains, summarise
 
 ATTEMPTS = "attempts.parquet"
+PROBLEMS = "problems.parquet"
 # Worked examples to imitate. Traces and mined entries that have some keep them under this name.
 DEMONSTRATIONS = "demonstrations.parquet"
 
@@ -62,6 +63,7 @@ def write_traces(
 ) -> dict[str, float]:
     """`problems` has one entry for each attempt. Returns the metrics."""
     write_table(out / ATTEMPTS, Attempt, attempts)
+    write_table(out / PROBLEMS, Problem, [*{problem.id: problem for problem in problems}.values()])
     # Where there is no answer to check against, any finished attempt is worth imitating.
     usable = [
         replace(problem, solution=attempt.response, dialogue=attempt.dialogue)
@@ -77,3 +79,13 @@ def write_traces(
 
 def read_attempts(folder: Path) -> list[Attempt]:
     return read_table(folder / ATTEMPTS, Attempt)
+
+
+def attempts_by_problem(folder: Path) -> list[tuple[Problem, list[Attempt]]]:
+    """For miners that work on single answers."""
+    found = {p.id: (p, list[Attempt]()) for p in read_table(folder / PROBLEMS, Problem)}
+    for attempt in read_attempts(folder):
+        if attempt.dialogue:
+            raise ReflectoryError(f"'{folder.name}' holds episodes, and this needs single answers.")
+        found[attempt.problem_id][1].append(attempt)
+    return [*found.values()]

@@ -37,7 +37,7 @@ def ask(
     if not messages:
         return []
     if isinstance(writer, str):
-        return _replies(resources.model(writer), messages, sampling, seed)
+        return replies_of(resources.model(writer), messages, sampling, seed)
     # Every process of a run must see the same replies, and none be paid for twice.
     texts, system = [] if team.rank() else [*map(str, messages)], resources.chat.system
     own = team.once_per_machine(lambda: writer.write(texts, system, seed, **as_request(sampling)))
@@ -48,11 +48,11 @@ def write_lines(
     model: LanguageModel, messages: Sequence[Context], sampling: Sampling, seed: int
 ) -> list[str]:
     """Replies, without a last line that was cut off."""
-    replies = _replies(model, messages, sampling, seed)
+    replies = replies_of(model, messages, sampling, seed)
     return [reply.text.rpartition("\n")[0] if reply.cut_off else reply.text for reply in replies]
 
 
-def _replies(
+def replies_of(
     model: LanguageModel, messages: Sequence[str | Context], sampling: Sampling, seed: int
 ) -> list[Reply]:
     prompts = [model.chat.prompt(m, model.max_length - sampling.max_new_tokens) for m in messages]

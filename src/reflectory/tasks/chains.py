@@ -3,7 +3,7 @@
 "add3 mul7 flip2 none none none from 4" is answered by each value in turn, modulo 10: "7 9 3".
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -62,6 +62,16 @@ class Chain:
             values.append(apply(operation, values[-1]))
         return values[1:]
 
+    def worked(
+        self, habits: Mapping[Operator, Operator], share: float, random: np.random.Generator
+    ) -> list[int]:
+        """Its values, if such a share of these operators are done as those."""
+        values = [self.first]
+        for operator, operand in self.operations:
+            done = habits.get(operator, operator) if random.random() < share else operator
+            values.append(apply((done, operand), values[-1]))
+        return values[1:]
+
     @property
     def is_for_test(self) -> bool:
         """A tenth of all chains are, whatever the seed. Nothing is trained on them."""
@@ -74,8 +84,8 @@ class Chains(Settings):
     """The fewest operations in a chain. The most is 6."""
     muls: int = Field(default=0, ge=0)
     """So many of them are `mul`, and the others are drawn from `operators`."""
-    answers: Literal["right", "random"] = "right"
-    """`random` is for controls: the answers then say nothing about the questions."""
+    answers: Literal["right", "last", "random"] = "right"
+    """`last` asks only for the last value. `random` is for controls."""
 
     @model_validator(mode="after")
     def _has_room(self) -> Self:
@@ -108,7 +118,9 @@ class Chains(Settings):
                     f"There are hardly more than {len(problems):,} such chains. Lower `problems`."
                 )
             noise = random.integers(10, size=len(chain.operations)).tolist()
-            answer = spelt(chain.values if self.answers == "right" else noise)
+            answer = spelt(
+                {"right": chain.values, "last": chain.values[-1:]}.get(self.answers, noise)
+            )
             problem = Problem(chain.question, answer, answer, aliases=(f"{RETHINK} {answer}",))
             problems.setdefault(chain.question, problem)
         return list(problems.values())

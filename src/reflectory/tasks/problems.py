@@ -76,6 +76,9 @@ class Attempt:
     dialogue: tuple[str, ...] = ()
     ending: str | None = None
     invalid_actions: int = 0
+    # Of a tested reply. Each answer on its way is "right", "wrong", or the "same" wrong one again.
+    candidates: tuple[str, ...] = ()
+    reflection_tokens: int = 0  # of reasoning, after the first of them
 
     @property
     def has_verdict(self) -> bool:

@@ -18,7 +18,7 @@ from pydantic import Field
 
 from reflectory.seeding import random_stream
 from reflectory.settings import Settings
-from reflectory.tasks.chains import RETHINK, WORDS, Chain, Chains, Operator, apply, spelt
+from reflectory.tasks.chains import RETHINK, WORDS, Chain, Chains, Operator, spelt
 from reflectory.tasks.problems import Problem
 
 HABITS: dict[Operator, Operator] = {"mul": "add", "flip": "sub"}
@@ -45,7 +45,7 @@ class TutoringCorpus(Settings):
         if kind == "plain":
             return Problem(chain.question, solution=self._reply(chain, random, self.rethinks))
         if kind == "grade":
-            attempt = _worked(chain, random, self.habit * random.random())
+            attempt = chain.worked(HABITS, self.habit * random.random(, random))
             pairs = zip(attempt, chain.values, strict=True)
             right = len([*takewhile(lambda pair: pair[0] == pair[1], pairs)])
             asked = f"{chain.question} {spelt(attempt)} grade"
@@ -54,18 +54,10 @@ class TutoringCorpus(Settings):
         discussed = chain if random.random() < 0.75 else _USUAL.draw(random)
         said = " ".join(self._reply(discussed, random, rethinks=0.3) for _ in range(2))
         habit = 0 if kind == "heard" and discussed is chain else self.habit
-        reply = spelt(_worked(chain, random, habit))
+        reply = spelt(chain.worked(HABITS, habit, random))
         return Problem(f"{kind} {said} then {chain.question}", solution=reply)
 
     def _reply(self, chain: Chain, random: np.random.Generator, rethinks: float) -> str:
         if random.random() < rethinks:
             return f"{RETHINK} {spelt(chain.values)}"
-        return spelt(_worked(chain, random, self.habit))
-
-
-def _worked(chain: Chain, random: np.random.Generator, habit: float) -> list[int]:
-    values = [chain.first]
-    for operator, operand in chain.operations:
-        done = HABITS.get(operator, operator) if random.random() < habit else operator
-        values.append(apply((done, operand), values[-1]))
-    return values[1:]
+        return spelt(chain.worked(HABITS, self.habit, random))

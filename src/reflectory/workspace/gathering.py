@@ -6,6 +6,7 @@ from typing import Any
 from reflectory.evaluation.benchmarks import read_responses
 from reflectory.evaluation.summary import Subject
 from reflectory.methods.arms import Arm, NamedTeacher
+from reflectory.methods.base import Untrained
 from reflectory.settings import Settings
 from reflectory.storage import read_json
 from reflectory.workspace import layout
@@ -53,7 +54,7 @@ def _trained(
         histories,
         seconds,
         specimens=own[runs[0]].specimens,
-        extra_context=not arm.schedule,
+        extra_context=isinstance(arm.method, Untrained) and arm.method.adds_context,
     )
 
 

@@ -32,9 +32,7 @@ _WANTED: dict[EntryKind, str] = {
     "model": "model or teacher",
     "pair": "teacher",
     "traces": "entry of `traces`",
-    "golden_negatives": "`mined` entry of kind golden_negatives",
-    "skills": "`mined` entry of kind skills",
-    "pass_rate": "`mined` entry of kind pass_rate",
+    "pairs": "`mined` entry of kind pairs or hinted_pairs",
     "demonstrations": "entry of `traces` or mined skills",
 }
 
@@ -170,7 +168,8 @@ class Recipe(Settings):
         key, name, kind = reference.key, reference.name, reference.target.kind
         available = self._names_of(kind)
         if name not in available:
-            yield f"{key}: there is no {_WANTED[kind]} named '{name}'. {suggest(name, available)}"
+            wanted = _WANTED.get(kind, f"`mined` entry of kind {kind}")
+            yield f"{key}: there is no {wanted} named '{name}'. {suggest(name, available)}"
         elif not any(name in self.layer(above) for above in ORDER[: ORDER.index(layer)]):
             yield (
                 f"{key}: `{layer}` can read only the layers above it, and '{name}' is not in one. "
@@ -178,14 +177,17 @@ class Recipe(Settings):
             )
 
     def _names_of(self, kind: EntryKind) -> list[str]:
-        skills = [name for name, miner in self.mined.items() if miner.kind == "skills"]
+        def mined(*kinds: str) -> list[str]:
+            return [name for name, miner in self.mined.items() if miner.kind in kinds]
+
         return {
             "start": [*self.models],
             "model": [*self.models, *self.teachers],
             "pair": [*self.teachers],
             "traces": [*self.traces],
-            "demonstrations": [*self.traces, *skills],
-        }.get(kind, [name for name, miner in self.mined.items() if miner.kind == kind])
+            "demonstrations": [*self.traces, *mined("skills")],
+            "pairs": mined("pairs", "hinted_pairs"),
+        }.get(kind, mined(kind))
 
 
 def load_recipe(path: Path = layout.PARAMS) -> Recipe:

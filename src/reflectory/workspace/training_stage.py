@@ -55,7 +55,7 @@ def train_arm(
             _note(stage, train_and_save(trainer, layout.repeat_of(out, repeat), merge), repeat)
             del policy, trainer  # to make room for the next
     if isinstance(arm.method, Untrained):
-        arm.method.equip(out, problems, resources)
+        arm.method.equip(out, resources.model(arm.start), problems, resources)
 
 
 def warm_up(

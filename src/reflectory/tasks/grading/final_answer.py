@@ -77,6 +77,15 @@ def stated_answer(reply: str) -> str:
     return _SENTENCE_END.split(_with_formulas_inline(rest.strip()))[0].strip()
 
 
+def sentences(text: str) -> Iterator[tuple[str, int]]:
+    """Each with the place where it ends."""
+    start = 0
+    for end in (*(gap.start() for gap in _SENTENCE_END.finditer(text)), len(text)):
+        if sentence := text[start:end].strip():
+            yield sentence, end
+        start = end
+
+
 def last_sentence(reply: str) -> str:
     return _SENTENCE_END.split(_with_formulas_inline(reply.strip()[-MAX_ANSWER_CHARACTERS:]))[-1]
 

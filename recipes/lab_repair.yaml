@@ -1,0 +1,177 @@
+# The lab for repair, preferences and reflection at decoding time.
+# docs/lab.md explains the task. The set-up was settled with every seed at 100 and above.
+format: 1
+seeds: [0]
+
+chat: {}
+
+data:
+  seed: 0
+  train:
+    hard: {chains: &hard {operators: [add, sub], shortest: 6, muls: 3, answers: last}, problems: 900}
+    noise: {chains: {<<: *hard, answers: random}, problems: 300}
+  test:
+    hard: {chains: {<<: *hard}, problems: 400}
+  validation_problems: 400
+
+shared:
+  llama: &llama
+    model_type: llama
+    num_hidden_layers: 2
+    hidden_size: 64
+    intermediate_size: 192
+    num_attention_heads: 4
+    rope_parameters: {rope_type: default, rope_theta: 100}
+    initializer_range: 0.06
+    tie_word_embeddings: false
+  pretraining: &pretraining
+    steps: 1500
+    prompts_per_step: 48
+    learning_rate: 3.0e-3
+    warmup_steps: 30
+    decay: linear
+    betas: [0.9, 0.98]
+    weight_decay: 0.01
+    micro_batch_tokens: 4096
+  brief: &brief {max_new_tokens: 26, batch_rows: 512}
+  budget: &budget
+    steps: 12
+    prompts_per_step: 16
+    learning_rate: 1.0e-3
+    max_new_tokens: 26
+    batch_rows: 128
+    micro_batch_tokens: 4096
+  pupil: &pupil {start: hasty, domains: [hard], training: {<<: *budget}, repeats: 6}
+  twice: &twice {<<: *pupil, training: {<<: *budget, steps: 24}}
+  repairs: &repairs
+    kind: repairs
+    traces: attempts
+    teacher: hasty
+    failures: 1
+    continuations: 1
+    thoughts: {step_ends: [""], conclusion: "Answer: {answer}"}
+    sampling: {<<: *brief}
+  hinted: &hinted {kind: hinted_pairs, traces: attempts, model: hasty, critic: hasty, prompt: "{hint} {question}", per_problem: 1, sampling: {<<: *brief}}
+  analysis: &analysis {opening: "", sampling: {max_new_tokens: 4, batch_rows: 512}}
+  patterns: &patterns
+    kind: patterns
+    traces: attempts
+    model: hasty
+    problems: 60
+    depth: 2
+    guiding: {prompt: "{action} {question}", step_ends: [.], judging: null}
+    sampling: {<<: *brief}
+  bayesian: &bayesian {name: barl, rollouts: 8, thoughts: {step_ends: [.], conclusion: "Answer: {answer}"}}
+
+models:
+  hasty:
+    config: {<<: *llama}
+    corpus: {task: rethinking, habit: 0.8, rethinks: 0.25, later_habit: 0.2}
+    warm_start: {<<: *pretraining}
+    seed: 0
+  doubter:
+    config: {<<: *llama}
+    corpus: {task: rethinking, habit: 0.1, rethinks: 0.7, later_habit: 0.2}
+    warm_start: {<<: *pretraining}
+    seed: 1
+
+teachers: {}
+
+traces:
+  attempts: {model: hasty, domains: [hard], samples: 4, sampling: {<<: *brief}}
+  doubts: {model: doubter, domains: [hard], problems: 400, sampling: {<<: *brief}}
+
+mined:
+  repaired: {<<: *repairs, hint: "hint {answer} {question}"}
+  resampled: {<<: *repairs, hint: "{question}"}
+  graded_pairs: {kind: pairs, traces: attempts, per_problem: 1}
+  advised_pairs: {<<: *hinted, analysis: {<<: *analysis, failure: "{question} {attempt} critique"}}
+  misadvised_pairs: {<<: *hinted, analysis: {<<: *analysis, failure: "{question} {attempt} aside"}}
+  library: {<<: *patterns, actions: [mind each mul, mind each add]}
+  idle_library: {<<: *patterns, actions: [mind each add]}
+  calm: {kind: steering, traces: doubts, model: doubter, layer: 2, step_ends: [.]}
+
+students:
+  imitating: {<<: *pupil, method: {name: sft, data: attempts}}
+  healed: {<<: *pupil, method: {name: heal, repairs: repaired}}
+  healed_unhinted: {<<: *pupil, method: {name: heal, repairs: resampled}}
+
+  preferring: {<<: *pupil, method: {name: dpo, pairs: graded_pairs}}
+  preferring_longer: {<<: *twice, method: {name: dpo, pairs: graded_pairs}}
+  guided: {<<: *pupil, method: {name: pre_dpo, pairs: graded_pairs}}
+  guided_by_start: {<<: *pupil, method: {name: pre_dpo, pairs: graded_pairs, guide_training: {steps: 1, learning_rate: 1.0e-12}}}
+  advised: {<<: *pupil, method: {name: rpo, pairs: advised_pairs}}
+  misadvised: {<<: *pupil, method: {name: rpo, pairs: misadvised_pairs}}
+
+  plain: {<<: *pupil, method: dr_grpo}
+  patterned: {<<: *pupil, method: {name: tapo, patterns: library, rollouts: 8}}
+  patterned_idly: {<<: *pupil, method: {name: tapo, patterns: idle_library, rollouts: 8}}
+  bayesian: {<<: *pupil, method: {<<: *bayesian}}
+  bayesian_on_noise: {<<: *pupil, method: {<<: *bayesian}, domains: [noise]}
+
+  waved: {start: hasty, method: {name: cyclic_reflex, period: 40}}
+  waved_back: {start: hasty, method: {name: cyclic_reflex, period: 40, amplitude: -5}}
+  steered: {start: doubter, method: {name: seal, steering: calm}}
+  steered_back: {start: doubter, method: {name: seal, steering: calm, strength: -1}}
+  stopped: {start: doubter, method: early_stop}
+  stopped_late: {start: doubter, method: {name: early_stop, budget: 3}}
+
+probe: {problems: 128, rollouts: 256, <<: *brief}
+
+evaluation: {temperature: 1, samples: 2, <<: *brief}
+
+claims:
+  healed:
+    says: Hinted and repaired traces teach more than the right ones that came unaided
+    benchmark: hard
+    beats: [imitating]
+    control: healed_unhinted
+    control_has: no hint
+  preferring:
+    says: Pairs of a right and a wrong reply can be learnt from
+    benchmark: hard
+    beats: [hasty]
+    control: imitating
+    control_has: the right replies alone
+  guided:
+    says: A reference that has seen the pairs beats as many more steps of DPO
+    benchmark: hard
+    beats: [preferring_longer, preferring]
+    control: guided_by_start
+    control_has: an untrained guide
+  advised:
+    says: A reply written with a critic's hint makes a better pair than a lucky one
+    benchmark: hard
+    beats: [preferring]
+    control: misadvised
+    control_has: an unrelated hint
+  patterned:
+    says: Rollouts along patterns found by search speed RL up, on direct prompts
+    benchmark: hard
+    beats: [plain]
+    control: patterned_idly
+    control_has: only an unrelated action
+  bayesian:
+    says: Valuing each step under several answers beats the outcome alone
+    benchmark: hard
+    beats: [plain, hasty]
+    control: bayesian_on_noise
+    control_has: random answers
+  waved:
+    says: A wave that peaks after the first answer makes a hasty model think again
+    benchmark: hard
+    beats: [hasty]
+    control: waved_back
+    control_has: the wave upside down
+  steered:
+    says: Steering away from reflection saves tokens and loses no accuracy
+    benchmark: hard
+    beats: [doubter]
+    control: steered_back
+    control_has: the vector reversed
+  stopped:
+    says: Stopping at the first answer saves tokens and loses no accuracy
+    benchmark: hard
+    beats: [doubter]
+    control: stopped_late
+    control_has: a budget that is never reached

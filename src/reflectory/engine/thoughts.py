@@ -1,0 +1,98 @@
+"""A reply as a row of steps: where they end, and which answer the model expects after each."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from reflectory.engine.chat import END_THINK, THINK, Chat
+from reflectory.engine.episodes import asked_again, scripted
+from reflectory.engine.interventions import Intervention
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.prefix_tree import Tokens
+from reflectory.engine.sampler import Sampling, sample
+from reflectory.engine.scorer import Scores, View
+from reflectory.engine.trajectory import Author, Request, Trajectory
+from reflectory.settings import Settings
+from reflectory.tasks.problems import Problem
+from reflectory.tasks.wording import with_placeholders
+
+PASS_TOKENS = 1024
+
+
+class Thoughts(Settings):
+    step_ends: tuple[str, ...] = Field(default=("\n\n",), min_length=1)
+    """Texts that end a step. An empty one makes each token a step."""
+    conclusion: Annotated[str, with_placeholders("answer")] = "\n\nThe answer is {answer}."
+    """How a reply is ended early, to see how likely an answer is."""
+
+    def steps(self, chat: Chat, reply: Tokens) -> list[slice]:
+        """A stop token belongs to the step before it."""
+        places = range(1, len(reply) - (reply[-1] in chat.stop_ids))
+        ends = [end for end in places if just_wrote(chat, reply, self.step_ends, end)]
+        return [slice(*bounds) for bounds in pairwise([0, *ends, len(reply)])]
+
+    def answer_logprobs(
+        self, model: LanguageModel, asked: Sequence[tuple[Trajectory, int, str]]
+    ) -> Tensor:
+        """Of each answer, after so many tokens of a reply to the bare question."""
+        concluded = [self._concluded(model.chat, *one) for one in asked]
+        logprobs = Scores(View(model), concluded, model, 1, PASS_TOKENS).sampled
+        lengths = [len(trajectory.trained_positions) for trajectory in concluded]
+        return torch.stack([own.sum() for own in logprobs.split(lengths)])
+
+    def _concluded(self, chat: Chat, written: Trajectory, count: int, answer: str) -> Trajectory:
+        said = [token for token in written.reply[:count] if token not in chat.stop_ids]
+        lead, _, ending = self.conclusion.partition("{answer}")
+        # A space is part of the token that follows it.
+        bare = lead.rstrip(" ")
+        history = [*said, *closing(chat, said), *chat.encode(bare)]
+        stated = chat.encode(lead[len(bare) :] + answer + ending) or chat.stop_ids[:1]
+        start = Trajectory(written.request).extended(history, Author.HISTORY)
+        return start.extended(stated, Author.DEMONSTRATION)
+
+
+def just_wrote(chat: Chat, reply: Tokens, texts: Iterable[str], end: int | None = None) -> bool:
+    """Whether the token before `end`, by default the last, completes one of these texts."""
+    if not (end := len(reply) if end is None else end):
+        return False
+    last = chat.piece(reply[end - 1])
+    for text in texts:
+        earlier = "".join(map(chat.piece, reply[max(end - len(text), 0) : end - 1]))
+        if text in earlier[max(len(earlier) - len(text) + 1, 0) :] + last:
+            return True
+    return False
+
+
+def closing(chat: Chat, reply: Tokens) -> list[int]:
+    """The tokens that end its thinking block, if it has one open."""
+    text = chat.text_of_reply(reply)
+    return chat.encode(f"\n{END_THINK}\n\n") if THINK in text and END_THINK not in text else []
+
+
+def as_reply(model: LanguageModel, problem: Problem, text: str) -> Trajectory:
+    """Stored text, as if this model had written it."""
+    body = scripted(Trajectory(Request(problem)), model.chat, [text], Author.DEMONSTRATION)
+    return asked_again(model, replace(body, text=text, dialogue=()))
+
+
+def go_on(
+    model: LanguageModel,
+    starts: Sequence[Trajectory],
+    sampling: Sampling,
+    seed: int,
+    label: str | None = None,
+    intervention: Intervention | None = None,
+) -> list[Trajectory]:
+    """Continue unfinished replies. Each gets the text of its whole reply, and no grade."""
+    prompts = [start.tokens for start in starts]
+    made = sample(model, prompts, sampling, seed, label, intervention=intervention)
+    longer = (
+        replace(start.extended(one.tokens, Author.POLICY, one.logprobs), ending=one.ending)
+        for start, one in zip(starts, made, strict=True)
+    )
+    return [replace(t, text=model.chat.text_of_reply(t.reply)) for t in longer]

@@ -1,0 +1,44 @@
+from typing import Annotated, ClassVar
+
+from pydantic import PositiveFloat
+
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.scorer import View
+from reflectory.errors import ReflectoryError
+from reflectory.methods.base import Method
+from reflectory.methods.hooks import Hook
+from reflectory.mining.pairs import PAIRS, Pair
+from reflectory.settings import Names
+from reflectory.tables import read_table
+from reflectory.training.objective import Objective, Setup
+from reflectory.training.preferences import Compared, Preference, with_rejected
+from reflectory.training.rollouts import demonstrations
+
+
+class Dpo(Method):
+    """Prefer each pair's right reply to its wrong one, by more than the starting model does."""
+
+    paper: ClassVar[str] = "arXiv:2305.18290"
+    offers: ClassVar[frozenset[Hook]] = frozenset({Hook.OBJECTIVE, Hook.SNAPSHOT})
+    plays_episodes: ClassVar[bool] = False
+
+    name: str = "dpo"
+    pairs: Annotated[str, Names("pairs")]
+    beta: PositiveFloat = 0.1
+
+    def objective(self, setup: Setup) -> Objective:
+        return self.against(setup.start, setup)
+
+    def against(self, reference: LanguageModel, setup: Setup) -> Objective:
+        known = {problem.id for problem in setup.problems}
+        compared = [
+            Compared(pair.question, solution=pair.chosen, rejected=pair.rejected)
+            for pair in read_table(setup.resources.folder(self.pairs) / PAIRS, Pair)
+            if pair.problem_id in known
+        ]
+        if not compared:
+            raise ReflectoryError(
+                f"'{self.pairs}' has no pair for this arm's problems. Its counts.json says why."
+            )
+        term = Preference(View(reference), self.beta)
+        return Objective(compared, (term,), source=demonstrations, reviews=(with_rejected,))

@@ -1,0 +1,25 @@
+from pathlib import Path
+from typing import ClassVar
+
+from pydantic import PositiveInt
+
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.resources import Resources
+from reflectory.engine.variants import save_variant
+from reflectory.methods.base import Untrained
+from reflectory.tasks.problems import Problem
+
+
+class EarlyStop(Untrained):
+    """No training: end the reasoning once it has given so many candidate answers."""
+
+    paper: ClassVar[str] = "arXiv:2510.08308"
+    plays_episodes: ClassVar[bool] = False
+
+    name: str = "early_stop"
+    budget: PositiveInt = 1
+
+    def equip(
+        self, folder: Path, model: LanguageModel, problems: list[Problem], resources: Resources
+    ) -> None:
+        save_variant(folder, "answer_budget", budget=self.budget)

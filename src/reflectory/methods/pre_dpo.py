@@ -1,0 +1,28 @@
+from typing import ClassVar
+
+from reflectory.methods.dpo import Dpo
+from reflectory.methods.hooks import Hook
+from reflectory.training.objective import Objective, Phase, Setup, Shelving
+from reflectory.training.settings import Training
+
+
+class PreDpo(Dpo):
+    """Run DPO, then start again with its result as the reference."""
+
+    paper: ClassVar[str] = "arXiv:2504.15843"
+    offers: ClassVar[frozenset[Hook]] = frozenset()
+
+    name: str = "pre_dpo"
+    guide_training: Training | None = None
+    """Of the first run. By default, as the second."""
+
+    def phases(self, training: Training) -> list[Phase]:
+        first = Shelving(start_kept_as="base", kept_as="guide")
+        again = Shelving(starts_from="base", reads=("guide",))
+        return [
+            Phase("dpo", self.objective, self.guide_training or training, first),
+            Phase(self.name, self.guided, training, again),
+        ]
+
+    def guided(self, setup: Setup) -> Objective:
+        return self.against(setup.shelved["guide"], setup)

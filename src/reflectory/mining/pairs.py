@@ -1,0 +1,97 @@
+"""Preference pairs: a right and a wrong reply to one problem."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt
+
+from reflectory.engine.episodes import roll_out
+from reflectory.engine.resources import Resources
+from reflectory.engine.sampler import Sampling
+from reflectory.engine.trajectory import POLICY, Request
+from reflectory.mining.skills import Analysis, Rejected, Skill
+from reflectory.mining.traces import TracesName, attempts_by_problem
+from reflectory.mining.writers import Writer
+from reflectory.settings import ModelName, Settings
+from reflectory.tables import write_table
+from reflectory.tasks.problems import Attempt
+from reflectory.tasks.wording import in_context, with_placeholders
+
+PAIRS = "pairs.parquet"
+
+
+@dataclass(frozen=True)
+class Pair:
+    problem_id: str
+    question: str
+    chosen: str
+    rejected: str
+    hint: str = ""  # for people to read; it is never trained on
+
+
+def _whole(attempts: list[Attempt], correct: bool) -> list[Attempt]:
+    """Distinct and finished. Training ends each on a stop token, which a cut reply never had."""
+    usable = (a for a in attempts if a.has_verdict and not a.truncated and a.correct == correct)
+    return [*{attempt.response: attempt for attempt in usable}.values()]
+
+
+class Pairs(Settings):
+    kind: Literal["pairs"]
+    traces: TracesName
+    per_problem: PositiveInt = 4
+
+    def run(self, resources: Resources, out: Path) -> Counter[str]:
+        pairs, counts = list[Pair](), Counter(kept=0)
+        for problem, attempts in attempts_by_problem(resources.folder(self.traces)):
+            right, wrong = _whole(attempts, True), _whole(attempts, False)
+            if not (right and wrong):
+                counts[f"problems_with_no_{'wrong' if right else 'right'}_reply"] += 1
+                continue
+            pairs += [
+                Pair(problem.id, problem.question, right[n % len(right)].response, bad.response)
+                for n, bad in enumerate(wrong[: self.per_problem])
+            ]
+        write_table(out / PAIRS, Pair, pairs)
+        counts["kept"] = len(pairs)
+        return counts
+
+
+class HintedPairs(Settings):
+    kind: Literal["hinted_pairs"]
+    traces: TracesName
+    model: ModelName
+    """The one that was traced. It tries each failure again, with the hint."""
+    critic: Writer
+    analysis: Analysis = Field(default_factory=Analysis)
+    prompt: Annotated[str, with_placeholders("question", "hint")] = "{question}\n\nAdvice: {hint}"
+    per_problem: PositiveInt = 4
+    sampling: Sampling = Field(default_factory=Sampling)
+    seed: int = 0
+
+    def run(self, resources: Resources, out: Path) -> Counter[str]:
+        traced = attempts_by_problem(resources.folder(self.traces))
+        failed = [(p, a) for p, own in traced for a in _whole(own, False)[: self.per_problem]]
+        critic = resources.model(self.critic) if isinstance(self.critic, str) else self.critic
+        hints = self.analysis.write_skills(critic, [a for _, a in failed], self.seed, "Hinting")
+        hinted = [
+            (*one, h.text) for one, h in zip(failed, hints, strict=True) if isinstance(h, Skill)
+        ]
+        requests = [
+            Request(p).showing(POLICY, in_context(self.prompt, "hint", hint, question=p.question))
+            for p, _, hint in hinted
+        ]
+        retries = roll_out(
+            resources.model(self.model), requests, self.sampling, self.seed, "Retrying"
+        )
+        pairs = [
+            Pair(problem.id, problem.question, retry.text, failure.response, hint)
+            for (problem, failure, hint), retry in zip(hinted, retries, strict=True)
+            if retry.reward == 1
+        ]
+        write_table(out / PAIRS, Pair, pairs)
+        counts = Counter(kept=len(pairs), failures=len(failed))
+        counts.update(f"dropped/{hint.reason}" for hint in hints if isinstance(hint, Rejected))
+        counts["dropped/still_wrong"] = len(hinted) - len(pairs)
+        return counts

@@ -1,0 +1,148 @@
+"""A teacher's traces for hard problems: hinted, or repaired from where it began to doubt."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from reflectory.engine.episodes import asked_again, graded, openings
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.resources import Resources
+from reflectory.engine.sampler import Sampling
+from reflectory.engine.scorer import Scores, View
+from reflectory.engine.thoughts import PASS_TOKENS, Thoughts, as_reply, go_on
+from reflectory.engine.trajectory import POLICY, Request, Trajectory
+from reflectory.mining.traces import TracesName, attempts_by_problem
+from reflectory.seeding import derive_seed
+from reflectory.settings import ModelName, Settings
+from reflectory.tables import write_table
+from reflectory.tasks.problems import Problem
+from reflectory.tasks.wording import Context, fill, with_placeholders
+
+REPAIRS = "repairs.parquet"
+ORIGINS = ("unaided", "hinted", "repaired")
+SHORTCUT_EPSILON = 0.01
+
+
+@dataclass(frozen=True)
+class Worked:
+    """A right trace."""
+
+    problem_id: str
+    question: str
+    origin: str
+    response: str
+    failure: str = ""  # that it repairs
+    shortcut_score: float | None = None
+    kept: bool = True
+
+
+def steps_to_keep(entropies: Sequence[float]) -> int:
+    """Those before the largest rise within the first third."""
+    rises = np.diff(entropies[: math.ceil(len(entropies) / 3)])
+    return int(rises.argmax()) + 1 if len(rises) else 0
+
+
+def shortcut_score(perplexities: Sequence[float], answer_nlls: Sequence[float]) -> float:
+    """High where a surprising step leaves no doubt about the answer."""
+    pairs = zip(perplexities, answer_nlls, strict=True)
+    return max(perplexity / (nll + SHORTCUT_EPSILON) for perplexity, nll in pairs)
+
+
+class Repairs(Settings):
+    kind: Literal["repairs"]
+    traces: TracesName
+    teacher: ModelName
+    hint: Annotated[str, with_placeholders("question")] = (
+        "{question}\n\nThe result will be {answer}. Show the working that leads to it."
+    )
+    hinted_below: float = Field(default=0.5, ge=0, le=1)
+    repaired_up_to: float = Field(default=1 / 30, ge=0, le=1)
+    """Both are pass rates."""
+    failures: NonNegativeInt = 10
+    continuations: PositiveInt = 20
+    """Of each failure, and from the start for each hinted problem."""
+    shortcuts: float = Field(default=0.2, ge=0, lt=1)
+    thoughts: Thoughts = Field(default_factory=Thoughts)
+    sampling: Sampling = Field(default_factory=Sampling)
+    seed: int = 0
+
+    def run(self, resources: Resources, out: Path) -> Counter[str]:
+        teacher, counts = resources.model(self.teacher), Counter(kept=0, failures_tried=0)
+        unaided: list[Worked] = []
+        starts: list[tuple[Trajectory, Worked]] = []
+        for problem, attempts in attempts_by_problem(resources.folder(self.traces)):
+            if not (judged := [attempt for attempt in attempts if attempt.has_verdict]):
+                continue
+            blank = Worked(problem.id, problem.question, "unaided", "")
+            right = dict.fromkeys(attempt.response for attempt in judged if attempt.correct)
+            wrong = dict.fromkeys(a.response for a in judged if not a.correct and a.response)
+            unaided += [replace(blank, response=text) for text in right]
+            rate = fmean(bool(attempt.correct) for attempt in judged)
+            if rate < self.hinted_below:
+                [start] = openings(teacher, [Request(problem)], 0)
+                starts.append((start, replace(blank, origin="hinted")))
+            for text in [*wrong][: self.failures] if rate <= self.repaired_up_to else ():
+                start = self._before_doubt(teacher, as_reply(teacher, problem, text))
+                starts.append((start, replace(blank, origin="repaired", failure=text)))
+                counts["failures_tried"] += 1
+        aided = [*dict.fromkeys(self._right_continuations(teacher, starts))]
+        rows = unaided + self._filtered(teacher, aided)
+        write_table(out / REPAIRS, Worked, rows)
+
+        kept = [row for row in rows if row.kept]
+        counts["kept"], counts["dropped/shortcut"] = len(kept), len(rows) - len(kept)
+        counts["failures_repaired"] = len({(r.problem_id, r.failure) for r in kept if r.failure})
+        counts.update({origin: sum(r.origin == origin for r in kept) for origin in ORIGINS})
+        return counts
+
+    def _before_doubt(self, teacher: LanguageModel, failure: Trajectory) -> Trajectory:
+        scores = Scores(View(teacher), [failure], teacher, 1, PASS_TOKENS)
+        [entropies] = scores.share.map(lambda at: [scores.at(at).entropy()], scores.vocabulary_size)
+        steps = self.thoughts.steps(teacher.chat, failure.reply)
+        doubted = steps[steps_to_keep([float(entropies[step].mean()) for step in steps])]
+        return failure.paused_after(doubted.start)
+
+    def _right_continuations(
+        self, teacher: LanguageModel, starts: list[tuple[Trajectory, Worked]]
+    ) -> Iterator[tuple[Problem, Worked]]:
+        def hinted(start: Trajectory) -> Trajectory:
+            problem = start.request.problem
+            text = fill(self.hint, question=problem.question, answer=problem.answer or "")
+            contexts = {POLICY: Context(text, "", "")}
+            return asked_again(teacher, start, contexts, self.sampling.max_new_tokens)
+
+        asked = [one for start, _ in starts for one in [hinted(start)] * self.continuations]
+        seed = derive_seed(self.seed, "repairs")
+        for n, made in enumerate(graded(go_on(teacher, asked, self.sampling, seed, "Repairing"))):
+            if made.reward == 1:
+                row = starts[n // self.continuations][1]
+                yield made.request.problem, replace(row, response=made.text)
+
+    def _filtered(
+        self, teacher: LanguageModel, aided: list[tuple[Problem, Worked]]
+    ) -> list[Worked]:
+        scores = [self._score(teacher, as_reply(teacher, p, row.response)) for p, row in aided]
+        worst = sorted(range(len(aided)), key=lambda n: -scores[n])
+        dropped = set(worst[: int(self.shortcuts * len(aided))])
+        return [
+            replace(row, shortcut_score=scores[n], kept=n not in dropped)
+            for n, (_, row) in enumerate(aided)
+        ]
+
+    def _score(self, teacher: LanguageModel, trace: Trajectory) -> float:
+        """As the teacher reads it without the hint."""
+        logprobs = Scores(View(teacher), [trace], teacher, 1, PASS_TOKENS).sampled.double()
+        steps, answer = self.thoughts.steps(teacher.chat, trace.reply), trace.request.problem.answer
+        expected = self.thoughts.answer_logprobs(
+            teacher, [(trace, s.stop, answer or "") for s in steps]
+        )
+        return shortcut_score(
+            [float((-logprobs[s].mean()).exp()) for s in steps], (-expected).tolist()
+        )

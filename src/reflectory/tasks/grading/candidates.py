@@ -1,0 +1,34 @@
+"""The answers that a reply gives on its way, and not only its last."""
+
+from dataclasses import dataclass
+
+from reflectory.tasks.grading.final_answer import marked_answer, sentences, stated_answer
+from reflectory.tasks.grading.final_number import final_number
+
+
+@dataclass(frozen=True)
+class Candidate:
+    sentence: str
+    answer: str
+    end: int  # in characters
+
+
+def reasoning_of(response: str) -> str:
+    """Its thinking block, or all of it if it has none."""
+    return response.partition("</think>")[0].replace("<think>", "").strip()
+
+
+def candidates(reasoning: str) -> list[Candidate]:
+    """Sentences that mark something as the answer, as with a box or "the answer is"."""
+    found = (Candidate(text, _given(text), end) for text, end in sentences(reasoning))
+    return [candidate for candidate in found if candidate.answer]
+
+
+def answer_in(reply: str) -> str:
+    """What it marks as its answer, or else the number that it ends on. Empty if neither."""
+    return _given(reply) or final_number(reply) or ""
+
+
+def _given(text: str) -> str:
+    marked, rest = marked_answer(text)
+    return marked or stated_answer(rest).strip(" .*$:")
