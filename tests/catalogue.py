@@ -10,7 +10,10 @@ import torch
 from reflectory.engine.sampler import Sampling
 from reflectory.methods.base import find_method
 from reflectory.mining.golden_negatives import GoldenNegatives
+from reflectory.mining.pairs import Pairs
 from reflectory.mining.pass_rates import PassRate
+from reflectory.mining.patterns import PATTERNS, Guiding, Library, Template
+from reflectory.mining.repairs import ORIGINS, REPAIRS, Worked
 from reflectory.mining.skills import ANALYSIS, SKILLS, Analysis, Skill
 from reflectory.mining.traces import DEMONSTRATIONS, Trace
 from reflectory.storage import write_json
@@ -28,6 +31,7 @@ WORLDS = Path(__file__).with_name("worlds.py")
 TRAINING = Training(steps=4, prompts_per_step=2, learning_rate=1e-2, max_new_tokens=12)
 SKILL = "Count every letter twice."
 BRIEF = {"max_new_tokens": 4}
+NEED_EPISODES = ("re_opd", "future_bridge")
 
 SETTINGS = {
     "sft": {"data": "traces"},
@@ -80,6 +84,12 @@ SETTINGS = {
         "other_prompts": False,
     },
     "teacher_aligned": {"teacher": "teacher", "aligned": ["a"]},
+    "heal": {"repairs": "repairs"},
+    "dpo": {"pairs": "pairs"},
+    "rpo": {"pairs": "pairs"},
+    "pre_dpo": {"pairs": "pairs"},
+    "tapo": {"patterns": "patterns", "rollouts": 6},
+    "barl": {"rollouts": 3, "thoughts": {"step_ends": ["e", "t"], "conclusion": "{answer}"}},
 }
 
 
@@ -113,7 +123,10 @@ def resources_for(problems, folder, models=None):
     roles = "teacher", "teacher_before", "other"
     found = tiny.InMemory(
         **dict(zip(roles, models or [talker(seed=seed) for seed in (1, 2, 3)], strict=True)),
-        **{name: folder / name for name in ("traces", "negatives", "skills", "rates")},
+        **{
+            name: folder / name
+            for name in ("traces", "negatives", "skills", "rates", "pairs", "repairs", "patterns")
+        },
     )
     trace = Trace(model="teacher", samples=6, sampling=Sampling(max_new_tokens=12))
     trace.run(problems, found, folder / "traces")
@@ -123,7 +136,18 @@ def resources_for(problems, folder, models=None):
     write_table(folder / "skills" / SKILLS, Skill, [Skill(p.id, True, SKILL) for p in problems])
     write_table(folder / "skills" / DEMONSTRATIONS, Problem, [Problem("Why?", solution=SKILL)])
     write_json(folder / "skills" / ANALYSIS, Analysis(sampling=BRIEF).model_dump())
+    if not problems[0].environment:
+        Pairs(kind="pairs", traces="traces").run(found, folder / "pairs")
+        worked = [Worked(p.id, p.question, how, how) for p in problems for how in ORIGINS]
+        write_table(folder / "repairs" / REPAIRS, Worked, worked)
+        write_library(folder / "patterns", ("Plan.", "Add."), ("Guess.",))
     return found
+
+
+def write_library(folder, *patterns):
+    templates = [Template(actions=p, complexity=n, problems=1) for n, p in enumerate(patterns)]
+    library = Library(guiding=Guiding(step_ends=("e", "t")), templates=templates)
+    write_json(folder / PATTERNS, library.model_dump())
 
 
 def trainer(phases, problems, resources, folder, **options):

@@ -137,7 +137,9 @@ def test_a_failed_retry_is_neither_remembered_nor_imitated(resources):
 def test_heuristics_come_from_training_problems_and_none_gives_the_bare_prompt(resources, tmp_path):
     request = Request(games()[3])
     for top_k in (0, 1):
-        HeuristicRetrieval(skills="skills", top_k=top_k).equip(tmp_path, games()[:2], resources)
+        HeuristicRetrieval(skills="skills", top_k=top_k).equip(
+            tmp_path, None, games()[:2], resources
+        )
         kept = Heuristics.beside(tmp_path)
         assert [task for task, _ in kept.entries] == ["Game 0.", "Game 1."]
         assert (SKILL in str(kept.shown_with(request).message_for(POLICY))) == bool(top_k)

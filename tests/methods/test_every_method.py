@@ -35,7 +35,12 @@ def reviewer_that_edits(monkeypatch):
 
 
 def test_the_catalogue_is_whole():
-    assert all_methods().keys() - SETTINGS.keys() == {"heuristic_retrieval"}
+    assert all_methods().keys() - SETTINGS.keys() == {
+        "heuristic_retrieval",
+        "cyclic_reflex",
+        "seal",
+        "early_stop",
+    }
 
 
 @pytest.mark.parametrize("name", SETTINGS)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import catalogue
 import pytest
-from catalogue import SETTINGS, method
+from catalogue import NEED_EPISODES, SETTINGS, method
 
 from reflectory.engine.chat import ChatSettings
 from reflectory.engine.origins import Origin
@@ -18,7 +18,6 @@ from reflectory.training.settings import Training
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real model")]
 
 ASKED = ["2 + 2 = ?", "Hi!", "3 + 5 = ?", "Thanks!"]
-NEED_EPISODES = ("re_opd", "future_bridge")
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import math
 
 import catalogue
 import pytest
-from catalogue import SETTINGS, TRAINING, method
+from catalogue import NEED_EPISODES, SETTINGS, TRAINING, method
 from pydantic import ValidationError
 
 from reflectory.methods.arms import Arm
@@ -19,7 +19,6 @@ HOSTS = {name: {"name": name, **own} for name, own in SETTINGS.items()} | {
     "heuristic_retrieval": {"name": "heuristic_retrieval", "skills": "skills"},
 }
 ATTACHMENTS = [name for name, kind in all_methods().items() if issubclass(kind, Attachment)]
-NEED_EPISODES = {"re_opd", "future_bridge"}
 
 
 def around(name, host):

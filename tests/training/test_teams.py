@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import catalogue
 import pytest
 import tiny
 import torch
@@ -81,9 +82,24 @@ def train(folder, compute, stop_after=None, dtype=torch.float32):
     return trainer.run(), weights(policy)
 
 
+def gradients_of_every_method(materials):
+    """On episodes, for those that can play them."""
+    methods = {name: catalogue.method(name) for name in catalogue.SETTINGS if name != "copd"}
+    return {
+        name: catalogue.first_step(method, *materials[method.plays_episodes])[2]
+        for name, method in methods.items()
+    }
+
+
+def mine_materials(folder):
+    kinds = {True: catalogue.games(), False: catalogue.questions()}
+    return {k: (p, catalogue.resources_for(p, folder / str(k))) for k, p in kinds.items()}
+
+
 def work_as_a_team(folder):
-    found = {}
+    found, materials = {}, mine_materials(folder / str(os.getpid()))
     with working_as_team(Compute(processes=2), "same"):
+        found["every method"] = gradients_of_every_method(materials)
         for strategy in STRATEGIES:
             compute = Compute(processes=2, strategy=strategy, activation_checkpointing=True)
             for case in CASES:
@@ -132,6 +148,12 @@ def test_a_team_logs_what_one_process_would(strategy, found, tmp_path):
     alone, together = train(tmp_path, Compute())[0], found[strategy, "whole"][0]
     for ours, theirs in zip(alone.history, together.history, strict=True):
         assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0}, rel=1e-2)
+
+
+def test_every_method_finds_the_gradient_that_one_process_does(found, tmp_path):
+    for name, alone in gradients_of_every_method(mine_materials(tmp_path)).items():
+        difference = (found["every method"][name] - alone).abs().max()
+        assert difference <= 1e-3 * alone.abs().max(), name
 
 
 if __name__ == "__main__":

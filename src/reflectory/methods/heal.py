@@ -15,7 +15,7 @@ from reflectory.training.terms import likelihood
 
 
 class Heal(Method):
-    """Imitate a teacher's unaided traces, then also its hinted ones, then also its repaired ones."""
+    """Imitate a teacher's unaided traces, then also hinted ones, then also repaired ones."""
 
     paper: ClassVar[str] = "arXiv:2603.10359"
     offers: ClassVar[frozenset[Hook]] = frozenset()

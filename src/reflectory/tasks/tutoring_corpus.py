@@ -45,7 +45,7 @@ class TutoringCorpus(Settings):
         if kind == "plain":
             return Problem(chain.question, solution=self._reply(chain, random, self.rethinks))
         if kind == "grade":
-            attempt = chain.worked(HABITS, self.habit * random.random(, random))
+            attempt = chain.worked(HABITS, self.habit * random.random(), random)
             pairs = zip(attempt, chain.values, strict=True)
             right = len([*takewhile(lambda pair: pair[0] == pair[1], pairs)])
             asked = f"{chain.question} {spelt(attempt)} grade"
