@@ -10,6 +10,8 @@ from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import Author, Request, Trajectory
 from reflectory.methods.grpo import Grpo
 from reflectory.methods.opd import Opd
+from reflectory.training.preferences import Compared, Preference, with_rejected
+from reflectory.training.rollouts import demonstrated
 
 PROBLEMS = tiny.PROBLEMS[:6]
 COMMON = {
@@ -97,3 +99,41 @@ def test_reverse_kl(tmp_path):
     terms = tiny.objective_of(Opd(teacher="t"), policy, t=tiny.model(seed=1)).terms
     _, found = tiny.loss_and_gradient(terms, tiny.step_for(policy, temperature=0.8), trajectories)
     tiny.assert_close(found, expected)
+
+
+def test_dpo(tmp_path):
+    pairs = [
+        Compared(p.question, solution=p.solution, rejected=f"It is {p.answer}0.") for p in PROBLEMS
+    ]
+    gradients = []
+
+    class Grab(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            gradients.append(tiny.flat_gradient(model.parameters()))
+
+    def turn(role, text):
+        return [{"role": role, "content": text}]
+
+    rows = [
+        {
+            "prompt": turn("user", pair.question),
+            "chosen": turn("assistant", pair.solution),
+            "rejected": turn("assistant", pair.rejected),
+        }
+        for pair in pairs
+    ]
+    common = {k: v for k, v in COMMON.items() if k in trl.DPOConfig.__dataclass_fields__}
+    trained = trl.DPOTrainer(
+        model=tiny.network(),
+        ref_model=tiny.network(seed=1),
+        args=trl.DPOConfig(tmp_path, **common, per_device_train_batch_size=6, beta=0.05),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=tiny.new_tokenizer(),
+        callbacks=[Grab()],
+    ).train()
+
+    step = tiny.step_for(tiny.model(), micro_batch_tokens=60)
+    batch = with_rejected(step, [demonstrated(step, Request(p, n), p) for n, p in enumerate(pairs)])
+    loss, found = tiny.loss_and_gradient([Preference(View(tiny.model(seed=1)), 0.05)], step, batch)
+    assert loss == pytest.approx(trained.training_loss, rel=1e-4)
+    tiny.assert_close(found, gradients[0])

@@ -91,8 +91,8 @@ def curves_chart(subjects: Sequence[Subject]) -> str | None:
     for place, metric in enumerate(shown, 1):
         axes = figure.add_subplot(rows, columns, place)
         for index, (subject, points) in enumerate(zip(trained, lines[metric], strict=True)):
-            marks = {"markersize": 4, "markevery": 1 + len(points) // 12, "label": subject.name}
-            axes.plot(list(points), list(points.values()), **_style(index), **marks)
+            style = _style(index) | {"markersize": 4, "markevery": 1 + len(points) // 12}
+            axes.plot(list(points), list(points.values()), **style, label=subject.name)
         axes.set(title=CURVES[metric], xlabel="Step")
     return _with_legend(figure)
 

@@ -1,0 +1,167 @@
+import pytest
+import tiny
+import torch
+
+from reflectory.engine.episodes import roll_out
+from reflectory.engine.new_tokenizers import word_tokenizer
+from reflectory.engine.sampler import Sampling, sample
+from reflectory.engine.trajectory import Request
+from reflectory.engine.variants import AnswerBudget, Steer, Wave, triangle, variant_beside
+from reflectory.errors import ReflectoryError
+from reflectory.evaluation.benchmarks import Evaluation, read_responses
+from reflectory.evaluation.reflections import summarise_reflections
+from reflectory.methods.base import find_method
+from reflectory.methods.sft import Sft
+from reflectory.mining import steering
+from reflectory.mining.traces import Trace
+from reflectory.storage import read_json
+from reflectory.tasks.chains import Chains
+from reflectory.tasks.rethinking_corpus import RethinkingCorpus
+from reflectory.training.checkpoints import Checkpoints
+from reflectory.training.loop import Trainer
+from reflectory.training.settings import Training
+
+CORPUS = RethinkingCorpus(task="rethinking", habit=0.5, rethinks=0.6)
+PROBLEMS = Chains(shortest=6, answers="last").generate(40, 0, for_test=True)
+ROOM = {"max_new_tokens": 40, "temperature": 1}
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    """It has learnt the form of a reply, and not the sums."""
+    model = tiny.model(tokenizer=word_tokenizer(CORPUS.words), initializer_range=0.06)
+    phases = Sft().phases(Training(steps=150, prompts_per_step=16, learning_rate=1e-2))
+    kept = Checkpoints(tmp_path_factory.mktemp("steps"))
+    Trainer(model, phases, CORPUS.examples(2400, 0), tiny.InMemory(), 0, kept).run()
+    return model
+
+
+@pytest.fixture(scope="module")
+def mined(thinker, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mined")
+    resources = tiny.InMemory(model=thinker, traces=folder / "traces", vector=folder / "vector")
+    Trace(model="model", sampling=Sampling(**ROOM)).run(PROBLEMS, resources, folder / "traces")
+    miner = steering.Steering(kind="steering", traces="traces", model="model", step_ends=["."])
+    miner.run(resources, folder / "vector")
+    return miner, resources
+
+
+@pytest.fixture
+def replies(thinker, mined, tmp_path):
+    def under(name=None, **settings):
+        if name:
+            find_method(name)(**settings).equip(tmp_path, thinker, PROBLEMS, mined[1])
+        variant = variant_beside(tmp_path) if name else None
+        Evaluation(**ROOM).run(thinker, {"test": PROBLEMS}, tmp_path, variant=variant)
+        return read_responses(tmp_path)["test"]
+
+    return under
+
+
+def rethinks(attempts):
+    return sum("Wait" in attempt.response for attempt in attempts)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("cyclic_reflex", {"amplitude": 0}),
+        ("seal", {"steering": "vector", "strength": 0}),
+        ("early_stop", {"budget": 99}),
+    ],
+)
+def test_a_variant_that_is_turned_off_changes_nothing(name, settings, replies):
+    assert replies(name, **settings) == replies()
+
+
+def test_the_wave_moves_only_its_words_and_only_while_thinking(thinker):
+    assert [triangle(t, 5, 1200) for t in (0, 300, 600, 900, 1200)] == [0, 5, 0, -5, 0]
+    written = {0: thinker.chat.encode("<think> 1"), 7: thinker.chat.encode("<think> </think>")}
+    expected = torch.zeros(2, 9)
+    expected[0, [3, 4]] = 5
+    assert torch.equal(Wave(thinker, [3, 4], 5, 8).adjust(torch.zeros(2, 9), written), expected)
+
+
+def test_the_wave_decides_whether_a_model_thinks_again(replies):
+    fewer, more = (replies("cyclic_reflex", period=40, amplitude=a) for a in (-5, 5))
+    assert rethinks(fewer) < rethinks(replies()) < rethinks(more)
+    with pytest.raises(ReflectoryError, match="is one token"):
+        replies("cyclic_reflex", words=["hmm"])
+
+
+def test_reasoning_never_shrinks_as_the_budget_grows(replies):
+    runs = [replies("early_stop", budget=1), replies("early_stop", budget=2), replies()]
+    for attempts in zip(*runs, strict=True):
+        first, second, whole = (a.response.partition(" </think>")[0] for a in attempts)
+        assert whole.startswith(second) and second.startswith(first)
+    assert max(len(attempt.candidates) for attempt in runs[0]) == 1
+    assert (
+        summarise_reflections(runs[0])["goes_on"] == 0 < summarise_reflections(runs[2])["goes_on"]
+    )
+    assert sum("</think> Answer:" in attempt.response for attempt in runs[0]) > 30
+
+
+def test_without_a_thinking_block_the_reply_ends_but_not_at_a_decimal_point():
+    model = tiny.model()
+    said = model.chat.encode("The answer is 3.")
+
+    def next_token(likeliest):
+        logits = torch.zeros(1, model.chat.vocabulary_size)
+        logits[0, model.chat.encode(likeliest)[0]] = 1
+        return int(AnswerBudget(model, 1).adjust(logits, {0: said}).argmax())
+
+    assert next_token(" Wait") == model.chat.stop_ids[0]
+    assert model.chat.decode([next_token("5")]) == "5"
+
+
+@pytest.mark.parametrize("architecture", ["llama", "granite"])
+def test_steering_equals_a_hook_on_plain_transformers(architecture):
+    model, plain = tiny.model(architecture), tiny.network(architecture)
+    prompts = [model.chat.prompt(problem.question, 999) for problem in tiny.PROBLEMS[:5]]
+    shift, ends = torch.linspace(-2, 2, 32), [*"aeinost"]
+    sampling, steer = (
+        Sampling(max_new_tokens=16, batch_rows=3),
+        Steer(model, shift.tolist(), 1, ends),
+    )
+    steered = 0
+    for prompt, made in zip(
+        prompts, sample(model, prompts, sampling, 0, intervention=steer), strict=True
+    ):
+        at = [False] * len(prompt) + [
+            any(e in model.chat.decode([t]) for e in ends) for t in made.tokens
+        ]
+        added, steered = torch.tensor(at)[:, None] * shift, steered + sum(at)
+        with plain.model.layers[0].register_forward_hook(lambda *call, a=added: call[-1] + a):
+            expected = tiny.plain_logprobs(plain, prompt + made.tokens)[len(prompt) - 1 : -1]
+        tiny.assert_close(made.logprobs, expected[range(len(made.tokens)), made.tokens])
+    assert steered
+
+
+def test_a_planted_offset_between_kinds_of_thought_is_recovered(
+    thinker, mined, tmp_path, monkeypatch
+):
+    offset, [wait] = torch.arange(32.0), thinker.chat.encode("Wait")
+
+    def planted(model, trace, layer):
+        return 3 + torch.tensor([t != wait for t in (*trace.tokens[1:], 0)])[:, None] * offset
+
+    monkeypatch.setattr(steering, "hidden_states", planted)
+    counts = mined[0].run(mined[1], tmp_path)
+    assert counts["reflection"] > 10 < counts["execution"]
+    tiny.assert_close(read_json(tmp_path / steering.STEERING)["vector"], offset)
+
+
+def test_thoughts_are_labelled_with_reflection_first_and_both_kinds_are_needed(mined, tmp_path):
+    miner, resources = mined
+    thoughts = "Wait, no.", "Alternatively, verify it.", " alternatively, add.", "I wait 3 days."
+    assert [*map(miner.label, thoughts)] == ["reflection", "reflection", "transition", "execution"]
+    with pytest.raises(ReflectoryError, match="needs both kinds"):
+        miner.model_copy(update={"reflection": ()}).run(resources, tmp_path)
+    with pytest.raises(ReflectoryError, match="2 layers that can be steered, not 3"):
+        miner.model_copy(update={"layer": 3}).run(resources, tmp_path)
+
+
+def test_a_variant_refuses_episodes(thinker):
+    game = Request(tiny.Problem("Go.", environment="{}"))
+    with pytest.raises(ReflectoryError, match="cannot play episodes"):
+        roll_out(thinker, [game], Sampling(), 0, intervention=AnswerBudget(thinker, 1))
