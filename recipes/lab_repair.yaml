@@ -42,13 +42,16 @@ shared:
     batch_rows: 128
     micro_batch_tokens: 4096
   pupil: &pupil {start: hasty, domains: [hard], training: {<<: *budget}, repeats: 6}
-  twice: &twice {<<: *pupil, training: {<<: *budget, steps: 24}}
+  gentle: &gentle {<<: *pupil, training: &slow {<<: *budget, learning_rate: 3.0e-4}}
+  twice: &twice {<<: *pupil, training: {<<: *slow, steps: 24}}
+  reinforced: &reinforced {<<: *pupil, training: {<<: *budget, steps: 6}}
   repairs: &repairs
     kind: repairs
     traces: attempts
     teacher: hasty
     failures: 1
     continuations: 1
+    shortcuts: 0.5
     thoughts: {step_ends: [""], conclusion: "Answer: {answer}"}
     sampling: {<<: *brief}
   hinted: &hinted {kind: hinted_pairs, traces: attempts, model: hasty, critic: hasty, prompt: "{hint} {question}", per_problem: 1, sampling: {<<: *brief}}
@@ -83,6 +86,7 @@ traces:
 
 mined:
   repaired: {<<: *repairs, hint: "hint {answer} {question}"}
+  barely_filtered: {<<: *repairs, hint: "hint {answer} {question}", shortcuts: 0.2}
   resampled: {<<: *repairs, hint: "{question}"}
   graded_pairs: {kind: pairs, traces: attempts, per_problem: 1}
   advised_pairs: {<<: *hinted, analysis: {<<: *analysis, failure: "{question} {attempt} critique"}}
@@ -94,20 +98,21 @@ mined:
 students:
   imitating: {<<: *pupil, method: {name: sft, data: attempts}}
   healed: {<<: *pupil, method: {name: heal, repairs: repaired}}
+  healed_with_shortcuts: {<<: *pupil, method: {name: heal, repairs: barely_filtered}}
   healed_unhinted: {<<: *pupil, method: {name: heal, repairs: resampled}}
 
-  preferring: {<<: *pupil, method: {name: dpo, pairs: graded_pairs}}
+  preferring: {<<: *gentle, method: {name: dpo, pairs: graded_pairs}}
   preferring_longer: {<<: *twice, method: {name: dpo, pairs: graded_pairs}}
-  guided: {<<: *pupil, method: {name: pre_dpo, pairs: graded_pairs}}
-  guided_by_start: {<<: *pupil, method: {name: pre_dpo, pairs: graded_pairs, guide_training: {steps: 1, learning_rate: 1.0e-12}}}
-  advised: {<<: *pupil, method: {name: rpo, pairs: advised_pairs}}
-  misadvised: {<<: *pupil, method: {name: rpo, pairs: misadvised_pairs}}
+  guided: {<<: *gentle, method: {name: pre_dpo, pairs: graded_pairs}}
+  guided_by_start: {<<: *gentle, method: {name: pre_dpo, pairs: graded_pairs, guide_training: {steps: 1, learning_rate: 1.0e-12}}}
+  advised: {<<: *gentle, method: {name: rpo, pairs: advised_pairs}}
+  misadvised: {<<: *gentle, method: {name: rpo, pairs: misadvised_pairs}}
 
-  plain: {<<: *pupil, method: dr_grpo}
-  patterned: {<<: *pupil, method: {name: tapo, patterns: library, rollouts: 8}}
-  patterned_idly: {<<: *pupil, method: {name: tapo, patterns: idle_library, rollouts: 8}}
-  bayesian: {<<: *pupil, method: {<<: *bayesian}}
-  bayesian_on_noise: {<<: *pupil, method: {<<: *bayesian}, domains: [noise]}
+  plain: {<<: *reinforced, method: dr_grpo}
+  patterned: {<<: *reinforced, method: {name: tapo, patterns: library, rollouts: 8}}
+  patterned_idly: {<<: *reinforced, method: {name: tapo, patterns: idle_library, rollouts: 8}}
+  bayesian: &valued {<<: *pupil, method: {<<: *bayesian}, training: {<<: *slow, steps: 6}}
+  bayesian_on_noise: {<<: *valued, domains: [noise]}
 
   waved: {start: hasty, method: {name: cyclic_reflex, period: 40}}
   waved_back: {start: hasty, method: {name: cyclic_reflex, period: 40, amplitude: -5}}
@@ -122,9 +127,9 @@ evaluation: {temperature: 1, samples: 2, <<: *brief}
 
 claims:
   healed:
-    says: Hinted and repaired traces teach more than the right ones that came unaided
+    says: Hinted and repaired traces teach more than the right ones that came unaided, once shortcuts are dropped
     benchmark: hard
-    beats: [imitating]
+    beats: [imitating, healed_with_shortcuts]
     control: healed_unhinted
     control_has: no hint
   preferring:

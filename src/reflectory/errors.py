@@ -11,6 +11,7 @@ class ReflectoryError(Exception):
 def suggest(given: str, known: Iterable[str]) -> str:
     """Advice for a name that was not recognised."""
     choices = sorted(known)
-    if close := get_close_matches(given, choices, n=1):
+    same_letters = [choice for choice in choices if sorted(choice) == sorted(given)]
+    if close := same_letters or get_close_matches(given, choices, n=1):
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(choices)}." if choices else "None is defined."

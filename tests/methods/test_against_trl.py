@@ -124,8 +124,8 @@ def test_dpo(tmp_path):
     ]
     common = {k: v for k, v in COMMON.items() if k in trl.DPOConfig.__dataclass_fields__}
     trained = trl.DPOTrainer(
-        model=tiny.network(),
-        ref_model=tiny.network(seed=1),
+        model=tiny.network(attention_dropout=0.0),
+        ref_model=tiny.network(seed=1, attention_dropout=0.0),
         args=trl.DPOConfig(tmp_path, **common, per_device_train_batch_size=6, beta=0.05),
         train_dataset=Dataset.from_list(rows),
         processing_class=tiny.new_tokenizer(),

@@ -86,7 +86,7 @@ def test_shipped_recipes_are_valid(recipe):
             "lessons",
             "no `mined` entry of kind golden_negatives named 'lessons'",
         ),
-        ("students.reflective.method.host", "sft", "sft has no place for a golden negative"),
+        ("students.reflective.method.host", "sft", "sft: it has no place for a golden negative"),
         (
             "students.reflective.method.prompt",
             "{question}",
