@@ -30,6 +30,9 @@ def analysed(*responses):
         ("The answer is 3.5. Wait, no.\nSo \\boxed{7}.", ["3.5", "7"]),
         ("<think>The answer is 6. Is it? The answer is correct.</think> \\boxed{6}", ["6"]),
         ("Add them.\n#### 7", ["7"]),
+        ("The answer should be an integer. One option is to multiply. The answer is 42.", ["42"]),
+        ("I see what the answer is step by step. The answer is New York.", ["New York"]),
+        ("The answer is \\[\n\\boxed{42}\n\\]", ["42"]),
         ("", []),
     ],
 )
@@ -46,6 +49,10 @@ def test_each_candidate_is_graded_and_what_follows_the_first_is_counted():
     found = summarise_reflections([long, short, none])
     assert (found["has_candidate"], found["goes_on"], found["repaired"]) == (2 / 3, 1 / 3, 1 / 3)
     assert found["changes"]["wrong_to_same"] == 1 / 3
+
+
+def test_closing_a_formula_is_no_reflection():
+    assert analysed("So:\n\\[\n\\boxed{7}\n\\]")[0].reflection_tokens == 0
 
 
 @given(st.lists(st.lists(st.integers(6, 8), min_size=1, max_size=4), min_size=1, max_size=5))

@@ -87,6 +87,7 @@ def test_the_usual_hosts_keys_may_stand_beside_an_attachments_own():
     [
         ({"method": "loss_smoothing"}, "needs an earlier phase"),
         ({"method": HOSTS["copd"], "adapter": {}}, "adapters cannot be merged"),
+        ({"method": HOSTS["pre_dpo"], "validation": {"keep": "best"}}, "several models in turn"),
     ],
 )
 def test_an_arm_that_cannot_work_is_refused(settings, reason):

@@ -20,9 +20,10 @@ from reflectory.mining import skills
 from reflectory.mining.pairs import PAIRS, HintedPairs, Pair, Pairs
 from reflectory.mining.patterns import Guiding, Library, Patterns, Tree
 from reflectory.mining.repairs import REPAIRS, Repairs, Worked, shortcut_score, steps_to_keep
-from reflectory.mining.traces import Trace, read_attempts
+from reflectory.mining.traces import Trace, read_attempts, write_traces
 from reflectory.tables import read_table
 from reflectory.tasks.grading.graders import grade
+from reflectory.tasks.problems import Attempt, Problem
 
 PROBLEMS = catalogue.questions()
 SHORT = Sampling(max_new_tokens=12)
@@ -59,7 +60,7 @@ def test_an_answers_probability_is_that_of_plain_transformers():
 
 def test_a_planted_entropy_spike_is_found_only_in_the_first_third():
     assert steps_to_keep([0.2, 0.3, 1.5, 1.6, 0.1, 0.1, 9, 0.1, 0.1, 0.1, 0.1, 0.1]) == 2
-    assert steps_to_keep([0.1, 5]) == 0
+    assert (steps_to_keep([0.1, 5]), steps_to_keep([5])) == (1, 0)
 
 
 def test_a_surprising_step_that_settles_the_answer_scores_as_a_shortcut():
@@ -87,7 +88,7 @@ def test_repairs_are_right_and_the_worst_share_is_dropped(resources, tmp_path):
     dropped = len(aided) // 5
     assert [r.kept for r in aided] == [False] * dropped + [True] * (len(aided) - dropped)
     assert counts["dropped/shortcut"] == dropped > 0
-    assert 0 < counts["failures_repaired"] <= counts["failures_tried"] == 8
+    assert 0 < counts["failures_repaired"] <= counts["failures_tried"] <= 8
     assert all(row.response[0] == row.failure[0] for row in rows if len(row.failure) > 9)
     assert all(row.kept for row in repair(resources, tmp_path, shortcuts=0)[1])
 
@@ -95,6 +96,50 @@ def test_repairs_are_right_and_the_worst_share_is_dropped(resources, tmp_path):
 def test_problems_that_the_teacher_can_solve_get_no_help(resources, tmp_path):
     counts, _ = repair(resources, tmp_path, hinted_below=0, repaired_up_to=0)
     assert counts["kept"] == counts["unaided"] > 0
+
+
+def test_traces_that_cannot_be_used_are_counted_and_left_alone(tmp_path):
+    asked = [Problem("No answer?"), Problem("Cut?", "1"), Problem("Short?", "1")]
+    made = [("So 2.", False, False), ("It is 1 and", True, True), ("2", False, False)]
+    attempts = [
+        Attempt(p.id, p.question, p.answer, *m, 0) for p, m in zip(asked, made, strict=True)
+    ]
+    write_traces(tmp_path, asked, attempts, {})
+    counts, rows = repair(
+        tiny.InMemory(traces=tmp_path, teacher=talker()), tmp_path, hinted_below=0, repaired_up_to=0
+    )
+    assert (rows, +counts) == (
+        [],
+        {"problems_with_no_answer": 1, "failures_with_no_usable_start": 1},
+    )
+
+
+def test_a_trace_cut_off_in_a_block_that_the_template_opened_stays_in_it():
+    model = tiny.model()
+    model.chat.opens_thinking = True
+    assert model.chat.decode(as_reply(model, PROBLEMS[0], "<think>One, two").reply) == "One, two"
+
+
+def test_stretches_share_the_budget_and_the_warm_up():
+    training = TRAINING.model_copy(update={"steps": 30, "token_budget": 900, "warmup_steps": 9})
+    for name in ("heal", "copd"):
+        phases = method(name).phases(training)
+        assert sum(phase.training.token_budget for phase in phases) == pytest.approx(900, abs=40)
+        assert all(phase.training.warmup_steps < phase.training.steps for phase in phases)
+
+
+def test_pairs_keep_the_weight_of_their_source(resources):
+    weighted = [replace(problem, source="s", weight=2.0) for problem in PROBLEMS]
+    objective = method("dpo").objective(tiny.Setup(talker(), weighted, resources))
+    assert {(problem.source, problem.weight) for problem in objective.problems} == {("s", 2.0)}
+
+
+def test_a_pattern_needs_no_more_context_than_a_plain_reply():
+    model, asked = tiny.model("gpt2", n_positions=60), [(Request(Problem("Go")), ("a", "b", "c"))]
+    [made] = Follower("{question}{action}", ["e"]).roll_out(
+        model, asked, Sampling(max_new_tokens=53), 0
+    )
+    assert len(made.reply) == 53
 
 
 def test_the_curriculum_is_nested_and_holds_no_hint(resources, tmp_path):

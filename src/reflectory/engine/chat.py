@@ -101,7 +101,8 @@ class Chat:
 
     def reply(self, text: str) -> list[int]:
         if self.opens_thinking:  # the reply must close that block, and not open a second
-            text = text.removeprefix(THINK) if END_THINK in text else f"{END_THINK}\n\n{text}"
+            thinks = END_THINK in text or text.startswith(THINK)
+            text = text.removeprefix(THINK) if thinks else f"{END_THINK}\n\n{text}"
         return [*self.encode(text), self.stop_ids[0]]
 
     def observation(self, text: str, tools: str = "") -> list[int]:

@@ -1,7 +1,7 @@
 """A reply as a row of steps: where they end, and which answer the model expects after each."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Annotated
 
@@ -12,14 +12,14 @@ from torch import Tensor
 from reflectory.engine.chat import END_THINK, THINK, Chat
 from reflectory.engine.episodes import asked_again, scripted
 from reflectory.engine.interventions import Intervention
-from reflectory.engine.model import LanguageModel
+from reflectory.engine.model import TOKENS_SPENT, LanguageModel
 from reflectory.engine.prefix_tree import Tokens
 from reflectory.engine.sampler import Sampling, sample
 from reflectory.engine.scorer import Scores, View
-from reflectory.engine.trajectory import Author, Request, Trajectory
+from reflectory.engine.trajectory import POLICY, Author, Ending, Request, Trajectory
 from reflectory.settings import Settings
 from reflectory.tasks.problems import Problem
-from reflectory.tasks.wording import with_placeholders
+from reflectory.tasks.wording import Context, with_placeholders
 
 PASS_TOKENS = 1024
 
@@ -41,7 +41,10 @@ class Thoughts(Settings):
     ) -> Tensor:
         """Of each answer, after so many tokens of a reply to the bare question."""
         concluded = [self._concluded(model.chat, *one) for one in asked]
-        logprobs = Scores(View(model), concluded, model, 1, PASS_TOKENS).sampled
+        # A pass that could not hold the longest would read a reply again for each of its steps.
+        budget = PASS_TOKENS + max(len(trajectory.tokens) for trajectory in concluded)
+        logprobs = Scores(View(model), concluded, model, 1, budget).sampled
+        TOKENS_SPENT["scored"] += sum(map(len, {written.reply for written, _, _ in asked}))
         lengths = [len(trajectory.trained_positions) for trajectory in concluded]
         return torch.stack([own.sum() for own in logprobs.split(lengths)])
 
@@ -80,19 +83,40 @@ def as_reply(model: LanguageModel, problem: Problem, text: str) -> Trajectory:
     return asked_again(model, replace(body, text=text, dialogue=()))
 
 
+def shown(model: LanguageModel, so_far: Trajectory, context: Context, limit: int) -> Trajectory:
+    """An unfinished reply after this prompt, with room to grow to `limit` tokens."""
+    return asked_again(model, so_far, {POLICY: context}, limit - len(so_far.reply))
+
+
+@dataclass
+class _Pauses(Intervention):
+    chat: Chat
+    rooms: Sequence[int]
+    step_ends: Mapping[int, Sequence[str]]
+
+    def pauses(self, index: int, reply: Tokens) -> bool:
+        ends_step = just_wrote(self.chat, reply, self.step_ends.get(index, ()))
+        return ends_step or len(reply) >= self.rooms[index]
+
+
 def go_on(
     model: LanguageModel,
     starts: Sequence[Trajectory],
     sampling: Sampling,
     seed: int,
     label: str | None = None,
-    intervention: Intervention | None = None,
+    pause_on: Mapping[int, Sequence[str]] | None = None,
 ) -> list[Trajectory]:
-    """Continue unfinished replies. Each gets the text of its whole reply, and no grade."""
-    prompts = [start.tokens for start in starts]
-    made = sample(model, prompts, sampling, seed, label, intervention=intervention)
-    longer = (
-        replace(start.extended(one.tokens, Author.POLICY, one.logprobs), ending=one.ending)
-        for start, one in zip(starts, made, strict=True)
-    )
-    return [replace(t, text=model.chat.text_of_reply(t.reply)) for t in longer]
+    """Continue unfinished replies, some only until they write one of some texts.
+
+    `max_new_tokens` limits the whole reply. Each gets the text of all of it, and no grade.
+    """
+    rooms = [sampling.max_new_tokens - len(start.reply) for start in starts]
+    pauses, prompts = _Pauses(model.chat, rooms, pause_on or {}), [start.tokens for start in starts]
+    completions, longer = sample(model, prompts, sampling, seed, label, intervention=pauses), []
+    for start, room, made in zip(starts, rooms, completions, strict=True):
+        whole = start.extended(made.tokens, Author.POLICY, made.logprobs)
+        is_full = made.ending is Ending.PAUSED and len(made.tokens) >= room
+        ending = Ending.CUT_OFF if is_full else made.ending
+        longer.append(replace(whole, ending=ending, text=model.chat.text_of_reply(whole.reply)))
+    return longer

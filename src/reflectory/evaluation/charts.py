@@ -91,7 +91,8 @@ def curves_chart(subjects: Sequence[Subject]) -> str | None:
     for place, metric in enumerate(shown, 1):
         axes = figure.add_subplot(rows, columns, place)
         for index, (subject, points) in enumerate(zip(trained, lines[metric], strict=True)):
-            style = _style(index) | {"markersize": 4, "markevery": 1 + len(points) // 12}
+            style = _style(index)
+            style.update(markersize=4, markevery=1 + len(points) // 12)
             axes.plot(list(points), list(points.values()), **style, label=subject.name)
         axes.set(title=CURVES[metric], xlabel="Step")
     return _with_legend(figure)

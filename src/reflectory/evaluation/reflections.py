@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from reflectory.engine.chat import Chat
-from reflectory.tasks.grading.candidates import candidates, reasoning_of
+from reflectory.tasks.grading.candidates import Candidate, candidates, reasoning_of
 from reflectory.tasks.grading.graders import grade
 from reflectory.tasks.problems import Attempt, Problem
 
@@ -21,9 +21,7 @@ def with_reflections(
     """Each with its candidates graded. `problems` has one entry for each attempt."""
     texts = ["" if a.dialogue or not a.has_verdict else reasoning_of(a.response) for a in attempts]
     found = list(map(candidates, texts))
-    rests = [
-        text[own[0].end :].strip() if own else "" for text, own in zip(texts, found, strict=True)
-    ]
+    rests = list(map(_after_first, texts, found))
     # A reply that ends on its only candidate has been graded already, and a judge costs money.
     doubtful = [
         (row, candidate)
@@ -44,6 +42,12 @@ def with_reflections(
         return replace(attempt, candidates=tuple(labels), reflection_tokens=spent)
 
     return [labelled(row, attempt) for row, attempt in enumerate(attempts)]
+
+
+def _after_first(reasoning: str, found: Sequence[Candidate]) -> str:
+    """Marks alone, such as those that close a formula, are no reflection."""
+    rest = reasoning[found[0].end :].strip() if found else ""
+    return rest if any(map(str.isalnum, rest)) else ""
 
 
 def summarise_reflections(attempts: Sequence[Attempt]) -> dict[str, Any]:

@@ -66,6 +66,12 @@ class Arm(Settings):
             raise ValueError("an adapter leaves next to nothing to shard: use `strategy: ddp`")
         if any(p.shelving.ends_as_mean_of for p in self.expanded_phases()) and self.adapter:
             raise ValueError("adapters cannot be merged by a mean of their weights: drop `adapter`")
+        restarts = any(phase.shelving.starts_from for phase in self.expanded_phases())
+        if restarts and self.validation and self.validation.keep == "best":
+            raise ValueError(
+                f"{self.last_method} trains several models in turn, so the best step may belong "
+                "to the wrong one: use `keep: last`"
+            )
         return self
 
     @property

@@ -58,7 +58,7 @@ class Copd(Grpo):
                     ends_as_mean_of=tuple(kept.values()) if is_last else (),
                 )
                 build = partial(self._exchange, peers) if peers else partial(self._alone, domain)
-                stretch = training.model_copy(update={"steps": steps})
+                stretch = training.stretch(steps, len(self.branches))
                 phases.append(Phase(self.name, build, stretch, shelving, f"{domain} {turn}"))
             latest = kept
         return phases

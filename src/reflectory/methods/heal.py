@@ -28,11 +28,7 @@ class Heal(Method):
         """Each takes a third of the steps."""
         thirds = [(training.steps + place) // 3 for place in range(3)]
         return [
-            Phase(
-                self.name,
-                partial(self.objective, kinds=n),
-                training.model_copy(update={"steps": steps}),
-            )
+            Phase(self.name, partial(self.objective, kinds=n), training.stretch(steps))
             for n, steps in enumerate(thirds, 1)
             if steps
         ]

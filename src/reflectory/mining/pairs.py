@@ -72,7 +72,8 @@ class HintedPairs(Settings):
 
     def run(self, resources: Resources, out: Path) -> Counter[str]:
         traced = attempts_by_problem(resources.folder(self.traces))
-        failed = [(p, a) for p, own in traced for a in _whole(own, False)[: self.per_problem]]
+        answered = [(problem, own) for problem, own in traced if problem.answer is not None]
+        failed = [(p, a) for p, own in answered for a in _whole(own, False)[: self.per_problem]]
         critic = resources.model(self.critic) if isinstance(self.critic, str) else self.critic
         hints = self.analysis.write_skills(critic, [a for _, a in failed], self.seed, "Hinting")
         hinted = [
@@ -93,5 +94,6 @@ class HintedPairs(Settings):
         write_table(out / PAIRS, Pair, pairs)
         counts = Counter(kept=len(pairs), failures=len(failed))
         counts.update(f"dropped/{hint.reason}" for hint in hints if isinstance(hint, Rejected))
+        counts.update("problems_with_no_answer" for problem, _ in traced if problem.answer is None)
         counts["dropped/still_wrong"] = len(hinted) - len(pairs)
         return counts

@@ -11,13 +11,13 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from reflectory.engine.episodes import asked_again, graded, openings
+from reflectory.engine.episodes import graded, openings
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.resources import Resources
 from reflectory.engine.sampler import Sampling
 from reflectory.engine.scorer import Scores, View
-from reflectory.engine.thoughts import PASS_TOKENS, Thoughts, as_reply, go_on
-from reflectory.engine.trajectory import POLICY, Request, Trajectory
+from reflectory.engine.thoughts import PASS_TOKENS, Thoughts, as_reply, go_on, shown
+from reflectory.engine.trajectory import Request, Trajectory
 from reflectory.mining.traces import TracesName, attempts_by_problem
 from reflectory.seeding import derive_seed
 from reflectory.settings import ModelName, Settings
@@ -44,8 +44,8 @@ class Worked:
 
 
 def steps_to_keep(entropies: Sequence[float]) -> int:
-    """Those before the largest rise within the first third."""
-    rises = np.diff(entropies[: math.ceil(len(entropies) / 3)])
+    """Those before the largest rise within the first third, or else the first two."""
+    rises = np.diff(entropies[: max(math.ceil(len(entropies) / 3), 2)])
     return int(rises.argmax()) + 1 if len(rises) else 0
 
 
@@ -81,17 +81,22 @@ class Repairs(Settings):
             if not (judged := [attempt for attempt in attempts if attempt.has_verdict]):
                 continue
             blank = Worked(problem.id, problem.question, "unaided", "")
-            right = dict.fromkeys(attempt.response for attempt in judged if attempt.correct)
+            right = dict.fromkeys(a.response for a in judged if a.correct and not a.truncated)
             wrong = dict.fromkeys(a.response for a in judged if not a.correct and a.response)
             unaided += [replace(blank, response=text) for text in right]
+            if not problem.answer:
+                counts["problems_with_no_answer"] += 1
+                continue
             rate = fmean(bool(attempt.correct) for attempt in judged)
             if rate < self.hinted_below:
                 [start] = openings(teacher, [Request(problem)], 0)
                 starts.append((start, replace(blank, origin="hinted")))
             for text in [*wrong][: self.failures] if rate <= self.repaired_up_to else ():
                 start = self._before_doubt(teacher, as_reply(teacher, problem, text))
-                starts.append((start, replace(blank, origin="repaired", failure=text)))
-                counts["failures_tried"] += 1
+                # With nothing of it kept, or no room left, there would be no repair to speak of.
+                can_go_on = 0 < len(start.reply) < self.sampling.max_new_tokens
+                counts["failures_tried" if can_go_on else "failures_with_no_usable_start"] += 1
+                starts += [(start, replace(blank, origin="repaired", failure=text))] * can_go_on
         aided = [*dict.fromkeys(self._right_continuations(teacher, starts))]
         rows = unaided + self._filtered(teacher, aided)
         write_table(out / REPAIRS, Worked, rows)
@@ -115,8 +120,7 @@ class Repairs(Settings):
         def hinted(start: Trajectory) -> Trajectory:
             problem = start.request.problem
             text = fill(self.hint, question=problem.question, answer=problem.answer or "")
-            contexts = {POLICY: Context(text, "", "")}
-            return asked_again(teacher, start, contexts, self.sampling.max_new_tokens)
+            return shown(teacher, start, Context(text, "", ""), self.sampling.max_new_tokens)
 
         asked = [one for start, _ in starts for one in [hinted(start)] * self.continuations]
         seed = derive_seed(self.seed, "repairs")

@@ -57,6 +57,15 @@ class Training(Settings):
             batch_rows=self.batch_rows,
         )
 
+    def stretch(self, steps: int, parts: int = 1) -> Self:
+        """Some of its steps, with their share of the warm-up, and one part of their budget."""
+        share = steps / self.steps
+        budget = self.token_budget and math.ceil(self.token_budget * share / parts)
+        warmup = int(self.warmup_steps * share)
+        return self.model_copy(
+            update={"steps": steps, "warmup_steps": warmup, "token_budget": budget}
+        )
+
     def has_spent_budget(self, history: Sequence[Mapping[str, float]]) -> bool:
         """A trained token goes forward and backward, which is three times the work."""
         prices = {"tokens/sampled": 1, "tokens/scored": 1, "tokens/trained": 3}

@@ -1,9 +1,16 @@
 """The answers that a reply gives on its way, and not only its last."""
 
+import re
 from dataclasses import dataclass
 
 from reflectory.tasks.grading.final_answer import marked_answer, sentences, stated_answer
 from reflectory.tasks.grading.final_number import final_number
+
+# A number, a formula, one word or a name, unlike "the answer should be a whole number".
+_IS_A_VALUE = re.compile(
+    r"(?:about |approximately |\w ?= ?)?[-€£(]*\d|\\[a-z]|\\[(\[] ?\S"
+    r"|\S*\w\S*$|[A-Z]\w*(?: [A-Z]\w*)+$"
+)
 
 
 @dataclass(frozen=True)
@@ -31,4 +38,5 @@ def answer_in(reply: str) -> str:
 
 def _given(text: str) -> str:
     marked, rest = marked_answer(text)
-    return marked or stated_answer(rest).strip(" .*$:")
+    stated = stated_answer(rest).strip(" .*$:")
+    return marked or (stated if _IS_A_VALUE.match(stated) else "")
