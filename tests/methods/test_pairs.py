@@ -17,6 +17,9 @@ HOSTS = {name: {"name": name, **own} for name, own in SETTINGS.items()} | {
     "opd_sampled": {"name": "opd", "teacher": "teacher", "tokens": "sampled"},
     "gkd": {"name": "opd", "teacher": "teacher", "fixed_share": 0.5},
     "heuristic_retrieval": {"name": "heuristic_retrieval", "skills": "skills"},
+    "cyclic_reflex": {"name": "cyclic_reflex"},
+    "seal": {"name": "seal", "steering": "steering"},
+    "early_stop": {"name": "early_stop"},
 }
 ATTACHMENTS = [name for name, kind in all_methods().items() if issubclass(kind, Attachment)]
 

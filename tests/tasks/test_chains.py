@@ -4,7 +4,7 @@ from statistics import fmean
 import pytest
 
 from reflectory.errors import ReflectoryError
-from reflectory.tasks.chain_corpus import WORDS, ChainCorpus
+from reflectory.tasks.chain_corpus import ChainCorpus
 from reflectory.tasks.chains import Chain, Chains
 from reflectory.tasks.sources import Source
 
@@ -41,7 +41,7 @@ def test_no_test_chain_is_in_training_or_pretraining():
 def test_the_corpus_has_its_planted_effects():
     examples = ChainCorpus(habit=0.8, operators=("add", "sub", "mul")).examples(8000, 0)
     used = {word for e in examples for word in f"{e.question} {e.solution}".split()}
-    assert used == {word for word in WORDS if not word.startswith("flip")}
+    assert used == {word for word in ChainCorpus(habit=0).words if not word.startswith("flip")}
 
     def right_muls(opening):
         grades = []
