@@ -1,4 +1,4 @@
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, ClassVar
 
 from pydantic import PositiveFloat
@@ -31,9 +31,9 @@ class Dpo(Method):
         return self.against(setup.start, setup)
 
     def against(self, reference: LanguageModel, setup: Setup) -> Objective:
-        known = {problem.id: asdict(problem) for problem in setup.problems}
+        known = {problem.id: Compared(**asdict(problem)) for problem in setup.problems}
         compared = [
-            Compared(**known[pair.problem_id] | {"solution": pair.chosen}, rejected=pair.rejected)
+            replace(known[pair.problem_id], solution=pair.chosen, rejected=pair.rejected)
             for pair in read_table(setup.resources.folder(self.pairs) / PAIRS, Pair)
             if pair.problem_id in known
         ]
