@@ -38,7 +38,7 @@ lint: install
 	.venv/bin/mypy
 
 test: lint
-	.venv/bin/pytest -m 'not slow'
+	.venv/bin/pytest --numprocesses 2 --dist loadgroup -m 'not slow'
 
 test-all: lint
 	.venv/bin/pytest --numprocesses 2 --dist loadgroup
