@@ -44,6 +44,12 @@ def test_verdicts_are_scored_against_clear_gains(verdicts, score):
     assert f"right on {score} arms" in text and "10% to 10%" in text
 
 
+def test_an_arm_that_samples_nothing_has_no_share_for_the_probe_to_be_of():
+    rows = [row | {"cost": {"tokens/sampled": 0}} for row in result_rows(SUBJECTS)]
+    text = probes_table({"up": {"verdict": "promising", "tokens": {"sampled": 400}}}, rows)
+    assert "1 of 1 arms" in text and "It sampled" not in text
+
+
 def test_tables_replace_only_what_is_between_their_marks():
     sections = {"<!-- a -->": r"new \1", "<!-- b -->": "more", "<!-- absent -->": ""}
     document = "x\n<!-- a -->\nold\n<!-- end -->\ny\n<!-- b --><!-- end -->\nz"

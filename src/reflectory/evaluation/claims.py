@@ -69,16 +69,18 @@ def probes_table(probes: Mapping[str, Row], rows: Sequence[Row]) -> str:
             cells.append(
                 [f"{arm} ({best['method']})", verdict, outcome, "yes" if is_right else "no"]
             )
-            shares.append(probed["tokens"]["sampled"] / max(best["cost"]["tokens/sampled"], 1))
+            if sampled := best["cost"]["tokens/sampled"]:
+                shares.append(probed["tokens"]["sampled"] / sampled)
     if not cells:
         return ""
     right = sum(row[-1] == "yes" for row in cells)
-    return (
-        f"The probe's verdict was right on {right} of {len(cells)} arms "
-        f"({right / len(cells):.0%}). It sampled {min(shares):.0%} to {max(shares):.0%} as many "
-        "tokens as one run of the arm.\n\n"
-        + _markdown(["Arm", "Verdict", "Surest gain over its start", "Right"], cells)
-    )
+    record = f"{right} of {len(cells)} arms ({right / len(cells):.0%})"
+    text = f"The probe's verdict was right on {record}."
+    if shares:
+        spread = f"{min(shares):.0%} to {max(shares):.0%}"
+        text += f" It sampled {spread} as many tokens as one run of the arm."
+    heads = ["Arm", "Verdict", "Surest gain over its start", "Right"]
+    return f"{text}\n\n{_markdown(heads, cells)}"
 
 
 def _markdown(heads: list[str], rows: list[list[str]]) -> str:
