@@ -45,15 +45,20 @@ class Reply:
 
 
 class Endpoint(Settings):
+    """A model behind an OpenAI-compatible API."""
+
     url: str
-    """Up to and including /v1."""
+    """The address, up to and including /v1."""
     name: str
-    """The model's, as the server knows it."""
+    """The server's name for the model."""
     key_variable: str | None = None
     """The environment variable that holds the API key. Without it, no key is sent."""
     concurrency: int = Field(default=4, ge=1, le=256)
+    """Requests at a time, in each process."""
     retries: NonNegativeInt = 6
+    """Further tries of a request that failed for a passing reason."""
     timeout_seconds: PositiveFloat = 600
+    """For one request."""
     extra: dict[str, JsonValue] = Field(default_factory=dict)
     """Further fields of each request. Null takes one away."""
 

@@ -16,12 +16,16 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Adapter(Settings):
+    """Trains LoRA in place of the whole model."""
+
     rank: PositiveInt = 16
+    """Of each pair of matrices."""
     alpha: PositiveFloat = 32
+    """The update is scaled by alpha / rank."""
     modules: tuple[str, ...] = ()
-    """Names such as q_proj. By default, every linear layer but the head."""
+    """Names such as q_proj. By default, every linear layer but the head, which is refused."""
     merge: bool = True
-    """Also write the model with the adapter merged in, for plain transformers."""
+    """Write a whole model, with the adapter in `adapter/`. Only students may turn it off."""
 
     def attach(self, policy: LanguageModel, seed: int) -> None:
         """From here on, only the adapter is trained."""

@@ -34,10 +34,12 @@ THINK, END_THINK = "<think>", "</think>"
 
 
 class ChatSettings(Settings):
+    """How every model is prompted."""
+
     system: str | None = None
-    """The system prompt. Without one, a model's template may insert its own."""
+    """The system prompt. If a template refuses the role, it opens the user's turn."""
     template_options: dict[str, bool | int | str] = Field(default_factory=dict)
-    """Variables for the chat template, such as `enable_thinking`."""
+    """Variables for the chat template, as in `{enable_thinking: false}`."""
 
     @field_validator("template_options")
     @classmethod

@@ -18,14 +18,17 @@ _DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 class Origin(Settings):
     hub: str | None = None
+    """A Hugging Face name."""
     revision: str | None = None
     """A commit of the hub model. Without one, the latest is taken and recorded."""
     folder: str | None = None
+    """A model on this machine. Changing its files makes the stage stale."""
     config: dict[str, Any] | None = None
     """A transformers config with its `model_type`, to be given random weights."""
     vocabulary: int = Field(default=512, ge=261)
     """With `config`: the most tokens for the tokenizer, which is learnt from the training set."""
     seed: int = 0
+    """Of the random weights and of the warm start."""
 
     @model_validator(mode="after")
     def _is_one_origin(self) -> Self:

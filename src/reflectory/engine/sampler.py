@@ -26,10 +26,14 @@ BLOCK = 128
 
 
 class Sampling(Settings):
+    """How replies are drawn."""
+
     max_new_tokens: PositiveInt = 256
+    """The longest reply, or turn of an episode."""
     temperature: NonNegativeFloat = 1.0
     """0 is greedy."""
     top_p: float = Field(default=1.0, gt=0, le=1)
+    """Draw only from the likeliest tokens that have this much probability together."""
     batch_rows: PositiveInt = 64
     """How many replies are decoded side by side."""
 

@@ -25,10 +25,12 @@ PASS_TOKENS = 1024
 
 
 class Thoughts(Settings):
+    """How a reply is split into steps, and ended after one of them."""
+
     step_ends: tuple[str, ...] = Field(default=("\n\n",), min_length=1)
     """Texts that end a step. An empty one makes each token a step."""
     conclusion: Annotated[str, with_placeholders("answer")] = "\n\nThe answer is {answer}."
-    """How a reply is ended early, to see how likely an answer is."""
+    """Put after some steps, to see how likely `{answer}` is by then."""
 
     def steps(self, chat: Chat, reply: Tokens) -> list[slice]:
         """A stop token belongs to the step before it."""

@@ -21,12 +21,15 @@ from reflectory.tasks.problems import Attempt, Problem, summarise
 
 
 class Evaluation(Sampling):
+    """How every model is tested."""
+
     max_new_tokens: PositiveInt = 512
     """Give starting models room: a reply that is cut off counts as wrong."""
     temperature: NonNegativeFloat = 0.0
     samples: PositiveInt = 1
     """Attempts per problem: the k of avg@k, and the largest of pass@k."""
     seed: int = 0
+    """Of the sampling."""
 
     @model_validator(mode="after")
     def _samples_differ(self) -> Self:

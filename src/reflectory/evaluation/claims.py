@@ -12,13 +12,18 @@ from reflectory.settings import Settings
 
 
 class Claim(Settings):
+    """A comparison that is named beforehand."""
+
     says: str
+    """The claim, in words."""
     benchmark: str
+    """Where it is measured."""
     beats: tuple[str, ...] = Field(min_length=1)
     """Models or arms. The control is compared with the first."""
     control: str
     """An arm that is the same but for what should make the method work."""
     control_has: str
+    """What the control has instead, in words."""
 
 
 def claims_table(

@@ -32,12 +32,17 @@ MOSTLY_CUT_OFF = 0.25
 
 
 class Probe(Sampling):
+    """What is measured of each arm before it is trained."""
+
     temperature: NonNegativeFloat = 1.0
     problems: int = Field(default=64, ge=2)
+    """Training problems to try with and without private context, under these sampling keys."""
     samples: PositiveInt = 1
+    """Attempts at each of those."""
     rollouts: int = Field(default=256, ge=2)
-    """Sampled as the arm's training would sample them, to look at their signals."""
+    """Replies whose signals are looked at. They are drawn as the arm's training would."""
     seed: int = 0
+    """Of the sampling and the choice of problems."""
 
     def run(self, arm: Arm, problems: Sequence[Problem], resources: Resources) -> dict[str, Any]:
         """Every phase is tried on the arm's starting model."""

@@ -29,8 +29,11 @@ class Adwin(Attachment):
     shortest: PositiveInt = 16
     """The first window to try. Each further one is twice as long."""
     threshold: float = Field(default=0.7, ge=-1, le=1)
+    """The least cosine between a window's gradient and the whole reply's."""
     probe_every: PositiveInt = 10
+    """Steps between two choices of the window."""
     probe_prompts: PositiveInt = 4
+    """Prompts that are answered in full for each choice."""
 
     def attach(self, host: Objective, setup: Setup) -> Objective:
         return replace(host, plan=partial(self.plan, host.plan))

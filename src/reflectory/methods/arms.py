@@ -29,8 +29,12 @@ from reflectory.training.settings import Compute, Training, Validation
 
 
 class PhaseSettings(Settings):
+    """One of an arm's `phases`. Each has a fresh optimiser."""
+
     method: AnyMethod
+    """A method's name, or a map with `name` and its keys."""
     training: Training
+    """How long and how hard it trains."""
 
     @model_validator(mode="after")
     def _trains(self) -> Self:
@@ -40,18 +44,26 @@ class PhaseSettings(Settings):
 
 
 class Arm(Settings):
+    """What students and trained teachers have in common."""
+
     start: ModelName
+    """The model to train. A student may also start from a teacher."""
     method: AnyMethod | None = None
+    """A method's name, or a map with `name` and its keys."""
     training: Training | None = None
+    """How long and how hard it trains."""
     phases: tuple[PhaseSettings, ...] = ()
     """In place of `method` and `training`: several of them, run one after another."""
     problems: Annotated[str | None, Names("pass_rate")] = None
-    """Train only on those that this `mined` entry kept."""
+    """Train only on those that this `pass_rate` entry of `mined` kept."""
     domains: Domains = ()
     """Train and validate only on problems with these tags."""
     validation: Validation | None = None
+    """Try the validation problems during training."""
     adapter: Adapter | None = None
+    """Train LoRA in place of the whole model."""
     compute: Compute = Field(default_factory=Compute)
+    """What training runs on."""
 
     @model_validator(mode="after")
     def _says_how_to_train(self) -> Self:
@@ -108,14 +120,17 @@ class Arm(Settings):
 
 
 class Student(Arm):
+    """One named way to train a student."""
+
     repeats: int = Field(default=1, ge=1, le=100)
-    """Runs for each of the recipe's seeds. One stage makes them all, which spares its start-up."""
+    """Runs for each seed, which count as further seeds. One stage makes them all."""
 
 
 class TrainedTeacher(Arm):
     """A pair made here: `start`, and the same model after training."""
 
     seed: int = 0
+    """Of its one training run."""
 
     @model_validator(mode="after")
     def _is_a_whole_model(self) -> Self:
@@ -130,7 +145,9 @@ class NamedTeacher(Settings):
     """A pair of two existing models."""
 
     before: Annotated[str, Names("start")]
+    """The entry of `models` from before RL, or the smaller one."""
     after: Annotated[str, Names("start")]
+    """The entry of `models` from after RL, or the larger one."""
 
 
 def _teacher_of_its_kind(given: Any) -> Any:
@@ -147,6 +164,8 @@ Corpus = Annotated[
 
 
 class StartingModel(Origin):
+    """Has exactly one of `hub`, `folder` and `config`. Code that ships with it is never run."""
+
     warm_start: Training | None = None
     """Supervised training on the training problems' solutions."""
     corpus: Corpus | None = None

@@ -25,7 +25,7 @@ class Attachment(Method):
     removes: ClassVar[tuple[Hook, ...]] = ()  # what a further attachment can no longer have
 
     host: AnyMethod
-    """If it is left out, the usual host's keys may stand beside the attachment's own."""
+    """The method that it changes. Without one, the usual host's keys may stand beside its own."""
 
     @abstractmethod
     def attach(self, host: Objective, setup: Setup) -> Objective: ...

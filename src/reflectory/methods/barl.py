@@ -30,6 +30,7 @@ class Barl(Grpo):
     beta: NonNegativeFloat = 1.0
     """How fast an answer loses weight where its progress differs from the right one's."""
     thoughts: Thoughts = Field(default_factory=Thoughts)
+    """How a reply is split into steps."""
 
     def advantage(self, setup: Setup) -> Advantage:
         return OverHypotheses(self.thoughts, self.beta)

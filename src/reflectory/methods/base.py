@@ -23,6 +23,7 @@ class Method(Settings):
     """A method's settings, and the objective that they compose."""
 
     name: str
+    """A built-in method, or `FILE.py:CLASS` for your own."""
     paper: ClassVar[str] = ""
     offers: ClassVar[frozenset[Hook]] = BASIC
     plays_episodes: ClassVar[bool] = True

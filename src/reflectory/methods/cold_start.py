@@ -18,10 +18,11 @@ class ColdStart(Attachment):
 
     name: str = "cold_start"
     traces: TracesName
-    """The teacher's."""
+    """The teacher's attempts, whose right ones are imitated."""
     imitation: Training = Training(steps=20, learning_rate=1e-5)
+    """The training of that first phase."""
     other_prompts: bool = True
-    """Keep the traced problems from the host."""
+    """Give the host only the problems that were not traced."""
 
     def phases(self, training: Training) -> list[Phase]:
         return Sft(data=self.traces).phases(self.imitation) + super().phases(training)

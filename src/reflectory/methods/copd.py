@@ -24,11 +24,13 @@ class Copd(Grpo):
 
     name: str = "copd"
     branches: Domains = Field(min_length=2)
-    """The first is the hub: it exchanges with each of the others, and they only with it."""
+    """Two or more domains. The first exchanges with all, and the others only with it."""
     rl_steps: PositiveInt = 15
+    """Steps of GRPO on a branch's own problems, in each round."""
     opd_steps: NonNegativeInt = 10
+    """Steps of distillation from its peers, in each round."""
     peer_weight: PositiveFloat = 1.0
-    """The paper's beta."""
+    """Of the peers' signal: the paper's beta."""
 
     @model_validator(mode="after")
     def _branches_differ(self) -> Self:

@@ -19,8 +19,11 @@ class CyclicReflex(Untrained):
 
     name: str = "cyclic_reflex"
     words: tuple[str, ...] = Field(default=("wait", "but", "alternatively"), min_length=1)
+    """Those whose logits are changed."""
     amplitude: float = 5.0
+    """Of the wave, in logits."""
     period: PositiveInt = 1200
+    """Of the wave, in tokens. The default suits replies of thousands of tokens."""
 
     def equip(
         self, folder: Path, model: LanguageModel, problems: list[Problem], resources: Resources

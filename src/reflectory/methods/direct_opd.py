@@ -28,16 +28,23 @@ class DirectOpd(Method):
 
     name: str = "direct_opd"
     teacher: PairName
+    """A teacher, whose change from before to after is the reward."""
     swapped: bool = False
     """A control: reward the opposite of what RL changed."""
     rollouts: PositiveInt = 4
+    """Replies for each prompt."""
     top_k: PositiveInt = 16
+    """How many of the student's likeliest tokens are rewarded at each position."""
     anchor: Literal["k3", "exact"] = "k3"
+    """The penalty for leaving the start. `exact` is the reverse KL."""
     anchor_start: NonNegativeFloat = 2.5
+    """The anchor's weight at the first step."""
     anchor_min: NonNegativeFloat = 0.5
+    """The least that weight may become."""
     anchor_max: NonNegativeFloat = 2.5
+    """The most that weight may become."""
     anchor_rate: Share = 0.01
-    """How much the anchor's weight changes in a step; 0 fixes it."""
+    """That weight's relative change in a step; 0 fixes it."""
 
     @model_validator(mode="after")
     def _starts_within_bounds(self) -> Self:

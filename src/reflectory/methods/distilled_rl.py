@@ -24,8 +24,9 @@ class DistilledRl(Grpo):
 
     name: str = "distilled_rl"
     teacher: ScorerName
+    """The model whose preferences weigh the tokens."""
     ratio_limit: float = Field(default=3.0, ge=1)
-    """The paper's E."""
+    """The factor to which a token's weight is clipped: the paper's E."""
 
     def objective(self, setup: Setup) -> Objective:
         teacher_of = always(View(setup.resources.model(self.teacher)))

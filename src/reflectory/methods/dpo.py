@@ -25,7 +25,9 @@ class Dpo(Method):
 
     name: str = "dpo"
     pairs: Annotated[str, Names("pairs")]
+    """Mined `pairs` or `hinted_pairs`."""
     beta: PositiveFloat = 0.1
+    """Multiplies the margin."""
 
     def objective(self, setup: Setup) -> Objective:
         return self.against(setup.start, setup)

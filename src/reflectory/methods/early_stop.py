@@ -18,6 +18,7 @@ class EarlyStop(Untrained):
 
     name: str = "early_stop"
     budget: PositiveInt = 1
+    """Candidate answers after which the reasoning ends."""
 
     def equip(
         self, folder: Path, model: LanguageModel, problems: list[Problem], resources: Resources

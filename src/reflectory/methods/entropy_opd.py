@@ -26,7 +26,9 @@ class EntropyOpd(Attachment):
     threshold: NonNegativeFloat = 0.8
     """The teacher's entropy above which the forward KL is added."""
     weight: NonNegativeFloat = 1.0
+    """Of the forward KL."""
     top_k: PositiveInt = 16
+    """How many of the teacher's likeliest tokens it covers."""
 
     def attach(self, host: Objective, setup: Setup) -> Objective:
         assert host.teacher_of

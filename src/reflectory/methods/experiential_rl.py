@@ -30,10 +30,13 @@ class ExperientialRl(Grpo):
         "Task: {question}\n\nYour attempt scored {reward}:\n{attempt}\n\n"
         "What helped last time: {memory}\n\nSay briefly what to do differently."
     )
+    """The request, with `{attempt}` and any of `{question}`, `{reward}` and `{memory}`."""
     reflection_tokens: PositiveInt = 64
+    """The longest reflection."""
     prompt: Annotated[str, with_placeholders("question", "reflection")] = (
         "{question}\n\nAdvice: {reflection}"
     )
+    """Of the retry, with `{question}` and `{reflection}`."""
     clip_high: NonNegativeFloat = 0.28
     kl: NonNegativeFloat = 0.001
 

@@ -28,13 +28,15 @@ class FutureBridge(Method):
 
     name: str = "future_bridge"
     teacher: ScorerName
+    """The model that scores the student and rewrites its turns."""
     rollouts: PositiveInt = 1
+    """Episodes for each prompt."""
     look_ahead: NonNegativeInt = 3
     """Turns that judge a bridge. 0 builds none."""
     shrink_every: PositiveInt | None = 5
     """Steps after which the replayed prefix loses a turn. Null replays none."""
     successes: Annotated[str | None, Names("traces")] = None
-    """Whose successes are replayed. By default, the problems' own demonstrations."""
+    """The `traces` whose successes are replayed. By default, the problems' demonstrations."""
 
     def objective(self, setup: Setup) -> Objective:
         teacher = View(setup.resources.model(self.teacher), TEACHER)

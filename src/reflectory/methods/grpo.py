@@ -22,14 +22,19 @@ class Grpo(Method):
 
     name: str = "grpo"
     rollouts: int = Field(default=8, ge=2)
-    """Attempts per prompt."""
+    """Replies for each prompt."""
     std: Deviation = "sample"
+    """The deviation that advantages are divided by."""
     aggregation: AggregationName = "sequence_mean"
+    """How the tokens' losses are averaged. `fixed_length` divides by `max_new_tokens`."""
     clip_low: Share = 0.2
+    """How far below 1 the ratio may go. It matters only with several updates in a step."""
     clip_high: NonNegativeFloat = 0.2
+    """How far above 1 the ratio may go."""
     kl: NonNegativeFloat = 0.0
     """Weight of the k3 penalty for leaving the phase's starting model."""
     entropy_bonus: NonNegativeFloat = 0.0
+    """Weight of a reward for the policy's entropy."""
 
     def reward(self) -> Reward:
         return outcome

@@ -23,6 +23,7 @@ class Heal(Method):
 
     name: str = "heal"
     repairs: Annotated[str, Names("repairs")]
+    """Mined `repairs`."""
 
     def phases(self, training: Training) -> list[Phase]:
         """Each takes a third of the steps."""

@@ -22,10 +22,13 @@ class HeuristicRetrieval(Untrained):
 
     name: str = "heuristic_retrieval"
     skills: Annotated[str, Names("skills")]
+    """Mined `skills`."""
     top_k: NonNegativeInt = 20
+    """How many are shown."""
     prompt: Annotated[str, with_placeholders("question", "skills")] = (
         "Lessons from earlier tasks:\n{skills}\n\n{question}"
     )
+    """With `{question}` and `{skills}`."""
 
     def context_banks(self, resources: Resources) -> list[ContextBank]:
         texts = read_skills(resources.folder(self.skills))

@@ -29,10 +29,10 @@ class Luffy(Grpo):
 
     name: str = "luffy"
     data: DemonstrationsName = None
-    """The expert's traces. By default, the problems' solutions."""
+    """The expert's `traces`. By default, the problems' solutions."""
     rollouts: PositiveInt = 7
     shaping: PositiveFloat = 0.1
-    """The paper's gamma."""
+    """The paper's gamma. The smaller it is, the more unlikely tokens count."""
     std: Deviation = "none"
     aggregation: AggregationName = "fixed_length"
     clip_low: Share = UNCLIPPED["clip_low"]

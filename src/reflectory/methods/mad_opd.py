@@ -31,16 +31,24 @@ class MadOpd(Method):
 
     name: str = "mad_opd"
     teachers: Annotated[tuple[str, ...], Names("model", scores_tokens=True)] = Field(min_length=1)
+    """The models that debate."""
     rollouts: PositiveInt = 1
+    """Replies for each prompt."""
     rounds: NonNegativeInt = 2
+    """Of the debate."""
     divergence: Literal["jsd", "reverse_kl"] = "jsd"
+    """Between the student and each teacher."""
     confidence_temperature: PositiveFloat = 1.0
+    """Of the softmax that turns the teachers' confidences into weights."""
     sampling: Sampling = Sampling(temperature=0.7)
+    """Of the debate."""
     revise: Wording = (
         "{question}\n\nAnswers so far:\n{debate}\n\nWeigh them and answer again. End with "
         "'Confidence:' and a number from 0 to 100."
     )
+    """The prompt of later rounds, with `{question}` and `{debate}`."""
     prompt: Wording = "{question}\n\nOthers have discussed this:\n{debate}"
+    """What a teacher reads as it scores, with `{question}` and `{debate}`."""
 
     def objective(self, setup: Setup) -> Objective:
         models = [setup.resources.model(name) for name in self.teachers]

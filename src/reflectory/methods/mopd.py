@@ -29,8 +29,9 @@ class Mopd(Method):
     teachers: Annotated[dict[str, str], Names("model", scores_tokens=True), NamesDomains()] = Field(
         min_length=1
     )
-    """By domain."""
+    """A model for each domain. A problem of any other domain is an error."""
     rollouts: PositiveInt = 4
+    """Replies for each prompt."""
     outcome_weight: NonNegativeFloat = 0.0
     """Of GRPO's advantage, which is added to the teacher's."""
     ratio_range: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(gt=1)]] = (

@@ -26,19 +26,27 @@ class Opd(Method):
 
     name: str = "opd"
     teacher: ScorerName
+    """A model or a teacher."""
     rollouts: PositiveInt = 4
+    """Replies for each prompt."""
     tokens: Literal["full", "top_k", "sampled"] = "full"
-    """Which tokens the two are compared on."""
+    """Compare on the whole vocabulary, on a top k, or on the sampled token alone."""
     divergence: Literal["reverse_kl", "forward_kl", "jsd"] = "reverse_kl"
+    """Between the student and the teacher."""
     jsd_beta: float = Field(default=0.5, gt=0, lt=1)
-    """The teacher's share of the mixture."""
+    """With `jsd`: the teacher's share of the mixture."""
     top_k: PositiveInt = 16
+    """With `tokens: top_k`: how many."""
     top_k_of: SupportName = "student"
+    """Whose top k."""
     tail: bool = False
     """Compare the mass outside the top k as one more outcome, rather than renormalise."""
     aggregation: Literal["token_mean", "sequence_mean"] = "token_mean"
+    """How the tokens' losses are averaged."""
     clip_low: Share = 0.2
+    """With `tokens: sampled`: how far below 1 the ratio may go."""
     clip_high: NonNegativeFloat = 0.2
+    """With `tokens: sampled`: how far above 1 the ratio may go."""
     fixed_share: Share = 0.0
     """GKD's 1 - lambda: the share of steps that use written solutions in place of rollouts."""
     data: DemonstrationsName = None

@@ -25,13 +25,16 @@ class Ovd(Grpo):
 
     name: str = "ovd"
     teacher: Writer
+    """A model, a teacher or an endpoint."""
     threshold: int = Field(default=7, ge=0, le=10)
-    """A reply with a lower grade is replaced."""
+    """A reply with a lower grade, from 0 to 9, is replaced."""
     replace_wrong: bool = True
+    """Replace any wrong reply too."""
     grade: Annotated[str, with_placeholders("attempt")] = (
         "Problem: {question}\n\nAttempt:\n{attempt}\n\n"
         "Grade the attempt from 0 (worthless) to 9 (flawless). Reply with one digit."
     )
+    """The request for a grade, with `{attempt}` and maybe `{question}`."""
     sampling: Brief = Brief(max_new_tokens=8)
     """Of the grade. The teacher's answers are sampled as the student's are."""
     kl: NonNegativeFloat = 0.001

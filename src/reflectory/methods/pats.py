@@ -25,17 +25,24 @@ class Pats(Grpo):
 
     name: str = "pats"
     reviewer: Annotated[str | None, Names("model")] = None
-    """By default, the policy."""
+    """The model that edits the tips. By default, the policy."""
     prompt: Annotated[str, with_placeholders("question", "tips")] = "{question}\n\nTips:\n{tips}"
+    """With `{question}` and `{tips}`."""
     review: Annotated[str, with_placeholders("failure")] = (
         "Task: {question}\n\nA success:\n{success}\n\nA failure:\n{failure}\n\nTips so far:\n{tips}"
         "\n\nNow {mode} the tips. One edit a line: add TIP, update NUMBER TIP or delete NUMBER."
     )
+    """The request, with `{failure}` and any of `{question}`, `{success}`, `{tips}`, `{mode}`."""
     sampling: Brief = Brief()
+    """Of the review."""
     most_tips: PositiveInt = 30
+    """In a domain's bank."""
     most_tokens: PositiveInt = 2000
+    """In a domain's bank."""
     most_edits: NonNegativeInt = 4
+    """In one review."""
     success_rate_weight: Share = 0.1
+    """Of each step, in the moving average of the success rate."""
 
     def objective(self, setup: Setup) -> Objective:
         reviewer = setup.resources.model(self.reviewer) if self.reviewer else setup.policy

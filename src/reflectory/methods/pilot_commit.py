@@ -29,8 +29,11 @@ class PilotCommit(Attachment):
     pilots: int = Field(default=4, ge=2)
     """Rollouts for each prompt that is tried. An accepted one also gets the host's `rollouts`."""
     at_least: Share = 0.125
+    """The lowest share of right pilots at which a prompt is accepted."""
     at_most: Share = 0.75
+    """The highest such share."""
     max_rounds: PositiveInt = 3
+    """The most batches of prompts to pilot in a step."""
     max_wait: NonNegativeInt = 4
     """Steps for which an accepted prompt that found no room is kept."""
 

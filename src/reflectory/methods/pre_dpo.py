@@ -14,7 +14,7 @@ class PreDpo(Dpo):
 
     name: str = "pre_dpo"
     guide_training: Training | None = None
-    """Of the first run. By default, as the second."""
+    """The training of the first run. By default, that of the second."""
 
     def phases(self, training: Training) -> list[Phase]:
         first = Shelving(start_kept_as="base", kept_as="guide")

@@ -31,11 +31,13 @@ class ReOpd(Method):
 
     name: str = "re_opd"
     teacher: ScorerName
+    """The model that scores the student."""
     traces: TracesName
-    """The teacher's episodes."""
+    """That model's episodes."""
     decay: float = Field(default=0.6, gt=0, le=1)
-    """The paper's kappa."""
+    """The paper's kappa: turn t is drawn in proportion to its t-th power."""
     rollouts: PositiveInt = 4
+    """Replies for each turn that is drawn."""
 
     def objective(self, setup: Setup) -> Objective:
         problems = {problem.id: problem for problem in setup.problems}

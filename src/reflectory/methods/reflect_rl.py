@@ -25,15 +25,20 @@ class ReflectRl(Attachment):
 
     name: str = "reflect_rl"
     negatives: Annotated[str, Names("golden_negatives")]
+    """Mined `golden_negatives`."""
     prompt: Annotated[str, with_placeholders("question", "attempt")] = (
         "{question}\n\nThis earlier attempt is wrong:\n{attempt}\n\n"
         "Find its mistake, put it right and give the answer."
     )
+    """With `{question}` and `{attempt}`."""
     share_high: Share = 0.5
+    """The share of rollouts that reflect, before the transition."""
     share_low: Share = 0.0
+    """That share after the transition."""
     transition_start: Share = 0.1
-    """The share of the steps after which the reflective share starts to fall."""
+    """The share of the steps after which it starts to fall."""
     transition_end: Share = 0.8
+    """The share of the steps by which it has fallen."""
 
     @model_validator(mode="after")
     def _can_attach(self) -> Self:

@@ -18,8 +18,9 @@ class RegulatedOpd(Attachment):
 
     name: str = "regulated_opd"
     regulator: Literal["log", "clip"] = "log"
+    """Compress the rewards, or clip them."""
     bounds: tuple[float, float] = (-10, 10)
-    """Of `clip`."""
+    """With `clip`: the lowest and the highest reward."""
 
     @model_validator(mode="after")
     def _bounds_apply(self) -> Self:

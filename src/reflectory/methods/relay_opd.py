@@ -23,12 +23,15 @@ class RelayOpd(Attachment):
 
     name: str = "relay_opd"
     words: tuple[str, ...] = ("wait", "but", "hmm", "actually", "however")
-    """Those that open a rethink."""
+    """Those that open a rethink, in any case, where that is one token."""
     trigger_top_k: PositiveInt = 5
+    """The teacher takes over only if none of the student's top so many opens one."""
     stretches: PositiveInt = 2
-    """The rollout stops when the teacher has had so many."""
+    """The rollout ends when the teacher has had so many."""
     paragraphs: NonNegativeInt = 3
+    """The most in a stretch."""
     stretch_tokens: NonNegativeInt = 256
+    """The most in a stretch, after its first."""
 
     def attach(self, host: Objective, setup: Setup) -> Objective:
         rethinking = setup.policy.chat.single_tokens(self.words)

@@ -26,7 +26,7 @@ class Reopold(Attachment):
     mixing: float = Field(default=0.3, gt=0, lt=1)
     """The paper's lambda, which sets the floor."""
     kept_share: float = Field(default=0.2, gt=0, le=1)
-    """The paper's beta."""
+    """The share of positions that train in the later part: the paper's beta."""
     switch_at: Share = 1 / 3
     """The share of the steps after which only the most uncertain positions train."""
 

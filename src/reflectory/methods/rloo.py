@@ -23,6 +23,7 @@ class Rloo(Method):
 
     name: str = "rloo"
     rollouts: int = Field(default=8, ge=2)
+    """Replies for each prompt."""
     kl: NonNegativeFloat = 0.0
     """So much of a reply's log-ratio to the phase's starting model comes off its reward."""
 

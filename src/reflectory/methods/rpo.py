@@ -11,3 +11,4 @@ class Rpo(Dpo):
 
     name: str = "rpo"
     pairs: Annotated[str, Names("hinted_pairs")]
+    """Mined `hinted_pairs`."""

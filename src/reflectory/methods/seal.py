@@ -20,7 +20,9 @@ class Seal(Untrained):
 
     name: str = "seal"
     steering: Annotated[str, Names("steering")]
+    """Mined `steering`, from a model of the same shape."""
     strength: float = 1.0
+    """Multiplies the vector."""
 
     def equip(
         self, folder: Path, model: LanguageModel, problems: list[Problem], resources: Resources

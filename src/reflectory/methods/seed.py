@@ -30,15 +30,17 @@ class Seed(Grpo):
 
     name: str = "seed"
     skills: Annotated[str, Names("skills")]
+    """Mined `skills`. Their `analysis` wording is used in both stages."""
     analyser_training: Training | None = Training(steps=20, learning_rate=1e-5)
     """Stage 1: fine-tuning to write the mined skills. Null leaves it out."""
     library: Literal["fresh", "fixed"] = "fresh"
     """`fixed` is the paper's ablation: the mined skills are used, and the policy writes none."""
     prompt: Annotated[str, with_placeholders("question", "skill")] = "{question}\n\nTip: {skill}"
+    """With `{question}` and `{skill}`."""
     weight: NonNegativeFloat = 0.01
-    """The paper's lambda."""
+    """Of the hindsight term: the paper's lambda."""
     sharpness: NonNegativeFloat = 5.0
-    """The paper's beta."""
+    """Of its gate: the paper's beta."""
     kl: NonNegativeFloat = 0.01
     std: Deviation = "population"
 

@@ -27,12 +27,15 @@ class StepOpsd(Grpo):
     prompt: Annotated[str, with_placeholders("question", "success")] = (
         "{question}\n\nThis attempt succeeded:\n{success}"
     )
+    """With `{question}` and `{success}`."""
     mix: Share = 0.2
     """The paper's lambda, at the first step."""
     mix_until: float = Field(default=1 / 3, gt=0)
     """The share of the steps by which it has fallen to 0."""
     weight_clip: Share = 0.2
+    """How far from 1 a token's weight may go."""
     refresh_every: PositiveInt = 10
+    """Steps between two copies of the policy."""
     kl: NonNegativeFloat = 0.01
 
     def objective(self, setup: Setup) -> Objective:

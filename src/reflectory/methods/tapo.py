@@ -24,6 +24,7 @@ class Tapo(DrGrpo):
 
     name: str = "tapo"
     patterns: Annotated[str, Names("patterns")]
+    """Mined `patterns`."""
     templates: PositiveInt = 2
     """For each prompt. They share its rollouts, and each makes a group of its own."""
     rollouts: int = Field(default=16, ge=2)

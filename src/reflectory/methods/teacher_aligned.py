@@ -25,8 +25,9 @@ class TeacherAligned(Attachment):
     aligned: Domains = Field(min_length=1)
     """The domains of the teacher's own post-training."""
     share: float = Field(default=0.75, gt=0, le=1)
-    """Of the prompts. The rest come from the other domains."""
+    """The share of prompts from those domains. The rest come from the others."""
     template: Annotated[str, with_placeholders("question")] = "{question}"
+    """How student and teacher read those prompts, with `{question}`."""
 
     @model_validator(mode="after")
     def _can_reword(self) -> Self:

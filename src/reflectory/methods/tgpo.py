@@ -21,10 +21,11 @@ class Tgpo(Grpo):
 
     name: str = "tgpo"
     teacher: ScorerName
+    """The model whose likeliest tokens are learnt."""
     weight: NonNegativeFloat = 0.002
-    """At the first step."""
+    """Of that pull, at the first step."""
     weight_decrement: NonNegativeFloat = 1e-5
-    """At each later one."""
+    """What the weight loses at each step."""
     aggregation: AggregationName = "token_mean"
     entropy_bonus: NonNegativeFloat = 0.001
 

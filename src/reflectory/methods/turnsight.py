@@ -29,10 +29,11 @@ class Turnsight(Grpo):
     prompt: Annotated[str, with_placeholders("question", "hindsight")] = (
         "{question}\n\nThese steps come later, with their results:\n{hindsight}"
     )
+    """With `{question}` and `{hindsight}`."""
     mix: Share = 0.5
     """The paper's lambda."""
     strength: Share = 0.5
-    """The paper's epsilon_w."""
+    """The paper's epsilon."""
 
     def advantage(self, setup: Setup) -> Advantage:
         return WeighedByTurn(self, super().advantage(setup), View(setup.start, HINDSIGHT))

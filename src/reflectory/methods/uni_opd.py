@@ -25,13 +25,19 @@ class UniOpd(Attachment):
 
     name: str = "uni_opd"
     difficulty: Annotated[str | None, Names("pass_rate")] = None
-    """The student's pass rates, by which prompts are repeated."""
+    """The student's mined `pass_rate`. Problems of middling rates are then repeated."""
     most_repeats: PositiveInt = 4
+    """Of one problem."""
     right_to_wrong: PositiveFloat | None = 1.0
+    """The ratio of outcomes that a group is masked towards. Null masks none."""
     margin: NonNegativeFloat | None = 0.4
+    """The least lead of right replies in reward: the paper's delta. Null shifts none."""
     margin_of: Literal["mean", "minmax"] = "mean"
+    """`minmax` sets the worst right reply against the best wrong one."""
     shifted: Literal["both", "right", "wrong"] = "both"
+    """Which replies are shifted to make that lead."""
     mask_beyond: PositiveFloat = 10.0
+    """A token with a reward of this size is masked."""
 
     def problems(self, setup: Setup) -> Sequence[Problem]:
         problems = setup.answered_problems(self.name)

@@ -24,11 +24,14 @@ RIGHT_HINT, WRONG_HINT = "right_hint", "wrong_hint"
 
 
 class Contrast(Settings):
+    """One of `w2s_opd`'s contrasts. It has a `teacher` or a `hinted` model."""
+
     teacher: Annotated[str | None, Names("pair", scores_tokens=True)] = None
     """A pair: after and before RL, or a larger and a smaller published model."""
     hinted: Annotated[str | None, Names("model", scores_tokens=True)] = None
     """One model, given the right answer and given a wrong one."""
     alpha: float = 1.0
+    """The strength of its shift."""
     domains: Domains = ()
     """Apply it only to problems from these training sources; by default, to all."""
 
@@ -54,12 +57,15 @@ class W2sOpd(Method):
 
     name: str = "w2s_opd"
     contrasts: tuple[Contrast, ...] = Field(min_length=1)
+    """What the start is shifted by."""
     rollouts: PositiveInt = 4
+    """Replies for each prompt."""
     top_k: PositiveInt | None = None
     """Compare on the shifted start's top k only; by default, on the whole vocabulary."""
     hint: Annotated[str, with_placeholders("question", "answer")] = (
         "{question}\n\nHint: the working should lead to {answer}."
     )
+    """The wording of a `hinted` contrast, with `{question}` and `{answer}`."""
 
     def objective(self, setup: Setup) -> Objective:
         shifts = [(contrast, contrast.shift(setup)) for contrast in self.contrasts]

@@ -21,8 +21,11 @@ NEGATIVES = "negatives.parquet"
 
 
 class GoldenNegatives(Settings):
+    """An expert's complete but wrong attempts."""
+
     kind: Literal["golden_negatives"]
     traces: TracesName
+    """The expert's attempts."""
     per_problem: PositiveInt = 4
     """The most to keep for one problem."""
     needs_working: bool = True

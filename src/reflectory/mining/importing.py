@@ -28,10 +28,12 @@ CONTAMINATED = (
 
 
 class ImportedTraces(DataFiles):
+    """Attempts that were made elsewhere."""
+
     problems: PositiveInt | None = None
     """Read no more rows than this."""
     trust: Literal["both", "flags", "grader"] = "both"
-    """Whose verdict counts. With `both`, an attempt that they disagree on is left ungraded."""
+    """Whose verdict counts: the file's flags, the grader's, or only one that both give."""
 
     @model_validator(mode="after")
     def _has_a_source(self) -> Self:

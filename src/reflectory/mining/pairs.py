@@ -38,9 +38,13 @@ def _whole(attempts: list[Attempt], correct: bool) -> list[Attempt]:
 
 
 class Pairs(Settings):
+    """A wrong reply, against a right one to the same problem."""
+
     kind: Literal["pairs"]
     traces: TracesName
+    """Several attempts at each problem."""
     per_problem: PositiveInt = 4
+    """The most pairs for one problem."""
 
     def run(self, resources: Resources, out: Path) -> Counter[str]:
         pairs, counts = list[Pair](), Counter(kept=0)
@@ -59,16 +63,25 @@ class Pairs(Settings):
 
 
 class HintedPairs(Settings):
+    """A failure, against the right reply that a critic's hint led to."""
+
     kind: Literal["hinted_pairs"]
     traces: TracesName
+    """The attempts that hold the failures."""
     model: ModelName
     """The one that was traced. It tries each failure again, with the hint."""
     critic: Writer
+    """The model or endpoint that writes the hints."""
     analysis: Analysis = Field(default_factory=Analysis)
+    """How it is asked for one."""
     prompt: Annotated[str, with_placeholders("question", "hint")] = "{question}\n\nAdvice: {hint}"
+    """Of the retry, with `{question}` and `{hint}`."""
     per_problem: PositiveInt = 4
+    """The most failures to retry for one problem."""
     sampling: Sampling = Field(default_factory=Sampling)
+    """Of the retries."""
     seed: int = 0
+    """Of the hints and the retries."""
 
     def run(self, resources: Resources, out: Path) -> Counter[str]:
         traced = attempts_by_problem(resources.folder(self.traces))

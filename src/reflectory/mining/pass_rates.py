@@ -29,10 +29,15 @@ class Measured:
 
 
 class PassRate(Settings):
+    """The problems that a model solves neither always nor never."""
+
     kind: Literal["pass_rate"]
     traces: TracesName
+    """Several attempts at each problem."""
     at_least: float = Field(default=0.01, ge=0, le=1)
+    """The lowest pass rate to keep."""
     at_most: float = Field(default=0.99, ge=0, le=1)
+    """The highest pass rate to keep."""
 
     @model_validator(mode="after")
     def _is_a_range(self) -> Self:

@@ -41,10 +41,13 @@ class Guiding(Settings):
     """What the search and the training have in common."""
 
     prompt: Annotated[str, with_placeholders("question", "action")] = "{question}\n\n{action}"
+    """With `{question}` and `{action}`."""
     step_ends: tuple[str, ...] = Field(default=("\n\n",), min_length=1)
+    """Texts that end the step which an action guides."""
     judging: Annotated[str, with_placeholders("question")] | None = (
         "{question}\n\nDo not solve this. How many facts does it give? Reply with one number."
     )
+    """Asks how many conditions `{question}` gives. Null counts its numbers instead."""
 
     @property
     def follower(self) -> Follower:
@@ -117,18 +120,29 @@ class Tree:
 
 
 class Patterns(Settings):
+    """Rows of actions under which a model solves problems, found by search."""
+
     kind: Literal["patterns"]
     traces: TracesName
-    """Only their problems are used."""
+    """Attempts, of which only the problems are used."""
     model: ModelName
+    """The one that tries the actions."""
     problems: PositiveInt = 500
+    """The most to search on."""
     actions: tuple[str, ...] = Field(default=ACTIONS, min_length=1)
+    """Instructions for one step, such as to check the work so far."""
     depth: PositiveInt = 3
+    """The longest row of actions."""
     visits: PositiveInt = 16
+    """Replies for each problem."""
     balance: float = Field(default=0.95, gt=0, le=1)
+    """The weight of a row's reward, against its length."""
     guiding: Guiding = Field(default_factory=Guiding)
+    """How actions are shown, here and in training."""
     sampling: Sampling = Field(default_factory=Sampling)
+    """Of the replies."""
     seed: int = 0
+    """Of the search."""
 
     def run(self, resources: Resources, out: Path) -> Counter[str]:
         traced = attempts_by_problem(resources.folder(self.traces))

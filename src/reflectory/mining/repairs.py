@@ -56,22 +56,33 @@ def shortcut_score(perplexities: Sequence[float], answer_nlls: Sequence[float]) 
 
 
 class Repairs(Settings):
+    """A teacher's right traces: unaided, hinted, or repaired from a failure."""
+
     kind: Literal["repairs"]
     traces: TracesName
+    """The teacher's attempts, several at each problem."""
     teacher: ModelName
+    """The model that made them. It cannot be an endpoint, since entropies are needed."""
     hint: Annotated[str, with_placeholders("question")] = (
         "{question}\n\nThe result will be {answer}. Show the working that leads to it."
     )
+    """The teacher's prompt, with `{question}` and `{answer}`."""
     hinted_below: float = Field(default=0.5, ge=0, le=1)
+    """Problems with a lower pass rate are tried afresh, with the hint."""
     repaired_up_to: float = Field(default=1 / 30, ge=0, le=1)
-    """Both are pass rates."""
+    """Problems with at most this pass rate have their failures repaired."""
     failures: NonNegativeInt = 10
+    """The most to repair for one problem."""
     continuations: PositiveInt = 20
-    """Of each failure, and from the start for each hinted problem."""
+    """Tries at each failure, and at each hinted problem."""
     shortcuts: float = Field(default=0.2, ge=0, lt=1)
+    """The share of traces with the highest shortcut scores, which is dropped."""
     thoughts: Thoughts = Field(default_factory=Thoughts)
+    """How a reply is split into steps."""
     sampling: Sampling = Field(default_factory=Sampling)
+    """Its `max_new_tokens` limits the whole repaired reply."""
     seed: int = 0
+    """Of the sampling."""
 
     def run(self, resources: Resources, out: Path) -> Counter[str]:
         teacher, counts = resources.model(self.teacher), Counter(kept=0, failures_tried=0)

@@ -46,19 +46,22 @@ class Rejected:
 
 
 class Analysis(Settings):
-    """How a model is asked for a skill. The annotator and SEED's policy are asked alike."""
+    """How a model is asked for a skill or a hint."""
 
     success: EpisodeWording = (
         "Problem: {question}\nAttempt: {attempt}\n\n"
         "The attempt is right. In one sentence with no numbers, give its method."
     )
+    """The request after a right attempt, with `{question}` and `{attempt}`."""
     failure: EpisodeWording = (
         "Problem: {question}\nAttempt: {attempt}\n\n"
         "The attempt is wrong. In one sentence with no numbers, say what to do differently."
     )
+    """The request after a wrong one."""
     opening: str = "In problems like this,"
     """The first words of every skill, written for the model. They keep a small one on task."""
     sampling: Brief = Brief()
+    """Of the skill."""
 
     def message(self, episode: Attempt) -> Context:
         wording = self.success if episode.correct else self.failure
@@ -120,12 +123,17 @@ def _states(answer: str | None, sentence: str) -> bool:
 
 
 class Skills(Settings):
+    """A procedure from each success, and a warning from each failure."""
+
     kind: Literal["skills"]
     traces: TracesName
     """Episodes of the student's starting model."""
     annotator: Writer
+    """The model or endpoint that writes them."""
     analysis: Analysis = Field(default_factory=Analysis)
+    """How it is asked. `seed` asks its policy in the same way."""
     seed: int = 0
+    """Of the sampling."""
 
     def run(self, resources: Resources, out: Path) -> Counter[str]:
         attempts = read_attempts(resources.folder(self.traces))

@@ -34,16 +34,23 @@ class Thought:
 
 
 class Steering(Settings):
+    """The direction, in one layer's states, that leads away from reflection."""
+
     kind: Literal["steering"]
     traces: TracesName
+    """The attempts that are read."""
     model: ModelName
+    """The one that reads them."""
     layer: PositiveInt | None = None
+    """From 1. By default, 20/28 of the depth."""
     per_verdict: PositiveInt = 500
     """So many right traces are read, and so many wrong ones."""
     step_ends: tuple[str, ...] = Field(default=("\n\n",), min_length=1)
+    """Texts that end a thought."""
     reflection: tuple[str, ...] = ("^wait", "verify", "check", "make sure", "hold on")
+    """Phrases that mark a reflection, in any case. After ^, only at a thought's start."""
     transition: tuple[str, ...] = ("^alternatively", "another way", "another approach")
-    """Phrases, in any case. After ^, only at the start of a thought."""
+    """Phrases that mark a change of approach, likewise."""
 
     def label(self, thought: str) -> str:
         text = "^" + thought.strip().casefold()

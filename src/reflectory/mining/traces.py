@@ -28,13 +28,20 @@ TracesName = Annotated[str, Names("traces")]
 
 
 class Trace(Settings):
+    """A model's graded attempts at training problems."""
+
     model: Writer
+    """A model, a teacher or an endpoint."""
     problems: PositiveInt | None = None
     """How many training problems to attempt; all by default."""
     domains: Domains = ()
+    """Attempt only problems with these tags."""
     samples: PositiveInt = 1
+    """Attempts at each problem."""
     sampling: Sampling = Field(default_factory=Sampling)
+    """Of the attempts."""
     seed: int = 0
+    """Of the sampling and the choice of problems."""
 
     def run(self, problems: Sequence[Problem], resources: Resources, out: Path) -> dict[str, float]:
         chosen = of_domains(problems, self.domains)[: self.problems]

@@ -23,6 +23,8 @@ Writer = Annotated[str | Endpoint, BeforeValidator(_of_its_kind), Names("model")
 
 
 class Brief(Sampling):
+    """How short replies, such as skills and grades, are drawn."""
+
     max_new_tokens: PositiveInt = 64
     temperature: NonNegativeFloat = 0.0
 

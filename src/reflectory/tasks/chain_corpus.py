@@ -39,6 +39,8 @@ EXPERT_HABIT, EXPERT_SLIPS = 0.15, 0.02
 
 
 class ChainCorpus(Settings):
+    """Chains with one bad habit, and the contexts that cure it."""
+
     task: Literal["chains"] = "chains"
     habit: float = Field(ge=0, le=1)
     """How often a demonstrated `mul` is done as `add`."""

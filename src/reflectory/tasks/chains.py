@@ -79,7 +79,10 @@ class Chain:
 
 
 class Chains(Settings):
+    """The lab's task: chains of operations on a digit."""
+
     operators: tuple[Operator, ...] = Field(default=tuple(OPERANDS), min_length=1)
+    """Those that a chain may have."""
     shortest: int = Field(default=2, ge=1, le=SLOTS)
     """The fewest operations in a chain. The most is 6."""
     muls: int = Field(default=0, ge=0)

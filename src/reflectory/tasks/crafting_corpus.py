@@ -30,6 +30,8 @@ _EVERYTHING = frozenset(item for items in ITEMS.values() for item in items)
 
 
 class CraftingCorpus(Crafting):
+    """Demonstrations in the crafting world, and the contexts that help there."""
+
     task: Literal["crafting"]
 
     @property

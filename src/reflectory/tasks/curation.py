@@ -28,13 +28,18 @@ EXAMPLES_PER_REASON = 20
 
 
 class DataSettings(Settings):
+    """The problems to train and to test on."""
+
     train: dict[Name, Source] = Field(default_factory=dict)
+    """Sources, by name."""
     test: dict[Name, Source] = Field(default_factory=dict)
-    """Benchmarks."""
+    """Sources, by name. Each is a benchmark."""
     validation_problems: NonNegativeInt = 0
+    """Training problems to set aside for validation."""
     held_out_problems: NonNegativeInt = 0
     """Training problems to set aside as a further benchmark, named `held_out`."""
     seed: int = 0
+    """Of generating and splitting."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -28,11 +28,15 @@ _ADVICE = {"critique": "mind each mul", "aside": "mind each add"}
 
 
 class RethinkingCorpus(Settings):
+    """Chains in a thinking block, sometimes with a second pass."""
+
     task: Literal["rethinking"]
     habit: float = Field(ge=0, le=1)
+    """How often `mul` is done as `add`, in the first pass."""
     rethinks: float = Field(default=0, ge=0, le=1)
     """The share of replies with a second pass."""
     later_habit: float = Field(default=0, ge=0, le=1)
+    """How often it is in the second."""
 
     @property
     def words(self) -> tuple[str, ...]:

@@ -34,7 +34,10 @@ Name = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]{0,63}$")]
 
 
 class Source(DataFiles):
+    """Has one of `file`, `hub`, `reasoning_gym`, `generator` and `chains`, or an environment."""
+
     generator: Literal["arithmetic"] | None = None
+    """Word problems with worked solutions."""
     chains: Chains | None = None
     """The lab's task."""
     reasoning_gym: str | None = None
@@ -50,7 +53,7 @@ class Source(DataFiles):
     domain: str | None = None
     """The tag of its problems; by default, its name."""
     weight: PositiveFloat | None = None
-    """Its share of the training prompts, against the other sources' weights."""
+    """Its share of the training prompts. Give all training sources one, or none."""
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:

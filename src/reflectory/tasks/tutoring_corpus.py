@@ -26,8 +26,11 @@ _USUAL = Chains()
 
 
 class TutoringCorpus(Settings):
+    """Chains with two bad habits, and the ways of several teachers."""
+
     task: Literal["tutoring"]
     habit: float = Field(ge=0, le=1)
+    """How often `mul` is done as `add`, and `flip` as `sub`."""
     rethinks: float = Field(default=0, ge=0, le=1)
     """The share of replies to a bare question that open with `wait`."""
 

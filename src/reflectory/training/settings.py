@@ -22,17 +22,28 @@ Momentum = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Training(Settings):
+    """How long and how hard to train."""
+
     steps: PositiveInt
+    """Batches of rollouts."""
     prompts_per_step: PositiveInt = 8
+    """Prompts in each batch."""
     learning_rate: PositiveFloat = 1e-6
+    """Of AdamW."""
     warmup_steps: NonNegativeInt = 0
+    """Steps over which the learning rate rises."""
     decay: Literal["none", "linear", "cosine"] = "none"
+    """How the learning rate falls after them."""
     betas: tuple[Momentum, Momentum] = (0.9, 0.999)
+    """Of AdamW."""
     weight_decay: NonNegativeFloat = 0.0
+    """Of AdamW."""
     max_grad_norm: PositiveFloat = 1.0
+    """A larger gradient is scaled down to it."""
     updates_per_step: PositiveInt = 1
     """Optimiser updates per batch of rollouts, each on its own share of the prompts."""
     max_new_tokens: PositiveInt = 256
+    """The longest reply or turn. One that is cut off earns no reward."""
     temperature: PositiveFloat = 1.0
     """Of sampling and of every view's scores alike. There is no top-p: it would bias the loss."""
     ignore_truncated: bool = False
@@ -40,8 +51,9 @@ class Training(Settings):
     micro_batch_tokens: PositiveInt = 1024
     """Distinct tokens in one forward pass. It bounds memory and does not change the update."""
     batch_rows: PositiveInt = 64
+    """How many replies are decoded side by side."""
     token_budget: PositiveInt | None = None
-    """Once the phase has cost so much, its remaining steps do nothing."""
+    """Stop training once sampled + scored + 3 x trained tokens reach it. Prompts are free."""
 
     @model_validator(mode="after")
     def _has_prompts_for_each_update(self) -> Self:
@@ -81,10 +93,12 @@ class Training(Settings):
 
 
 class Validation(Settings):
+    """Greedy runs over the validation problems, during training."""
+
     every: PositiveInt | None = None
-    """Steps between greedy runs over the validation problems. The last step always has one."""
+    """Steps between two runs. The last step always has one."""
     max_new_tokens: PositiveInt | None = None
-    """The default is that of training."""
+    """The longest reply. By default, that of training."""
     keep: Literal["last", "best"] = "last"
     """`best` keeps the weights with the highest validation accuracy; the later on a tie."""
 
@@ -95,9 +109,13 @@ class Compute(Settings):
     processes: int = Field(default=1, ge=1, le=64)
     """On each machine: one per GPU."""
     machines: PositiveInt = 1
+    """How many take part."""
     strategy: Literal["ddp", "fsdp2"] = "ddp"
+    """`ddp` keeps the whole model in each process, and `fsdp2` shards it."""
     activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass, to save memory."""
     frozen_views: Placement = "with_policy"
+    """Where teachers and the frozen start are kept."""
 
     @model_validator(mode="after")
     def _has_processes_to_shard_over(self) -> Self:
@@ -112,7 +130,9 @@ class Compute(Settings):
 
 
 class Checkpointing(Settings):
-    """When to save unfinished training. It has no effect on the result."""
+    """When to save unfinished training. Changing it reruns nothing."""
 
     every_steps: PositiveInt | None = None
+    """Save after so many steps."""
     every_minutes: PositiveFloat = 10.0
+    """Save after so many minutes."""

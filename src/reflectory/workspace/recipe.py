@@ -38,24 +38,40 @@ _WANTED: dict[EntryKind, str] = {
 
 
 class Recipe(Settings):
+    """The whole of params.yaml."""
+
     format: int = 1
+    """The version of this file's layout."""
     # DVC needs each of these keys to exist, even if it is empty.
     seeds: tuple[Annotated[int, Field(strict=True, ge=0)], ...] = Field(min_length=1)
+    """Each arm is trained once for each."""
     chat: ChatSettings
+    """How every model is prompted."""
     data: DataSettings
+    """The problems to train and to test on."""
     models: dict[Name, StartingModel] = Field(min_length=1)
+    """Starting models, by name."""
     teachers: dict[Name, Teacher]
+    """Pairs of models from before and after RL, by name."""
     traces: dict[Name, Traces]
+    """Graded attempts, by name."""
     mined: dict[Name, Miner]
+    """What is mined from traces, by name. Each entry has a `kind`."""
     students: dict[Name, Student]
+    """The arms, by name."""
     probe: Probe
+    """What is measured of each arm before it is trained."""
     evaluation: Evaluation
+    """How every model is tested."""
     precision: Precision = "fp32"
+    """Of computing, in every stage. Trained weights stay in float32."""
     # No stage depends on these.
     checkpoints: Checkpointing = Field(default_factory=Checkpointing)
+    """When to save unfinished training."""
     claims: dict[Name, Claim] = Field(default_factory=dict)
-    """By arm."""
+    """Comparisons that are named beforehand, by arm. No stage depends on them."""
     schedule: Schedule | None = None
+    """When Prefect runs the recipe."""
     shared: Any = None
     """A place to define YAML anchors."""
 

@@ -15,7 +15,9 @@ class Schedule(Settings):
     """When Prefect runs the recipe, while `reflectory serve` is up."""
 
     cron: str
+    """As in `0 3 * * *`."""
     timezone: str = "UTC"
+    """As in `Europe/Paris`."""
 
     @model_validator(mode="after")
     def _can_fire(self) -> Self:

@@ -11,9 +11,12 @@ from reflectory.tasks.grading.worker import load_target
 
 
 class Gymnasium(Settings):
+    """The `options` of the environment `gymnasium`."""
+
     make: str
     """A registered id, or `FILE.py:NAME` of a class or function."""
     arguments: dict[str, JsonValue] = Field(default_factory=dict)
+    """What it is called with."""
     best_return: PositiveFloat = 1
     """The sum of rewards that counts as a full success."""
 
@@ -43,6 +46,8 @@ class GymnasiumWorld:
 
 
 class TextWorld(Settings):
+    """The `options` of the environment `textworld`."""
+
     games: str
     """A pattern for `.z8` files as `tw-make` writes them, each with its `.json` beside it."""
 

@@ -89,15 +89,18 @@ def longest_plan(theme: Theme) -> int:
 
 
 class Crafting(Settings):
+    """The `options` of the environment `crafting`."""
+
     themes: tuple[Theme, ...] = Field(default=("forge",), min_length=1)
-    """The rule domains. They share no item."""
+    """The rule domains, which share no item."""
     horizon: tuple[int, int] = (2, 4)
     """The fewest and the most steps of a gold plan."""
     spare_turns: NonNegativeInt = 0
+    """Turns that are allowed beyond that plan."""
     quality: float = Field(default=1, gt=0, le=1)
     """Of demonstrations: how often a rule's second input is remembered."""
     show_rules: bool = False
-    """For a model that was not pre-trained on them."""
+    """List the rules in the prompt, for a model that was not pre-trained on them."""
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:

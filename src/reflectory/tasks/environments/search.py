@@ -18,11 +18,14 @@ _TEXT_FIELDS = ("text", "contents", "content", "passage")
 
 
 class Search(Settings):
+    """The `options` of the environment `search`."""
+
     corpus: str
-    """A file, or a pattern."""
+    """A file of passages, or a pattern."""
     results: PositiveInt = 3
+    """Passages for each query."""
     words: PositiveInt = 80
-    """Of each result."""
+    """The most of each passage to show."""
 
     def tool(self) -> Callable[[str], str]:
         passages, index = _indexed(self.corpus)

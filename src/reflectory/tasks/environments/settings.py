@@ -32,14 +32,18 @@ _OPTIONS: dict[str, type[Settings]] = {
 
 
 class Environment(Settings):
+    """What turns problems into episodes. A name alone will do."""
+
     name: str
     """A built-in one, or `FILE.py:NAME` of a class or of a function to use as a tool."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Its own settings."""
     max_turns: PositiveInt = 10
+    """The most in an episode."""
     max_tokens: PositiveInt = 2048
-    """Of all turns and observations together."""
+    """Of all turns and observations together. `max_new_tokens` limits each turn."""
     seconds: PositiveFloat = 10
-    """For one step of code that is not ours."""
+    """For one step of an environment that runs your code or another library's."""
 
     @model_validator(mode="after")
     def _is_known(self) -> Self:

@@ -50,17 +50,22 @@ class Grade:
 
 
 class Grader(Settings):
+    """How a reply is scored. A name or `FILE.py:FUNCTION` alone will do."""
+
     name: Literal[
         "auto", "numeric", "math", "choice", "exact", "f1", "function", "judge", "reasoning_gym"
     ] = "auto"
+    """Which grader. It follows from `function` or `endpoint`, if one is set."""
     tolerance: float = Field(default=0, ge=0, lt=1)
     """Of `numeric`: how far off a number may be, as a share of the reference."""
     function: str | None = None
-    """Of `function`: as in `graders.py:check`."""
+    """Your own, as in `graders.py:check`."""
     endpoint: Endpoint | None = None
+    """A hosted judge."""
     prompt: Annotated[str, with_placeholders("response")] = JUDGE_PROMPT
+    """The judge's, with `{response}` and any of `{question}` and `{answer}`."""
     max_new_tokens: int = Field(default=512, gt=0)
-    """These three are the judge's."""
+    """The judge's longest reply. It must end on yes or no."""
     seconds: PositiveFloat = 5
     """The time that algebra or a function gets for one call."""
 

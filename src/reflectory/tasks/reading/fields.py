@@ -48,16 +48,25 @@ class Columns(Settings):
     """Where fields are, if not under their usual names: `Frage`, or `meta.answers.0`."""
 
     question: Paths = ()
-    """Several are joined, as paragraphs."""
+    """The problem's text. Several are joined, as paragraphs."""
     answer: Paths = ()
+    """The reference."""
     solution: Paths = ()
+    """A worked solution."""
     aliases: Paths = ()
+    """Other answers that count as right."""
     choices: Paths = ()
+    """The options of a multiple-choice question."""
     domain: Paths = ()
+    """A tag for each problem."""
     response: Paths = ()
+    """Of imported traces: the reply, or a list of them."""
     thinking: Paths = ()
+    """Of imported traces: the reasoning, if it has a field of its own."""
     correct: Paths = ()
+    """Of imported traces: the verdict."""
     finished: Paths = ()
+    """Of imported traces: whether the reply came to its end."""
 
     def paths(self, role: str) -> tuple[str, ...]:
         return getattr(self, role, ()) or tuple(USUAL[role].split())

@@ -29,17 +29,28 @@ _TOTALS = ("total", "totals", "sum", "grand total")
 
 
 class DataFiles(Settings):
+    """How a file or a data set is read and graded."""
+
     file: str | None = None
     """A path, or a pattern such as `shards/*.jsonl.gz`."""
     hub: str | None = None
+    """A Hugging Face data set. Its loading script is never run."""
     subset: str | None = None
+    """Of the data set, if it has several."""
     split: str | None = None
+    """Of the data set. By default `train`, or `test` for a benchmark."""
     revision: str | None = None
+    """A commit of the data set. Without one, nothing notices when it changes."""
     columns: Columns = Field(default_factory=Columns)
+    """Where its fields are, if not under their usual names."""
     encoding: str | None = None
+    """As in `cp1251`, if it cannot be told from the file."""
     decimal: DecimalMark | None = None
+    """The decimal mark, if it cannot be told from the file."""
     choice_answers: ChoiceAnswers | None = None
+    """How an answer names a choice, if it cannot be told from the file."""
     grader: AnyGrader = Field(default_factory=Grader)
+    """How replies are scored."""
 
     @field_validator("encoding")
     @classmethod
