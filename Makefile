@@ -7,7 +7,7 @@ WORKSPACE := $(if $(filter default,$(RECIPE)),.,runs/$(RECIPE))
 
 LABS := $(basename $(notdir $(wildcard recipes/lab*.yaml)))
 
-.PHONY: install run $(LABS) lint test test-all gpu
+.PHONY: install run $(LABS) lint docs test test-all gpu
 
 install: .venv/.installed
 
@@ -23,19 +23,27 @@ install: .venv/.installed
 
 run: install $(WORKSPACE)/params.yaml
 	@.venv/bin/reflectory init $(WORKSPACE) --update >/dev/null
-	cd $(WORKSPACE) && dvc repro && reflectory results
+	@# The report stage prints the results, so they are asked for only if it did not run.
+	cd $(WORKSPACE) && touch .reflectory/started && dvc repro \
+		&& { test records/report.json -nt .reflectory/started || reflectory results; }
 
 runs/%/params.yaml: recipes/%.yaml | install
 	if test -f $@; then cp $@ $@.previous && cp $< $@; else reflectory init $(@D) --recipe $*; fi
 
 $(LABS):
 	$(MAKE) run RECIPE=$@
-	cd runs/$@ && reflectory claims --into ../../docs/results.md
+	cd runs/$@ && reflectory claims --into ../../docs/lab-results.md
 
 lint: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
+
+# Rewrites what is generated from the code: the tables of keys and methods, and the schema.
+docs: install
+	.venv/bin/python tools/reference.py
+	.venv/bin/python tools/schema.py
 
 test: lint
 	.venv/bin/pytest --numprocesses 2 --dist loadgroup -m 'not slow'

@@ -98,6 +98,7 @@ stages:
       deps:
         - .plans/inputs/code/mine.json
         - .plans/inputs/precision.json
+        - .plans/inputs/files/graders/traced.json
         - .plans/mined/${key}.json
       params: [chat, "mined.${key}"]
       outs: ["data/mined/${key}", "records/mine/${key}.json"]

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=params.schema.json
 # The default recipe. RL teaches a 135M model, and what RL changed in it is passed to a 360M
 # student. The 360M model's failures and advice then help two more 135M students.
 # docs/params.md describes every key.
@@ -111,6 +112,6 @@ students:
         Tip: {skill}
     training: {<<: *small_budget}
 
-probe: {problems: 32, rollouts: 64, max_new_tokens: 48}
+probe: {problems: 32, total_rollouts: 64, max_new_tokens: 48}
 
 evaluation: {max_new_tokens: 160}

@@ -51,6 +51,6 @@ students:
       analyser_training: {steps: 2, prompts_per_step: 4, learning_rate: 2.0e-5}
     training: {<<: *budget}
 
-probe: {problems: 16, rollouts: 16, max_new_tokens: 24}
+probe: {problems: 16, total_rollouts: 16, max_new_tokens: 24}
 
 evaluation: {max_new_tokens: 48}

@@ -46,14 +46,14 @@ shared:
     domains: [mixed]
     training: {<<: *budget, steps: 90}
     repeats: 5
-    validation: {every: 15}
+    validation: {every_steps: 15}
   # The weak model hardly ever gets a hard chain right. What gets it going?
   sparse: &sparse
     start: weak
     domains: [hard]
     training: &brief {<<: *budget, steps: 20, learning_rate: 1.0e-3}
     repeats: 10
-    validation: {every: 5}
+    validation: {every_steps: 5}
   reflection: &reflection {name: reflect_rl, prompt: "draft {attempt} fix {question}"}
   hindsight: &hindsight
     name: seed
@@ -119,7 +119,7 @@ students:
   shifted_swapped: {<<: *transfer, method: {name: w2s_opd, contrasts: [{teacher: tutor, alpha: -1}]}}
   shifted_muddled: {<<: *transfer, method: {name: w2s_opd, contrasts: [{teacher: muddled}]}}
   copied: {<<: *transfer, method: {name: opd, teacher: tutor}}
-  copied_best: {<<: *transfer, method: {name: opd, teacher: tutor}, validation: {every: 15, keep: best}}
+  copied_best: {<<: *transfer, method: {name: opd, teacher: tutor}, validation: {every_steps: 15, keep: best}}
   copied_untrained: {<<: *transfer, method: {name: opd, teacher: weak}}
   rewarded: {<<: *transfer, method: {name: grpo, rollouts: 4}}
 
@@ -130,14 +130,14 @@ students:
   dynamic_on_noise: {<<: *dynamic, domains: [noise]}
   taught: {<<: *sparse, method: {name: opd, teacher: expert, rollouts: 8}}
   taught_before_rl: {<<: *sparse, method: {name: opd, teacher: strong, rollouts: 8}}
-  imitating: {<<: *sparse, method: {name: sft, data: expert_attempts}}
+  imitating: {<<: *sparse, method: {name: sft, demonstrations: expert_attempts}}
   imitating_noise: {<<: *sparse, method: sft, domains: [noise]}
   reflective: {<<: *sparse, method: {<<: *reflection, negatives: failures}}
   reflective_on_others: {<<: *sparse, method: {<<: *reflection, negatives: others_failures}}
   hindsight: {<<: *sparse, method: {<<: *hindsight, skills: lessons}}
   hindsight_on_asides: {<<: *sparse, method: {<<: *hindsight, skills: asides}}
 
-probe: {problems: 256, rollouts: 512, max_new_tokens: 8, batch_rows: 512}
+probe: {problems: 256, total_rollouts: 512, max_new_tokens: 8, batch_rows: 512}
 
 # Sampled: greedy replies follow the habit from the start, so they could show no harm.
 evaluation: {temperature: 1, samples: 4, max_new_tokens: 8, batch_rows: 512}

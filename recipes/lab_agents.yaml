@@ -28,10 +28,10 @@ shared:
     prompt: "{skill} {question}"
     weight: 0.1
     analyser_training: {<<: *budget, steps: 2, learning_rate: 3.0e-4}
-  bank: &bank {name: pats, prompt: "{tips} {question}", reviewer: novice, most_tips: 2, sampling: {max_new_tokens: 6}}
-  retry: &retry {name: experiential_rl, rollouts: 4, prompt: "{reflection} {question}", reflection_tokens: 5}
+  bank: &bank {name: pats, prompt: "{tips} {question}", reviewer: novice, max_tips: 2, sampling: {max_new_tokens: 6}}
+  retry: &retry {name: experiential_rl, rollouts: 4, prompt: "{reflection} {question}", max_reflection_tokens: 5}
   retrieval: &retrieval {name: heuristic_retrieval, prompt: "{skills} {question}", top_k: 1}
-  bridge: &bridge {name: future_bridge, teacher: expert, rollouts: 4, look_ahead: 1, shrink_every: 1, successes: expert_episodes}
+  bridge: &bridge {name: future_bridge, teacher: expert, rollouts: 4, look_ahead: 1, shrink_every: 1, demonstrations: expert_episodes}
 
 models:
   novice:
@@ -85,10 +85,10 @@ students:
   by_turn_ignoring: {<<: *agent, method: {name: turnsight, prompt: "ignore {hindsight} then {question}"}}
   by_sibling: {<<: *agent, method: {name: step_opsd, prompt: "seen {success} then {question}"}}
   by_sibling_ignoring: {<<: *agent, method: {name: step_opsd, prompt: "ignore {success} then {question}"}}
-  guided: {<<: *agent, method: {<<: *bank, review: "{question} {failure} edit"}}
-  guided_by_doodles: {<<: *agent, method: {<<: *bank, review: "{question} {failure} doodle"}}
-  retrying: {<<: *agent, method: {<<: *retry, reflect: "{question} {attempt} review"}}
-  retrying_on_asides: {<<: *agent, method: {<<: *retry, reflect: "{question} {attempt} aside"}}
+  guided: {<<: *agent, method: {<<: *bank, review_prompt: "{question} {failure} edit"}}
+  guided_by_doodles: {<<: *agent, method: {<<: *bank, review_prompt: "{question} {failure} doodle"}}
+  retrying: {<<: *agent, method: {<<: *retry, reflect_prompt: "{question} {attempt} review"}}
+  retrying_on_asides: {<<: *agent, method: {<<: *retry, reflect_prompt: "{question} {attempt} aside"}}
   retrieving: {start: novice, method: {<<: *retrieval, skills: lessons}}
   retrieving_asides: {start: novice, method: {<<: *retrieval, skills: asides}}
   taught: {<<: *agent, method: {name: opd, teacher: expert, tokens: sampled}}
@@ -100,7 +100,7 @@ students:
   prefix_only: {<<: *agent, method: {<<: *bridge, look_ahead: 0}}
   bridged_before_rl: {<<: *agent, method: {<<: *bridge, teacher: novice}}
 
-probe: {problems: 128, rollouts: 256, <<: *brief}
+probe: {problems: 128, total_rollouts: 256, <<: *brief}
 
 evaluation: {temperature: 1, samples: 2, <<: *brief}
 

@@ -52,11 +52,11 @@ shared:
     teachers: [pupil, sage]
     rollouts: 4
     rounds: 1
-    sampling: {<<: *brief}
+    sampling: {<<: *brief, temperature: 1}
     prompt: "heard {debate} then {question}"
   relay: &relay {name: relay_opd, teacher: sage, rollouts: 4, words: [wait], trigger_top_k: 1, stretches: 1, stretch_tokens: 2}
-  window: &window {name: adwin, teacher: expert, shortest: 1, probe_every: 20, probe_prompts: 8}
-  cold: &cold {name: cold_start, teacher: sage, tokens: sampled, imitation: {<<: *budget, steps: 20, prompts_per_step: 64}}
+  window: &window {name: adwin, teacher: expert, shortest: 1, refresh_every: 20, refresh_prompts: 8}
+  cold: &cold {name: cold_start, teacher: sage, tokens: sampled, imitation_training: {<<: *budget, steps: 20, prompts_per_step: 64}}
   aligned: &aligned {name: teacher_aligned, teacher: multiplier, tokens: sampled, share: 0.9}
 
 models:
@@ -92,7 +92,7 @@ traces:
   own_attempts: {model: pupil, domains: [mixed], samples: 8, sampling: {<<: *brief}}
 
 mined:
-  rates: {kind: pass_rate, traces: own_attempts}
+  rates: {kind: pass_rates, traces: own_attempts}
 
 students:
   taught: {<<: *pupil, method: {name: opd, teacher: expert, tokens: sampled}}
@@ -102,8 +102,8 @@ students:
   relaxed_before_rl: {<<: *pupil, method: {name: reopold, teacher: pupil}}
   regulated: {<<: *pupil, method: {name: regulated_opd, teacher: expert}}
   regulated_before_rl: {<<: *pupil, method: {name: regulated_opd, teacher: pupil}}
-  balanced: {<<: *pupil, method: {name: uni_opd, teacher: expert, rollouts: 4, difficulty: rates}}
-  balanced_before_rl: {<<: *pupil, method: {name: uni_opd, teacher: pupil, rollouts: 4, difficulty: rates}}
+  balanced: {<<: *pupil, method: {name: uni_opd, teacher: expert, rollouts: 4, pass_rates: rates}}
+  balanced_before_rl: {<<: *pupil, method: {name: uni_opd, teacher: pupil, rollouts: 4, pass_rates: rates}}
   windowed: {<<: *pupil, method: {<<: *window}, training: {<<: *same_cost}}
   windowed_before_rl: {<<: *pupil, method: {<<: *window, teacher: pupil}, training: {<<: *same_cost}}
 
@@ -123,7 +123,7 @@ students:
   cold: {<<: *apprentice, method: {<<: *cold, traces: sages_answers}, training: {<<: *budget, steps: 40}}
   cold_on_own: {<<: *apprentice, method: {<<: *cold, traces: own_answers}, training: {<<: *budget, steps: 40}}
 
-probe: {problems: 128, rollouts: 256, <<: *brief}
+probe: {problems: 128, total_rollouts: 256, <<: *brief}
 
 evaluation: {temperature: 1, samples: 2, <<: *brief}
 

@@ -48,13 +48,13 @@ shared:
   repairs: &repairs
     kind: repairs
     traces: attempts
-    teacher: hasty
+    model: hasty
     failures: 1
     continuations: 1
     shortcuts: 0.5
     thoughts: {step_ends: [""], conclusion: "Answer: {answer}"}
     sampling: {<<: *brief}
-  hinted: &hinted {kind: hinted_pairs, traces: attempts, model: hasty, critic: hasty, prompt: "{hint} {question}", per_problem: 1, sampling: {<<: *brief}}
+  hinted: &hinted {kind: hinted_pairs, traces: attempts, model: hasty, annotator: hasty, prompt: "{hint} {question}", per_problem: 1, sampling: {<<: *brief}}
   analysis: &analysis {opening: "", sampling: {max_new_tokens: 4, batch_rows: 512}}
   patterns: &patterns
     kind: patterns
@@ -62,7 +62,7 @@ shared:
     model: hasty
     problems: 60
     depth: 2
-    guiding: {prompt: "{action} {question}", step_ends: [.], judging: null}
+    guiding: {prompt: "{action} {question}", step_ends: [.], judge_prompt: null}
     sampling: {<<: *brief}
   bayesian: &bayesian {name: barl, rollouts: 8, thoughts: {step_ends: [.], conclusion: "Answer: {answer}"}}
 
@@ -85,9 +85,9 @@ traces:
   doubts: {model: doubter, domains: [hard], problems: 400, sampling: {<<: *brief}}
 
 mined:
-  repaired: {<<: *repairs, hint: "hint {answer} {question}"}
-  barely_filtered: {<<: *repairs, hint: "hint {answer} {question}", shortcuts: 0.2}
-  resampled: {<<: *repairs, hint: "{question}"}
+  repaired: {<<: *repairs, hint_prompt: "hint {answer} {question}"}
+  barely_filtered: {<<: *repairs, hint_prompt: "hint {answer} {question}", shortcuts: 0.2}
+  resampled: {<<: *repairs, hint_prompt: "{question}"}
   graded_pairs: {kind: pairs, traces: attempts, per_problem: 1}
   advised_pairs: {<<: *hinted, analysis: {<<: *analysis, failure: "{question} {attempt} critique"}}
   misadvised_pairs: {<<: *hinted, analysis: {<<: *analysis, failure: "{question} {attempt} aside"}}
@@ -96,7 +96,7 @@ mined:
   calm: {kind: steering, traces: doubts, model: doubter, layer: 2, step_ends: [.]}
 
 students:
-  imitating: {<<: *pupil, method: {name: sft, data: attempts}}
+  imitating: {<<: *pupil, method: {name: sft, demonstrations: attempts}}
   healed: {<<: *pupil, method: {name: heal, repairs: repaired}}
   healed_with_shortcuts: {<<: *pupil, method: {name: heal, repairs: barely_filtered}}
   healed_unhinted: {<<: *pupil, method: {name: heal, repairs: resampled}}
@@ -119,9 +119,9 @@ students:
   steered: {start: doubter, method: {name: seal, steering: calm}}
   steered_back: {start: doubter, method: {name: seal, steering: calm, strength: -1}}
   stopped: {start: doubter, method: early_stop}
-  stopped_late: {start: doubter, method: {name: early_stop, budget: 3}}
+  stopped_late: {start: doubter, method: {name: early_stop, max_candidates: 3}}
 
-probe: {problems: 128, rollouts: 256, <<: *brief}
+probe: {problems: 128, total_rollouts: 256, <<: *brief}
 
 evaluation: {temperature: 1, samples: 2, <<: *brief}
 

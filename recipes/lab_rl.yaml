@@ -47,7 +47,7 @@ shared:
   # With one update a batch, GSPO's gradient is GRPO's.
   stale: &stale {<<: *budget, updates_per_step: 4}
   pilot: &pilot {name: pilot_commit, pilots: 4, rollouts: 4}
-  verbal: &verbal {name: ovd, grade: "{question} {attempt} grade", sampling: {max_new_tokens: 2, batch_rows: 512}}
+  verbal: &verbal {name: ovd, grade_prompt: "{question} {attempt} grade", sampling: {max_new_tokens: 2, batch_rows: 512}}
   guided: &guided {name: tgpo, weight: 0.002, weight_decrement: 0.00025}
   branches: &branches {name: copd, branches: [muls, flips], rl_steps: 3, opd_steps: 2}
   branching: &branching {start: pupil, training: {<<: *budget, steps: 10}, repeats: 10}
@@ -92,7 +92,7 @@ students:
   piloted: {<<: *pupil, method: {<<: *pilot}, training: {<<: *same_cost}}
   piloted_on_noise: {<<: *noisy, method: {<<: *pilot}, training: {<<: *same_cost}}
 
-  joined: {<<: *pupil, method: {name: luffy, data: experts_answers}}
+  joined: {<<: *pupil, method: {name: luffy, demonstrations: experts_answers}}
   joined_on_noise: {<<: *noisy, method: luffy}
   pointed: {<<: *pupil, method: {<<: *guided, teacher: expert}}
   pointed_before_rl: {<<: *pupil, method: {<<: *guided, teacher: pupil}}
@@ -108,15 +108,15 @@ students:
   switched: {<<: *phased, phases: [{<<: *distil}, {method: grpo, training: {<<: *then}}]}
   smoothed:
     <<: *phased
-    phases: [{<<: *distil}, {method: {name: loss_smoothing, over: 0.5}, training: {<<: *then}}]
+    phases: [{<<: *distil}, {method: {name: loss_smoothing, transition_end: 0.5}, training: {<<: *then}}]
   smoothed_before_rl:
     <<: *phased
     phases:
       - {<<: *distil}
-      - method: {name: loss_smoothing, over: 0.5, source: {name: opd, teacher: pupil, tokens: sampled}}
+      - method: {name: loss_smoothing, transition_end: 0.5, fades_out: {name: opd, teacher: pupil, tokens: sampled}}
         training: {<<: *then}
 
-probe: {problems: 128, rollouts: 256, <<: *brief}
+probe: {problems: 128, total_rollouts: 256, <<: *brief}
 
 evaluation: {temperature: 1, samples: 2, <<: *brief}
 

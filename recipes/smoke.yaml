@@ -59,7 +59,7 @@ students:
     start: tiny
     method: {name: direct_opd, teacher: weak}
     training: {<<: *training}
-    validation: {every: 12, keep: best}
+    validation: {every_steps: 12, keep: best}
   reflective:
     start: tiny
     method: {name: reflect_rl, negatives: failures}
@@ -72,7 +72,7 @@ students:
       analyser_training: {steps: 6, learning_rate: 3.0e-4}
     training: {<<: *training}
 
-probe: {problems: 16, rollouts: 64, max_new_tokens: 44}
+probe: {problems: 16, total_rollouts: 64, max_new_tokens: 44}
 
 evaluation: {max_new_tokens: 56, samples: 4, temperature: 0.7}
 

@@ -1,12 +1,12 @@
 """Make a starting model."""
 
 from reflectory.engine.loading import save_folder, wrap
-from reflectory.methods.arms import StartingModel
 from reflectory.progress import note
 from reflectory.storage import write_json
 from reflectory.tasks.curation import read_split
 from reflectory.workspace import layout
 from reflectory.workspace.model_stage import model_stage
+from reflectory.workspace.starting_models import StartingModel
 from reflectory.workspace.training_stage import warm_up
 
 with model_stage() as (stage, resources):

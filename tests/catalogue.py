@@ -11,7 +11,7 @@ from reflectory.engine.sampler import Sampling
 from reflectory.methods.base import find_method
 from reflectory.mining.golden_negatives import GoldenNegatives
 from reflectory.mining.pairs import Pairs
-from reflectory.mining.pass_rates import PassRate
+from reflectory.mining.pass_rates import PassRates
 from reflectory.mining.patterns import PATTERNS, Guiding, Library, Template
 from reflectory.mining.repairs import ORIGINS, REPAIRS, Worked
 from reflectory.mining.skills import ANALYSIS, SKILLS, Analysis, Skill
@@ -34,7 +34,7 @@ BRIEF = {"max_new_tokens": 4}
 NEED_EPISODES = ("re_opd", "future_bridge")
 
 SETTINGS = {
-    "sft": {"data": "traces"},
+    "sft": {"demonstrations": "traces"},
     "grpo": {"rollouts": 4},
     "dapo": {"rollouts": 4},
     "opd": {"teacher": "teacher"},
@@ -48,21 +48,21 @@ SETTINGS = {
         "analyser_training": {"steps": 1},
     },
     "turnsight": {"rollouts": 4},
-    "step_opsd": {"rollouts": 4, "refresh_every": 2, "mix_until": 2},
+    "step_opsd": {"rollouts": 4, "refresh_every": 2, "transition_end": 2},
     "pats": {"rollouts": 4, "sampling": BRIEF},
-    "experiential_rl": {"rollouts": 3, "reflection_tokens": 4},
+    "experiential_rl": {"rollouts": 3, "max_reflection_tokens": 4},
     "re_opd": {"teacher": "teacher", "traces": "traces"},
     "future_bridge": {
         "teacher": "teacher",
         "rollouts": 4,
         "look_ahead": 1,
         "shrink_every": 1,
-        "successes": "traces",
+        "demonstrations": "traces",
     },
     "dr_grpo": {"rollouts": 4},
     "rloo": {"rollouts": 4},
     "gspo": {"rollouts": 4},
-    "luffy": {"rollouts": 3, "data": "traces"},
+    "luffy": {"rollouts": 3, "demonstrations": "traces"},
     "tgpo": {"rollouts": 4, "teacher": "teacher"},
     "distilled_rl": {"rollouts": 4, "teacher": "teacher"},
     "ovd": {"rollouts": 4, "teacher": "teacher", "sampling": BRIEF},
@@ -72,15 +72,19 @@ SETTINGS = {
     "entropy_opd": {"teacher": "teacher"},
     "regulated_opd": {"teacher": "teacher"},
     "reopold": {"teacher": "teacher"},
-    "uni_opd": {"teacher": "teacher", "rollouts": 4, "difficulty": "rates"},
+    "uni_opd": {"teacher": "teacher", "rollouts": 4, "pass_rates": "rates"},
     "relay_opd": {"teacher": "teacher", "words": [*"abcdefghijklmnopqrstuvwxyz"], "paragraphs": 0},
-    "adwin": {"teacher": "teacher", "shortest": 2, "probe_every": 3, "threshold": 0.5},
+    "adwin": {"teacher": "teacher", "shortest": 2, "refresh_every": 3, "threshold": 0.5},
     "pilot_commit": {"rollouts": 2},
-    "loss_smoothing": {"rollouts": 4, "source": {"name": "opd", "teacher": "other"}, "over": 0.75},
+    "loss_smoothing": {
+        "rollouts": 4,
+        "fades_out": {"name": "opd", "teacher": "other"},
+        "transition_end": 0.75,
+    },
     "cold_start": {
         "teacher": "teacher",
         "traces": "traces",
-        "imitation": {"steps": 1},
+        "imitation_training": {"steps": 1},
         "other_prompts": False,
     },
     "teacher_aligned": {"teacher": "teacher", "aligned": ["a"]},
@@ -132,7 +136,7 @@ def resources_for(problems, folder, models=None):
     trace.run(problems, found, folder / "traces")
     negatives = GoldenNegatives(kind="golden_negatives", traces="traces", needs_working=False)
     negatives.run(found, folder / "negatives")
-    PassRate(kind="pass_rate", traces="traces").run(found, folder / "rates")
+    PassRates(kind="pass_rates", traces="traces").run(found, folder / "rates")
     write_table(folder / "skills" / SKILLS, Skill, [Skill(p.id, True, SKILL) for p in problems])
     write_table(folder / "skills" / DEMONSTRATIONS, Problem, [Problem("Why?", solution=SKILL)])
     write_json(folder / "skills" / ANALYSIS, Analysis(sampling=BRIEF).model_dump())

@@ -10,12 +10,12 @@ from reflectory.engine.loading import wrap
 from reflectory.engine.resources import Resources
 from reflectory.evaluation.benchmarks import problem_scores
 from reflectory.evaluation.statistics import paired_gain
-from reflectory.methods.arms import train_and_save
 from reflectory.methods.sft import Sft
 from reflectory.tasks.curation import curate, read_split
 from reflectory.tasks.problems import of_domains
 from reflectory.training.checkpoints import Checkpoints
 from reflectory.training.loop import Trainer
+from reflectory.training.saving import train_and_save
 from reflectory.workspace.recipe import Recipe, load_recipe
 from reflectory.workspace.scaffold import recipes
 
@@ -44,7 +44,11 @@ class Lab:
         """On direct prompts that it was not trained on."""
         model = self.resources().frozen(self.root / name, name)
         problems = of_domains(read_split(self.root, "validation"), [domain])
-        return problem_scores(attempt_problems(model, problems, 8, self.recipe.evaluation, 0))
+        return problem_scores(
+            attempt_problems(
+                model, [p for p in problems for _ in range(8)], self.recipe.evaluation, 0
+            )
+        )
 
     def gain(self, name, baseline, domain):
         if not (self.root / name).exists():

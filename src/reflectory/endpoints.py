@@ -40,7 +40,7 @@ _WORKING: set[tuple[str, str]] = set()  # the address and name of each model tha
 @dataclass(frozen=True)
 class Reply:
     text: str
-    cut_off: bool
+    truncated: bool
     tokens: int
 
 
@@ -162,7 +162,7 @@ class _Caller:
         except _Refused as refusal:
             self.refusals.append(str(refusal))
             self.require_some_answer(patience=MOST_REFUSALS)
-            return Reply("", cut_off=True, tokens=0)
+            return Reply("", truncated=True, tokens=0)
         except ReflectoryError as error:
             with self.lock:
                 if not self.stopping.is_set():
@@ -237,8 +237,8 @@ def _read_reply(completion: dict[str, Any]) -> Reply:
     # Servers have many words for a normal end, and few for the others.
     if (reason := str(choice.get("finish_reason")).lower()) in ("error", "abort"):
         raise _Passing(f"the server ended the reply with '{reason}'")
-    cut_off = reason in ("length", "max_tokens", "model_length", "content_filter")
-    return Reply(text.encode(errors="replace").decode(), cut_off, tokens)
+    truncated = reason in ("length", "max_tokens", "model_length", "content_filter")
+    return Reply(text.encode(errors="replace").decode(), truncated, tokens)
 
 
 def _seconds(retry_after: str) -> float:

@@ -1,4 +1,4 @@
-"""Classes that users write in their workspace, and name in params as `FILE.py:NAME`."""
+"""Code that users write in their workspace, and name in params as `FILE.py:NAME`."""
 
 import hashlib
 import sys
@@ -17,7 +17,7 @@ def load_class(target: str, base: type[Base]) -> type[Base]:
     if not (path := Path(file).expanduser().resolve()).is_file():
         raise ValueError(f"there is no file '{file}' (looking from {Path.cwd()})")
     try:
-        module = _run(path, path.read_bytes())
+        module = load_module(path)
     except Exception as error:
         raise ValueError(f"{file} could not be loaded: {type(error).__name__}: {error}") from error
     classes: dict[str, type[Base]] = {
@@ -32,11 +32,16 @@ def load_class(target: str, base: type[Base]) -> type[Base]:
     return classes[name]
 
 
+def load_module(file: Path) -> ModuleType:
+    path = file.expanduser().resolve()
+    return _run(path, path.read_bytes())
+
+
 @cache
 def _run(path: Path, source: bytes) -> ModuleType:
     """From its source, since stale bytecode could outlive a quick edit."""
     module = ModuleType(f"users_{hashlib.sha256(bytes(path)).hexdigest()[:8]}")
     module.__file__, sys.modules[module.__name__] = str(path), module
-    sys.path.append(str(path.parent))  # for the modules beside it
+    sys.path.insert(0, str(path.parent))  # for the modules beside it
     exec(compile(source, path, "exec"), vars(module))
     return module

@@ -15,7 +15,7 @@ EntryKind = Literal[
     "traces",
     "golden_negatives",
     "skills",
-    "pass_rate",
+    "pass_rates",
     "demonstrations",
     "pairs",
     "hinted_pairs",
@@ -73,7 +73,24 @@ class Settings(BaseModel):
                 # Pydantic would take true for 1.
                 if isinstance(value, bool) and cls.model_fields[key].annotation is not bool:
                     raise ValueError(f"`{key}` cannot be {str(value).lower()}")
+            return {key: cls._over_default(key, value) for key, value in given.items()}
         return given
+
+    @classmethod
+    def _over_default(cls, key: str, value: Any) -> Any:
+        """Setting one key of a nested block keeps what its default sets for the others."""
+        default = cls.model_fields[key].default
+        if isinstance(default, Settings) and isinstance(value, dict):
+            return default.model_dump(exclude_unset=True) | value
+        return value
+
+    def refuse_unused(self, needed: str, *keys: str) -> None:
+        """For keys that need something which these settings lack."""
+        for key in keys:
+            if getattr(self, key) != type(self).model_fields[key].get_default(
+                call_default_factory=True, validated_data={}
+            ):
+                raise ValueError(f"`{key}` has no effect {needed}")
 
     def blocks(self, prefix: str = "") -> Iterator[tuple[str, "Settings"]]:
         """These settings and all within them, each with the start of its keys."""

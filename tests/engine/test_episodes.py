@@ -98,7 +98,7 @@ def test_an_episode_goes_on_from_its_history():
     ("settings", "ending"),
     [
         ({"max_turns": 2}, Ending.OUT_OF_TURNS),
-        ({"max_tokens": 60, "options": {"padding": 30}}, Ending.CONTEXT_FULL),
+        ({"max_episode_tokens": 60, "options": {"padding": 30}}, Ending.CONTEXT_FULL),
     ],
 )
 def test_a_limit_ends_an_episode_and_is_counted(settings, ending):
@@ -127,7 +127,9 @@ def test_invalid_actions_are_counted_and_the_episode_goes_on():
 )
 def test_a_failing_environment_ends_its_own_episode_and_no_other(fault, kind):
     def episodes(*questions):
-        asked = [Problem(q, "", environment=world("Faulty", seconds=0.5)) for q in questions]
+        asked = [
+            Problem(q, "", environment=world("Faulty", timeout_seconds=0.5)) for q in questions
+        ]
         return roll_out(talker(), [*map(Request, asked)], SAMPLING, 0)
 
     first, failed, last = episodes("one", fault, "two")

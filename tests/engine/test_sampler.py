@@ -85,7 +85,7 @@ def test_a_cut_off_reply_earns_nothing_and_an_unanswered_problem_no_reward():
     assert {(t.text, t.ending, t.reward) for t in graded} == {
         ("", Ending.STOPPED, 0),
         ("a", Ending.STOPPED, 1),
-        ("a a", Ending.CUT_OFF, 0),
+        ("a a", Ending.TRUNCATED, 0),
     }
     assert ungraded.reward is None
     cut_off = roll_out(model, requests[:40], Sampling(max_new_tokens=1), 0)

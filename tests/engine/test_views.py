@@ -2,10 +2,11 @@ import pytest
 import tiny
 import torch
 
-from reflectory.engine import shares
+from reflectory.engine import shares, team
 from reflectory.engine.episodes import roll_out
 from reflectory.engine.sampler import Sampling
 from reflectory.engine.scorer import Scores, View
+from reflectory.engine.shares import Share
 from reflectory.engine.trajectory import Author, Request, Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.methods.opd import Opd
@@ -139,3 +140,11 @@ def test_only_trained_positions_are_projected_and_in_chunks(monkeypatch):
     torch.testing.assert_close(
         chunked, tiny.loss_and_gradient(objective.terms, step, trajectories)[1]
     )
+
+
+def test_a_position_that_another_process_holds_is_refused(monkeypatch):
+    monkeypatch.setattr(team, "size", lambda: 2)
+    share = Share([tiny.wrote([1, 2], group=group) for group in (0, 1)], torch.device("cpu"))
+    assert share.places_of(torch.tensor([1])).tolist() == [1]
+    with pytest.raises(ReflectoryError, match="only its share"):
+        share.places_of(torch.tensor([2]))

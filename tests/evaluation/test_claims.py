@@ -37,7 +37,7 @@ def test_a_claims_row_starts_with_its_method_and_has_every_interval():
 )
 def test_verdicts_are_scored_against_clear_gains(verdicts, score):
     probes = {
-        arm: {"verdict": verdict, "tokens": {"sampled": 400}}
+        arm: {"verdict": verdict, "cost": {"tokens/sampled": 400}}
         for arm, verdict in zip(["up", "same", "down"], verdicts, strict=True)
     }
     text = probes_table(probes, result_rows(SUBJECTS))
@@ -46,7 +46,7 @@ def test_verdicts_are_scored_against_clear_gains(verdicts, score):
 
 def test_an_arm_that_samples_nothing_has_no_share_for_the_probe_to_be_of():
     rows = [row | {"cost": {"tokens/sampled": 0}} for row in result_rows(SUBJECTS)]
-    text = probes_table({"up": {"verdict": "promising", "tokens": {"sampled": 400}}}, rows)
+    text = probes_table({"up": {"verdict": "promising", "cost": {"tokens/sampled": 400}}}, rows)
     assert "1 of 1 arms" in text and "It sampled" not in text
 
 

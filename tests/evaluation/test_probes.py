@@ -21,7 +21,7 @@ def probed(method, answer="a", **models):
     resources = tiny.InMemory(**{n: tiny.constant_model(p) for n, p in models.items()})
     resources.folders["start"] = tiny.constant_model(START)
     problems = [Problem(f"b {n}", answer, "a") for n in range(200)]
-    found = Probe(rollouts=800).run(arm, problems, resources)
+    found = Probe(total_rollouts=800).run(arm, problems, resources)
     return found["verdict"], {finding["name"]: finding for finding in found["findings"]}
 
 

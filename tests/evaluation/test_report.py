@@ -86,6 +86,14 @@ def test_a_gain_that_is_mostly_style_gets_a_warning(response, truncated, warning
     assert [warning in sentence for sentence in warnings] == [True] * bool(warning)
 
 
+def test_many_arms_are_summed_up_by_their_finding():
+    arms = [student(f"a{n}", right) for n, right in enumerate([70, 80, 30, *[50] * 6])]
+    assert verdicts(result_rows([Subject("base", "start", [responses(50)]), *arms]))[:3:2] == [
+        "Better than their start on exam: a1 (+30.0), a0 (+20.0).",
+        "Worse than their start on exam: a2 (-20.0).",
+    ]
+
+
 def test_a_loss_on_another_benchmark_is_set_against_the_gain():
     def exams(right, right_elsewhere):
         return [responses(right) | {"other": responses(right_elsewhere)["exam"]}]

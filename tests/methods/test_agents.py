@@ -19,7 +19,7 @@ from reflectory.mining.heuristics import Heuristics
 from reflectory.training.batch import Batch
 from reflectory.training.guidance import BankRules
 
-RULES = BankRules(most_tips=4, most_tokens=99, most_edits=4, count_tokens=len)
+RULES = BankRules(max_tips=4, max_tip_tokens=99, max_edits=4, count_tokens=len)
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def advantages(chosen, resources):
     [
         ("turnsight", {"mix": 0}),
         ("step_opsd", {"mix": 0, "kl": 0}),
-        ("pats", {"most_edits": 0}),
+        ("pats", {"max_edits": 0}),
         ("experiential_rl", {"threshold": 0, "kl": 0, "rollouts": 4}),
         ("seed", {"weight": 0, "kl": 0, "std": "sample"}),
     ],
@@ -163,7 +163,7 @@ def test_re_opd_prefers_early_turns(decay, chances):
 
 
 def test_re_opd_trains_one_turn_and_never_touches_the_environment(resources):
-    chosen = method("re_opd", decay=1)
+    chosen = method("re_opd", turn_decay=1)
     _, made, found = first_step(chosen, games("Untouchable"), resources, prompts_per_step=12)
     assert {tuple(t.trained_turns) for t in made} == {(0,), (1,), (2,)}
     assert not any(t.grading_fault for t in made) and found.any()

@@ -6,7 +6,7 @@ from reflectory.engine.episodes import roll_out
 from reflectory.engine.new_tokenizers import word_tokenizer
 from reflectory.engine.sampler import Sampling, sample
 from reflectory.engine.trajectory import Request
-from reflectory.engine.variants import AnswerBudget, Steer, Wave, triangle, variant_beside
+from reflectory.engine.variants import Steer, StopEarly, Wave, triangle, variant_beside
 from reflectory.errors import ReflectoryError
 from reflectory.evaluation.benchmarks import Evaluation, read_responses
 from reflectory.evaluation.reflections import summarise_reflections
@@ -67,7 +67,7 @@ def rethinks(attempts):
     [
         ("cyclic_reflex", {"amplitude": 0}),
         ("seal", {"steering": "vector", "strength": 0}),
-        ("early_stop", {"budget": 99}),
+        ("early_stop", {"max_candidates": 99}),
     ],
 )
 def test_a_variant_that_is_turned_off_changes_nothing(name, settings, replies):
@@ -90,7 +90,11 @@ def test_the_wave_decides_whether_a_model_thinks_again(replies):
 
 
 def test_reasoning_never_shrinks_as_the_budget_grows(replies):
-    runs = [replies("early_stop", budget=1), replies("early_stop", budget=2), replies()]
+    runs = [
+        replies("early_stop", max_candidates=1),
+        replies("early_stop", max_candidates=2),
+        replies(),
+    ]
     for attempts in zip(*runs, strict=True):
         first, second, whole = (a.response.partition(" </think>")[0] for a in attempts)
         assert whole.startswith(second) and second.startswith(first)
@@ -108,7 +112,7 @@ def test_without_a_thinking_block_the_reply_ends_but_not_at_a_decimal_point():
     def next_token(likeliest):
         logits = torch.zeros(1, model.chat.vocabulary_size)
         logits[0, model.chat.encode(likeliest)[0]] = 1
-        return int(AnswerBudget(model, 1).adjust(logits, {0: said}).argmax())
+        return int(StopEarly(model, 1).adjust(logits, {0: said}).argmax())
 
     assert next_token(" Wait") == model.chat.stop_ids[0]
     assert model.chat.decode([next_token("5")]) == "5"
@@ -164,4 +168,4 @@ def test_thoughts_are_labelled_with_reflection_first_and_both_kinds_are_needed(m
 def test_a_variant_refuses_episodes(thinker):
     game = Request(tiny.Problem("Go.", environment="{}"))
     with pytest.raises(ReflectoryError, match="cannot play episodes"):
-        roll_out(thinker, [game], Sampling(), 0, intervention=AnswerBudget(thinker, 1))
+        roll_out(thinker, [game], Sampling(), 0, intervention=StopEarly(thinker, 1))

@@ -81,8 +81,8 @@ def test_stacks_that_no_paper_has(names, material, tmp_path):
 def test_the_usual_hosts_keys_may_stand_beside_an_attachments_own():
     host = method("reopold", rollouts=7).host
     assert (host.name, host.teacher, host.tokens, host.rollouts) == ("opd", "teacher", "sampled", 7)
-    with pytest.raises(ValidationError, match=r"unknown key 'mixin'.*mixing"):
-        method("reopold", mixin=0.1)
+    with pytest.raises(ValidationError, match=r"unknown key 'floor_mi'.*floor_mix"):
+        method("reopold", floor_mi=0.1)
 
 
 @pytest.mark.parametrize(

@@ -72,8 +72,8 @@ def repair(resources, out, **settings):
     miner = Repairs(
         kind="repairs",
         traces="traces",
-        teacher="teacher",
-        hint="{question} SECRET {answer}",
+        model="teacher",
+        hint_prompt="{question} SECRET {answer}",
         thoughts={"step_ends": [""]},
         sampling=SHORT,
         **{"hinted_below": 1, "repaired_up_to": 1, "failures": 2, "continuations": 3, **settings},
@@ -169,10 +169,12 @@ def test_episodes_make_no_pairs(resources, tmp_path):
 def test_rpo_keeps_better_retries_and_trains_without_the_hint(resources, tmp_path, monkeypatch):
     # A random critic would write nothing that passes for advice.
     monkeypatch.setattr(skills.Analysis, "parse", lambda *_: skills.Skill("", False, "SECRET"))
-    settings = {"traces": "traces", "model": "teacher", "critic": "other", "sampling": SHORT}
+    settings = {"traces": "traces", "model": "teacher", "annotator": "other", "sampling": SHORT}
     counts = HintedPairs(kind="hinted_pairs", **settings).run(resources, tmp_path)
     pairs = read_table(tmp_path / PAIRS, Pair)
-    assert counts["failures"] == counts["kept"] + counts["dropped/still_wrong"] > counts["kept"]
+    assert (
+        counts["failures_tried"] == counts["kept"] + counts["dropped/still_wrong"] > counts["kept"]
+    )
     assert all(are_right(pairs, [pair.chosen for pair in pairs]))
     assert {pair.hint for pair in pairs} == {"SECRET"}
     step, made, _ = first_step(method("rpo"), PROBLEMS, tiny.InMemory(pairs=tmp_path))
@@ -237,7 +239,7 @@ def test_each_step_is_written_under_its_own_action():
     for action in ("Plan.", "Add.", "Add.", "Add."):
         prompt = model.chat.prompt(f"{problem.question} {action}", 999)
         expected.append(int(tiny.plain_logprobs(tiny.network(), prompt + expected)[-1].argmax()))
-    assert (list(made.reply), made.ending, made.reward) == (expected, Ending.CUT_OFF, 0)
+    assert (list(made.reply), made.ending, made.reward) == (expected, Ending.TRUNCATED, 0)
 
 
 def test_the_search_finds_the_shortest_pattern_that_works():
@@ -255,7 +257,7 @@ def test_a_mined_library_gives_the_templates_of_nearest_complexity(resources, tm
     assert sum(t.problems for t in Library.read(tmp_path).templates) == 4 - counts["unsolved"] > 0
     catalogue.write_library(tmp_path, ("a",), ("b",), ("c",))
     assert Library.read(tmp_path).nearest(1.8, 2) == [("c",), ("b",)]
-    assert Guiding(judging=None).complexities(None, ["Add 3 and 4.5.", "Why?"]) == [2, 0]
+    assert Guiding(judge_prompt=None).complexities(None, ["Add 3 and 4.5.", "Why?"]) == [2, 0]
 
 
 @given(st.integers(0, 999), st.integers(1, 6), st.integers(1, 4))

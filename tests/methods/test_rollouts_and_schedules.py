@@ -43,8 +43,8 @@ def objective_of(chosen, material, policy):
         ("entropy_opd", {"weight": 0}, "opd", SAMPLED),
         ("entropy_opd", {"threshold": 6}, "opd", SAMPLED),
         ("regulated_opd", {"regulator": "clip", "bounds": (-1e30, 1e30)}, "opd", SAMPLED),
-        ("reopold", {"mixing": 1e-30, "kept_share": 1, "switch_at": 0}, "opd", SAMPLED),
-        ("uni_opd", {"difficulty": None, "right_to_wrong": None, "margin": None}, "opd", SAMPLED),
+        ("reopold", {"floor_mix": 1e-30, "kept_share": 1, "transition_at": 0}, "opd", SAMPLED),
+        ("uni_opd", {"pass_rates": None, "right_to_wrong": None, "margin": None}, "opd", SAMPLED),
         ("relay_opd", {"words": [], "rollouts": 4}, "opd", SAMPLED),
         ("relay_opd", {"trigger_top_k": 300, "rollouts": 4}, "opd", SAMPLED),
         ("adwin", {"shortest": 12}, "opd", SAMPLED),
@@ -64,7 +64,7 @@ def objective_of(chosen, material, policy):
         ("distilled_rl", {"ratio_limit": 1}, "grpo", {}),
         ("gspo", {}, "grpo", {}),
         ("ovd", {"threshold": 0, "replace_wrong": False, "kl": 0}, "grpo", {}),
-        ("loss_smoothing", {"over": 0}, "grpo", {}),
+        ("loss_smoothing", {"transition_end": 0}, "grpo", {}),
     ],
 )
 def test_it_reduces_to_its_baseline(name, settings, baseline, its_settings, material):
@@ -184,7 +184,9 @@ def test_ovd_takes_grades_and_answers_from_an_endpoint(material, tmp_path, monke
     with serving(answer) as url:
         for grade, settings in {"8": {}, "9": {"threshold": 10}, "fine": {}}.items():
             teacher = {"url": url, "name": grade}
-            chosen = method("ovd", teacher=teacher, grade="Grade {attempt}", kl=0, **settings)
+            chosen = method(
+                "ovd", teacher=teacher, grade_prompt="Grade {attempt}", kl=0, **settings
+            )
             step, replies, gradient = first_step(chosen, *material)
             own = first_step(method("grpo"), *material)[1]
             kept = [t.reward == 1 and grade == "8" for t in own]
@@ -224,16 +226,16 @@ def test_loss_smoothing_mixes_the_two_gradients(material):
     source = method("opd", teacher="other")
     for number, share in {0: 0, 1: 0.25, 4: 1, 7: 1}.items():
         expected = (1 - share) * gradient(source, number) + share * gradient(method("grpo"), number)
-        tiny.assert_close(gradient(method("loss_smoothing", over=0.4), number), expected)
+        tiny.assert_close(gradient(method("loss_smoothing", transition_end=0.4), number), expected)
     logged = first_step(method("loss_smoothing"), *material, steps=40, number=1)[0].metrics()
-    assert logged["grad_norm/source"] == pytest.approx(gradient(source, 1).norm().item(), rel=1e-4)
+    assert logged["grad_norm/faded"] == pytest.approx(gradient(source, 1).norm().item(), rel=1e-4)
 
 
 def test_what_fades_out_is_the_previous_phase_at_any_depth():
     smoothed = {"name": "pilot_commit", "host": "loss_smoothing"}
     methods = ["sft", "loss_smoothing", smoothed]
     arm = Arm(start="it", phases=[{"method": m, "training": TRAINING} for m in methods])
-    assert (arm.methods[1].source.name, arm.methods[2].host.source.name) == ("sft", "grpo")
+    assert (arm.methods[1].fades_out.name, arm.methods[2].host.fades_out.name) == ("sft", "grpo")
 
 
 def trained(chosen, material, folder, keep=slice(None), **training):
@@ -284,7 +286,7 @@ def test_a_cold_start_imitates_first_and_then_takes_other_prompts(material, tmp_
 
 
 def test_aligned_prompts_get_their_share_and_their_wording(material):
-    chosen = method("teacher_aligned", template="Q: {question}", rollouts=1)
+    chosen = method("teacher_aligned", prompt="Q: {question}", rollouts=1)
     objective, step = (
         objective_of(chosen, material, talker()),
         tiny.step_for(None, prompts_per_step=8),

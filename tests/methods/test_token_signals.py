@@ -95,7 +95,10 @@ def test_gspo_after_an_update_has_one_ratio_for_a_reply(clip):
 
 
 def test_luffy_shapes_the_experts_tokens_and_shares_one_baseline():
-    policy, chosen = tiny.constant_model(P.tolist()), method("luffy", data=None, entropy_bonus=0)
+    policy, chosen = (
+        tiny.constant_model(P.tolist()),
+        method("luffy", demonstrations=None, entropy_bonus=0),
+    )
     objective, step = tiny.objective_of(chosen, policy, PROBLEMS), tiny.step_for(policy)
     group = objective.reviews[0](step, [reply(1, reward=0)] * 3)
     logits = P.log().requires_grad_()

@@ -79,7 +79,7 @@ def test_a_positive_reward_tightens_the_anchor_and_a_negative_one_loosens_it(pai
     [term], step = bound(DirectOpd(teacher="pair", anchor_start=start), **pair)
     for _ in range(2):
         term(Batch(step, [tiny.wrote([0])]))
-    assert step.logged["anchor"] == pytest.approx(expected)
+    assert step.logged["anchor_weight"] == pytest.approx(expected)
 
 
 def test_direct_opd_with_an_exact_anchor_is_w2s_scaled():
@@ -137,7 +137,7 @@ def test_w2s_adds_contrasts_and_routes_them_by_domain():
 
 def test_the_hint_contrast_shows_hints_to_the_hinted_model_alone():
     policy, hinted, plain = tiny.model(), tiny.model(seed=1), tiny.network(seed=1)
-    method = W2sOpd(contrasts=[{"hinted": "m"}], hint="{question} HINT {answer}")
+    method = W2sOpd(contrasts=[{"hinted": "m"}], hint_prompt="{question} HINT {answer}")
     objective, step = tiny.objective_of(method, policy, m=hinted), tiny.step_for(policy)
     trajectory = objective.collect(step)[0]
     right, wrong = trajectory.request.contexts.values()

@@ -6,10 +6,10 @@ import pytest
 import tiny
 
 from reflectory.errors import ReflectoryError
-from reflectory.methods.arms import Arm
+from reflectory.methods.arms import Student
 from reflectory.mining.golden_negatives import GoldenNegatives, read_negatives
 from reflectory.mining.importing import ImportedTraces
-from reflectory.mining.pass_rates import PassRate
+from reflectory.mining.pass_rates import PassRates
 from reflectory.mining.traces import read_attempts
 from reflectory.tasks.overlap import TestProblems
 from reflectory.tasks.problems import Problem
@@ -118,7 +118,7 @@ def test_an_arm_can_keep_to_problems_that_are_sometimes_solved(tmp_path):
     attempts = {"easy": ["1", "1"], "fair": ["1", "2"], "hard": ["2", "3"]}
     imported(tmp_path, [{"q": q, "a": 1, "responses": made} for q, made in attempts.items()])
     resources = tiny.InMemory(t=tmp_path, rates=tmp_path)
-    counts = PassRate(kind="pass_rate", traces="t").run(resources, tmp_path)
+    counts = PassRates(kind="pass_rates", traces="t").run(resources, tmp_path)
     assert counts == {"kept": 1, "dropped/too_easy": 1, "dropped/too_hard": 1}
-    arm = Arm(start="m", method="grpo", training={"steps": 1}, problems="rates")
+    arm = Student(start="m", method="grpo", training={"steps": 1}, pass_rates="rates")
     assert arm.chosen_from([*map(Problem, attempts)], resources) == [Problem("fair")]

@@ -5,11 +5,14 @@ import tiny
 
 from reflectory.engine.trajectory import Ending
 from reflectory.errors import ReflectoryError
+from reflectory.methods.sft import Sft
 from reflectory.mining.golden_negatives import GoldenNegatives, read_negatives
 from reflectory.mining.skills import Analysis, Rejected, Skill, Skills, read_analysis, read_skills
-from reflectory.mining.traces import ATTEMPTS, DEMONSTRATIONS, Trace, read_attempts
+from reflectory.mining.steering import Steering
+from reflectory.mining.traces import ATTEMPTS, DEMONSTRATIONS, Trace, read_attempts, write_traces
 from reflectory.tables import read_table, write_table
 from reflectory.tasks.problems import Attempt, Problem
+from reflectory.training.objective import Setup
 
 
 def attempt(response, correct=False, truncated=False):
@@ -41,11 +44,34 @@ def test_only_complete_wrong_attempts_become_golden_negatives(tmp_path):
         "surplus": 1,
         "correct": 1,
         "ungraded": 1,
-        "cut_off": 1,
+        "truncated": 1,
         "degenerate": 3,
         "answer_only": 2,
     }
     assert counts == {"kept": 2, **{f"dropped/{reason}": n for reason, n in dropped.items()}}
+
+
+def test_a_golden_negative_can_be_kept_without_its_thinking(tmp_path):
+    write_table(tmp_path / ATTEMPTS, Attempt, [attempt("<think>Add?</think>\n3 + 4 = 7")])
+    miner = GoldenNegatives(kind="golden_negatives", traces="t", with_thinking=False)
+    miner.run(tiny.InMemory(t=tmp_path), tmp_path)
+    assert read_negatives(tmp_path) == {"id": ["3 + 4 = 7"]}
+
+
+def test_stored_demonstrations_on_problems_that_the_arm_leaves_out_are_not_imitated(tmp_path):
+    own, excluded, imported = (Problem(question, solution="So.") for question in "abc")
+    write_table(tmp_path / DEMONSTRATIONS, Problem, [own, excluded, imported])
+    setup = Setup(tiny.model(), [own], tiny.InMemory(t=tmp_path), left_out={excluded.id})
+    assert Sft(demonstrations="t").objective(setup).problems == [own, imported]
+
+
+def test_a_reply_that_could_not_be_graded_is_no_failure_to_steer_from(tmp_path):
+    problem = Problem("What is 3 times 4?", "12")
+    graded = replace(attempt("One. Wait no. Two. End"), problem_id=problem.id)
+    faulty = replace(graded, grading_fault="timeout")
+    write_traces(tmp_path, [problem] * 2, [graded, faulty], {})
+    miner = Steering(kind="steering", traces="t", model="m", step_ends=["."])
+    assert miner.run(tiny.InMemory(t=tmp_path, m=tiny.model()), tmp_path)["reflection"] == 1
 
 
 def test_a_control_gives_each_problem_anothers_failures(tmp_path):
@@ -68,7 +94,11 @@ def test_a_control_gives_each_problem_anothers_failures(tmp_path):
     ("reply", "ending", "expected"),
     [
         (" multiply the two numbers.", Ending.STOPPED, "Next time, multiply the two numbers."),
-        (" multiply the two numbers. Then", Ending.CUT_OFF, "Next time, multiply the two numbers."),
+        (
+            " multiply the two numbers. Then",
+            Ending.TRUNCATED,
+            "Next time, multiply the two numbers.",
+        ),
         (
             " multiply the two numbers. It is 12.",
             Ending.STOPPED,
@@ -80,7 +110,7 @@ def test_a_control_gives_each_problem_anothers_failures(tmp_path):
             "Next time, avoid writing 112 for products",
         ),
         (" you should simply say 12.0 at once.", Ending.STOPPED, Rejected("leaks_answer")),
-        (" multiply the two numbers and", Ending.CUT_OFF, Rejected("malformed")),
+        (" multiply the two numbers and", Ending.TRUNCATED, Rejected("malformed")),
         ("", Ending.STOPPED, Rejected("malformed")),
         (" 3 + 4 = 7.", Ending.STOPPED, Rejected("malformed")),
         (" add it up and" * 9, Ending.STOPPED, Rejected("malformed")),

@@ -56,7 +56,9 @@ def test_a_tower_of_powers_is_timed_out_and_counted_off_the_main_thread():
     assert graded("math", "x", r"\boxed{2x - x}") == Grade(1)  # which starts the worker
     before, started = GRADING_FAULTS["timeouts"], time.monotonic()
     with ThreadPoolExecutor(1) as pool:
-        found = pool.submit(graded, {"seconds": 0.5}, "x", r"\boxed{5^{5^{5^{5^5}}}}").result()
+        found = pool.submit(
+            graded, {"timeout_seconds": 0.5}, "x", r"\boxed{5^{5^{5^{5^5}}}}"
+        ).result()
     assert (found, GRADING_FAULTS["timeouts"]) == (Grade(0, "timeout"), before + 1)
     assert time.monotonic() - started < 5
     assert graded("math", "x", r"\boxed{3x - 2x}") == Grade(1)
@@ -87,7 +89,7 @@ def misspelt(respons): ...
 
 def test_a_users_function_can_neither_hang_nor_crash_a_run(tmp_path):
     (tmp_path / "own.py").write_text(OWN)
-    grader = {"function": f"{tmp_path}/own.py:check", "seconds": 0.5}
+    grader = {"function": f"{tmp_path}/own.py:check", "timeout_seconds": 0.5}
     expected = {
         "hang": Grade(0, "timeout"),
         "half": Grade(0.5),
@@ -106,7 +108,7 @@ def test_a_time_out_also_ends_what_the_function_started(tmp_path):
         "    pathlib.Path(response).write_text(str(child.pid))\n"
         "    child.wait()"
     )
-    grader = {"function": f"{tmp_path}/own.py:check", "seconds": 1}
+    grader = {"function": f"{tmp_path}/own.py:check", "timeout_seconds": 1}
     assert graded(grader, "", str(tmp_path / "pid")) == Grade(0, "timeout")
     with suppress(psutil.NoSuchProcess):
         child = psutil.Process(int((tmp_path / "pid").read_text()))

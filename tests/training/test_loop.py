@@ -97,7 +97,7 @@ def test_another_seed_gives_other_weights(undisturbed, tmp_path):
 
 
 def test_each_phase_has_a_fresh_anchor(undisturbed):
-    assert {undisturbed[0].history[step]["anchor"] for step in (0, 4)} <= {0.8, 1.2}
+    assert {undisturbed[0].history[step]["anchor_weight"] for step in (0, 4)} <= {0.8, 1.2}
 
 
 @pytest.mark.parametrize("steps", [5, 12])
@@ -174,7 +174,7 @@ def test_validation_chooses_the_weights_that_are_kept_also_after_a_resume(
 
     def make(folder, phases):
         asked = {"validation_problems": [Problem("Say it.", "7")]}
-        return trainer(folder, phases, validation=Validation(every=2, keep=keep), **asked)
+        return trainer(folder, phases, validation=Validation(every_steps=2, keep=keep), **asked)
 
     phases = [phase("7", 2), phase("8", 4)]
     run_until(make(tmp_path / "a", phases), 5)
@@ -189,6 +189,13 @@ def test_validation_chooses_the_weights_that_are_kept_also_after_a_resume(
     ]
     assert outcome.kept_step == kept_step
     assert torch.equal(kept, finish(make(tmp_path / "b", phases[:1]))[1]) == (keep == "best")
+
+
+def test_validation_is_no_part_of_a_steps_cost(tmp_path):
+    phases = Sft().phases(Training(steps=2))
+    asked = {"validation_problems": [Problem("Say it.", "7")], "validation": Validation()}
+    last = trainer(tmp_path, phases, **asked).run().history[-1]
+    assert "validation/accuracy" in last and "tokens/sampled" not in last
 
 
 def test_grpo_learns_to_earn_its_reward(tmp_path):

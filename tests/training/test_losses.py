@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import tiny
 
-from reflectory.engine.trajectory import Ending
+from reflectory.engine.trajectory import Author, Ending
 from reflectory.methods.grpo import Grpo
 from reflectory.tasks.problems import Problem
 from reflectory.training.advantages import GroupRelative, OverlongPenalty
@@ -45,6 +45,8 @@ def test_overlong_penalty(length, expected):
     batch = Batch(tiny.step_for(tiny.constant_model(P), max_new_tokens=10), [trajectory])
     assert OverlongPenalty(0.2)(batch, trajectory) == pytest.approx(expected)
     assert OverlongPenalty(0)(batch, trajectory) == 1
+    episode = trajectory.extended([0], Author.ENVIRONMENT).extended([0] * 5, Author.POLICY, turn=1)
+    assert OverlongPenalty(0.2)(batch, episode) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 4096])
@@ -78,7 +80,7 @@ def test_micro_batches_do_not_change_the_gradient(aggregation):
 
 def test_ignored_cut_off_replies_leave_the_denominator_too():
     step = tiny.step_for(tiny.constant_model(P), ignore_truncated=True)
-    cut_off = tiny.wrote([1] * 5, ending=Ending.CUT_OFF)
+    cut_off = tiny.wrote([1] * 5, ending=Ending.TRUNCATED)
     assert tiny.loss_and_gradient([likelihood], step, [tiny.wrote([2]), cut_off])[
         0
     ] == pytest.approx(-math.log(0.2))

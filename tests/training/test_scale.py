@@ -15,7 +15,6 @@ from reflectory.engine.loading import save_folder, wrap
 from reflectory.engine.resources import Resources
 from reflectory.engine.scorer import Scores, View
 from reflectory.errors import ReflectoryError
-from reflectory.methods.arms import train_and_save
 from reflectory.methods.direct_opd import DirectOpd
 from reflectory.methods.opd import Opd
 from reflectory.methods.sft import Sft
@@ -25,6 +24,7 @@ from reflectory.training.gradients import accumulate_gradients
 from reflectory.training.learner import Learner
 from reflectory.training.loop import Trainer
 from reflectory.training.objective import Phase
+from reflectory.training.saving import train_and_save
 from reflectory.training.settings import Checkpointing, Compute, Training
 from reflectory.training.signals import Lesson
 from reflectory.training.terms import likelihood

@@ -71,7 +71,7 @@ def train(folder, compute, stop_after=None, dtype=torch.float32):
         0,
         Checkpoints(folder),
         Checkpointing(every_steps=1),
-        Validation(every=2, keep="best"),
+        Validation(every_steps=2, keep="best"),
         tiny.PROBLEMS[:1],
         compute=compute,
     )

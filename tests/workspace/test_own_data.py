@@ -68,14 +68,14 @@ def test_hosted_and_stored_experts_feed_a_student(own):
                 "stored": {"file": "stored.jsonl"},
             }
             params["mined"] = {
-                "fair": {"kind": "pass_rate", "traces": "hosted"},
+                "fair": {"kind": "pass_rates", "traces": "hosted"},
                 "failures": {"kind": "golden_negatives", "traces": "stored"},
             }
             method = {"name": "reflect_rl", "negatives": "failures"}
-            params["students"]["trained"] |= {"method": method, "problems": "fair"}
+            params["students"]["trained"] |= {"method": method, "pass_rates": "fair"}
         log = own.run("dvc", "repro")
     assert asked == [f"Bearer {KEY}"] * 30
-    assert own.mlflow()[1]["trace@hosted"].data.metrics["cost/hosted/tokens"] == 90
+    assert own.mlflow()[1]["trace@hosted"].data.metrics["cost/endpoint/tokens"] == 90
     stored = own.json("data/traces/stored/counts.json")["counts"]
     assert stored["dropped/in_test_set"] >= 98
     assert own.json("data/mined/failures/counts.json")["counts"]["kept"] == stored["attempts"]

@@ -29,6 +29,20 @@ def test_the_example_is_short_and_trains(tmp_path, monkeypatch):
     assert [reference.name for reference in arm.references()] == ["tiny", "weak"]
 
 
+def test_it_can_be_given_private_context_and_be_a_host(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    guide = re.findall(r"```python\n(.*?)```", PAGE, re.S)[1]
+    code = CODE.replace("self.rollouts)", "self.rollouts, guides=(tell_the_teacher,))")
+    code = code.replace("self.teacher))", "self.teacher), TEACHER)")
+    offers = re.search(r"`(offers = .*)`", PAGE)[1]
+    Path("told.py").write_text(f"from reflectory.api import Hook\n{guide}{code}\n    {offers}\n")
+    host = ARM["method"] | {"name": "told.py:BestOf"}
+    arm = Arm(**ARM | {"method": {"name": "pilot_commit", "host": host, "at_least": 0}})
+    resources = catalogue.tiny.InMemory(weak=catalogue.talker(seed=1))
+    trainer = catalogue.trainer(arm.expanded_phases(), catalogue.questions(), resources, tmp_path)
+    assert {(*one["contexts"],) for one in trainer.run().specimens} == {("teacher",)}
+
+
 @pytest.mark.parametrize(
     ("code", "reason"),
     [

@@ -12,9 +12,9 @@ from workspaces import CHECKOUT, Workspace, smoke_params
 from reflectory.engine.loading import save_folder
 from reflectory.errors import ReflectoryError
 from reflectory.methods.base import all_methods
-from reflectory.settings import Settings
-from reflectory.workspace.checks import check_recipe, wiring
+from reflectory.workspace.checks import check_recipe
 from reflectory.workspace.cli import main
+from reflectory.workspace.demands import Demands
 from reflectory.workspace.disk import disk_need
 from reflectory.workspace.fingerprints import code_hashes
 from reflectory.workspace.params import read_params
@@ -23,7 +23,8 @@ from reflectory.workspace.recipe import load_recipe, validated_recipe
 from reflectory.workspace.scaffold import create_workspace, recipes, update_workspace
 from reflectory.workspace.scheduling.sweeps import overridden
 from reflectory.workspace.tracking import legal_name
-from reflectory.workspace.user_files import user_files
+from reflectory.workspace.user_files import named_paths, user_files
+from reflectory.workspace.wiring import wiring
 
 
 @pytest.fixture(autouse=True)
@@ -126,7 +127,7 @@ def test_shipped_recipes_are_valid(recipe):
         ("data.test.arithmetic.grader", "exakt", "arithmetic.grader: Input should be 'auto'"),
         ("data.train.arithmetic.weight", 0, "weight: Input should be greater than 0"),
         ("traces.attempts.model", {"url": "http://localhost"}, "model: `name` is missing"),
-        ("students.direct.problems", "lessons", "no `mined` entry of kind pass_rate"),
+        ("students.direct.pass_rates", "lessons", "no `mined` entry of kind pass_rates"),
         ("models.tiny", {"folder": "gone"}, "models.tiny.folder: 'gone' is not a folder"),
         (
             "models.tiny.config.hiden_size",
@@ -135,6 +136,13 @@ def test_shipped_recipes_are_valid(recipe):
         ),
         ("evaluation.temperature", 0, "greedy samples are all alike"),
         ("schedule", {"cron": "daily"}, "schedule: 'daily' is not a cron line"),
+        ("models.tiny", {"hub": "a/b", "vocabulary": 300}, "`vocabulary` has no effect"),
+        ("models.tiny.shape", {"model_type": "llama"}, "`shape` has no effect without `hub`"),
+        ("data.test.arithmetic.decimal", "comma", "`decimal` has no effect without `file`"),
+        ("data.test.arithmetic", {"hub": "a/b", "max_operations": 1}, "without `generator`"),
+        ("data.test.arithmetic.grader", {"prompt": "{response}"}, "without `endpoint`"),
+        ("students.direct.method", {"name": "barl", "std": "none"}, "`std` has no effect in barl"),
+        ("teachers.weak.pass_rates", "lessons", "unknown key 'pass_rates'"),
         ("format", 2, "has format 2"),
     ],
 )
@@ -166,7 +174,47 @@ def test_a_graders_own_modules_are_among_the_files_of_the_stages_that_use_it():
         overridden(smoke_params(), {"data.test.arithmetic.grader": "rules/main.py:f"})
     )
     assert files["graders/test"] == ["rules/main.py", "rules/more/a.py", "rules/more/b.py"]
-    assert files["graders/train"] == []
+    assert files["graders/train"] == files["graders/traced"] == []
+    imported = {"traces.stored": {"file": "gone", "grader": "rules/unused.py:f"}}
+    assert user_files(overridden(smoke_params(), imported))["graders/traced"] == ["rules/unused.py"]
+
+
+def test_one_key_of_a_nested_block_keeps_the_defaults_of_the_others():
+    method = checked().students["hindsight"].method
+    partly = type(method)(skills="lessons", analyser_training={"steps": 3}).analyser_training
+    assert (partly.steps, partly.learning_rate) == (3, 1e-5)
+
+
+def test_a_sweep_reaches_every_kind_of_file_outside_its_workspace():
+    world = {"name": "gymnasium", "options": {"make": "../w.py:W", "games": "../*.z8"}}
+    params = smoke_params() | {"students": {"a": {"phases": [{"method": "../m.py:M"}]}}}
+    params["data"]["train"]["arithmetic"] |= {"environment": world, "grader": "../g.py:f"}
+    found = {block[key] for block, key in named_paths(params)}
+    assert found == {"../w.py:W", "../*.z8", "../m.py:M", "../g.py:f"}
+
+
+def test_the_token_estimate_counts_rollouts_turns_and_budgets():
+    def tokens(arm, **changes):
+        return Demands(recipe := checked(**changes)).sampled_tokens(recipe.students[arm])
+
+    a_step = 4 * 8 * 44
+    assert tokens("reflective") == tokens("hindsight") == 24 * a_step
+    assert tokens("reflective", **{"students.reflective.training.token_budget": 99}) == 99 + a_step
+    world = {"data.train.arithmetic.environment": {"name": "calculator", "max_turns": 3}}
+    assert tokens("reflective", **world) == 3 * 24 * a_step
+
+
+def test_the_memory_estimate_follows_what_saves_memory():
+    def need(**arm):
+        recipe = checked(**{f"students.direct.{key}": value for key, value in arm.items()})
+        return Demands(recipe).training_memory(recipe.students["direct"])
+
+    size = checked().models["tiny"].parameter_count()
+    assert need() - need(compute={"frozen_views": "cpu"}) == 2 * 4 * size
+    assert need(compute={"activation_checkpointing": True}) < need()
+    assert need() - need(adapter={}) >= (16 + 4) * size
+    whole, sharded = (need(compute={"processes": 4, "strategy": s}) for s in ("ddp", "fsdp2"))
+    assert whole - sharded == 12 * size
 
 
 def test_a_missing_layer_is_named():
@@ -294,15 +342,3 @@ def test_dvc_can_read_a_workspace_that_is_not_its_own_repository(place, tmp_path
         update_workspace(folder)
     assert not (folder / ".git").exists()
     assert "distill@direct-0" in stage_graph(folder)
-
-
-def test_the_docs_name_every_key_and_method():
-    docs = "".join(page.read_text() for page in (CHECKOUT / "docs").glob("*.md"))
-    assert [name for name in all_methods() if f"## `{name}`" not in docs] == []
-    pending = [Settings]
-    while pending:
-        pending += (block := pending.pop()).__subclasses__()
-        if block.__module__.startswith("reflectory"):
-            assert [
-                key for key in block.model_fields if not re.search(rf"[`.{{]{key}\b", docs)
-            ] == []

@@ -41,6 +41,16 @@ def test_only_what_an_edit_touches_is_rerun_and_undoing_it_restores(smoke, tmp_p
     assert ran == {"mine@failures", "mine@lessons", "distill@hindsight-0"}
 
 
+def test_a_trained_student_can_be_decoded_in_another_way(small):
+    with small.editing() as params:
+        params["models"]["trained"] = {"folder": "models/students/one-0"}
+        params["students"]["brief"] = {"start": "trained", "method": "early_stop"}
+    assert not {"distill@one-0", "distill@two-0"} & small.repro()
+    assert small.weights("brief-0") == small.weights("one-0")
+    rows = {row["name"]: row for row in small.json("reports/summary.json")["results"]}
+    assert (rows["trained"]["length"], rows["brief"]["start"]) == (rows["one"]["length"], "trained")
+
+
 def test_a_new_seed_runs_its_own_stages_and_cleaning_removes_them_again(small):
     with small.editing() as params:
         params["seeds"].append(5)

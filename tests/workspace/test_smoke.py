@@ -45,7 +45,7 @@ def test_each_method_had_its_signal(smoke):
         history = smoke.json(f"models/students/{arm}-0/training.json")["history"]
         return sum(abs(step.get(metric, 0)) for step in history)
 
-    assert total("direct", "teacher_reward") > 0
+    assert total("direct", "expected_shift") > 0
     assert total("reflective", "reflective_share") > 0
     assert total("hindsight", "loss/hindsight") > 0
     page = (smoke.root / "reports/index.html").read_text()

@@ -18,9 +18,9 @@ from reflectory.progress import note
 from reflectory.tasks.environments.interface import transcript
 from reflectory.tasks.environments.sessions import Session
 from reflectory.tasks.grading.graders import Fault, Grade, as_graded, grade_replies
-from reflectory.tasks.grading.worker import GradingFault, GradingTimeout
 from reflectory.tasks.problems import Attempt, Problem
 from reflectory.tasks.wording import Context
+from reflectory.tasks.worker import GradingFault, GradingTimeout
 
 _faults_seen: Counter[Fault] = Counter()
 
@@ -121,7 +121,7 @@ class _Game:
     turns: float
     dialogue: list[str] = field(default_factory=list)
     invalid_turns: list[int] = field(default_factory=list)
-    ending: Ending = Ending.CUT_OFF  # unless the environment ends it first
+    ending: Ending = Ending.TRUNCATED  # unless the environment ends it first
     reward: float | None = None
     fault: Fault | None = None
 
@@ -130,7 +130,7 @@ class _Game:
         self.session = Session(self.start.request.problem, self.dialogue[::2])
         limits, used = self.session.environment, len(self.start.tokens)
         self.turns = min(len(self.dialogue) // 2 + self.turns, limits.max_turns)
-        longest = min(self.start.prompt_length + limits.max_tokens, self.model.max_length)
+        longest = min(self.start.prompt_length + limits.max_episode_tokens, self.model.max_length)
         self.room = longest - used
 
     def hear(self, said: Tokens) -> Tokens:
@@ -164,9 +164,9 @@ class _Game:
         self.ending, self.reward, self.fault = Ending.ENVIRONMENT_FAILED, 0.0, fault
 
     def end(self, written: Trajectory) -> Trajectory:
-        if self.ending is Ending.CUT_OFF:
+        if self.ending is Ending.TRUNCATED:
             self.dialogue += [written.text, ""]
-        reward = 0.0 if self.ending is Ending.CUT_OFF else self.reward
+        reward = 0.0 if self.ending is Ending.TRUNCATED else self.reward
         return replace(
             written,
             dialogue=tuple(self.dialogue),
@@ -213,20 +213,19 @@ def graded(trajectories: list[Trajectory]) -> list[Trajectory]:
 def attempt_problems(
     model: LanguageModel,
     problems: Sequence[Problem],
-    samples: int,
     sampling: Sampling,
     seed: int,
     label: str | None = None,
 ) -> list[Attempt]:
-    """`samples` graded attempts at each problem, on the direct prompt alone."""
-    requests = [Request(problem) for problem in problems for _ in range(samples)]
+    """A graded attempt at each problem, on the direct prompt alone."""
+    requests = [Request(problem) for problem in problems]
     return [as_attempt(made) for made in roll_out(model, requests, sampling, seed, label)]
 
 
 def as_attempt(trajectory: Trajectory) -> Attempt:
     reward, tokens = trajectory.reward, len(trajectory.trained_positions)
     grade = None if reward is None else Grade(reward, trajectory.grading_fault)
-    truncated = trajectory.ending is Ending.CUT_OFF
+    truncated = trajectory.ending is Ending.TRUNCATED
     attempt = as_graded(trajectory.request.problem, trajectory.text, truncated, tokens, grade)
     if not trajectory.dialogue:
         return attempt

@@ -28,6 +28,7 @@ from reflectory.progress import note
 
 # Tokens "sampled", "scored" and "trained" by this process: the cost of a stage.
 TOKENS_SPENT: Counter[str] = Counter()
+TOKEN_COSTS = {f"tokens/{kind}": kind for kind in ("sampled", "scored", "trained")}  # by metric
 
 _TRIAL_SEQUENCES = ((3, 4, 5, 6, 7, 8), (3, 4, 5, 9, 10), (11, 12, 13))
 

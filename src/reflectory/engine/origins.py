@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from reflectory.engine.loading import load_network, load_tokenizer
 from reflectory.engine.new_tokenizers import learn_tokenizer
 from reflectory.errors import ReflectoryError, suggest
+from reflectory.progress import note
 from reflectory.settings import Settings, require_one_of
 from reflectory.tasks.problems import Problem
 
@@ -21,6 +22,8 @@ class Origin(Settings):
     """A Hugging Face name."""
     revision: str | None = None
     """A commit of the hub model. Without one, the latest is taken and recorded."""
+    shape: dict[str, Any] | None = None
+    """With `hub`: the sizes in its config. `reflectory check` then needs no network."""
     folder: str | None = None
     """A model on this machine. Changing its files makes the stage stale."""
     config: dict[str, Any] | None = None
@@ -33,15 +36,20 @@ class Origin(Settings):
     @model_validator(mode="after")
     def _is_one_origin(self) -> Self:
         require_one_of(self, "hub", "folder", "config")
-        if self.revision and not self.hub:
-            raise ValueError("`revision` applies only to a `hub` model")
+        if not self.hub:
+            self.refuse_unused("without `hub`", "revision", "shape")
+        if not self.config:
+            self.refuse_unused("without `config`", "vocabulary")
         return self
 
     def files(self, weights: bool) -> Path:
         """The folder of a model that already exists, downloaded if need be."""
         if self.hub is None:
             return Path(str(self.folder)).expanduser()
-        folder = download(self.hub, self.revision, _DESCRIPTION_FILES)
+        from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+        with disable_progress_bars():  # these are small, and asked for several times
+            folder = download(self.hub, self.revision, _DESCRIPTION_FILES)
         for pattern in ("model*.safetensors", "pytorch_model*.bin") if weights else ():
             if any(download(self.hub, folder.name, [pattern]).glob(pattern)):
                 break
@@ -52,11 +60,11 @@ class Origin(Settings):
         from transformers import CONFIG_MAPPING, AutoConfig
 
         try:
-            if self.config is None:
+            if (given := self.shape or self.config) is None:
                 return AutoConfig.from_pretrained(
                     self.files(weights=False), trust_remote_code=False
                 )
-            options = dict(self.config)
+            options = dict(given)
             if (kind := str(options.pop("model_type", ""))) not in CONFIG_MAPPING:
                 raise ValueError("it needs a `model_type` that transformers knows, such as llama")
             blank = CONFIG_MAPPING[kind]()
@@ -64,7 +72,9 @@ class Origin(Settings):
             for key in options:
                 if not hasattr(blank, key):
                     raise ValueError(f"{kind} has no '{key}'. {suggest(key, blank.to_dict())}")
-            return CONFIG_MAPPING[kind](**{**options, "vocab_size": self.vocabulary})
+            return CONFIG_MAPPING[kind](
+                **options | ({} if self.hub else {"vocab_size": self.vocabulary})
+            )
         except ReflectoryError:
             raise
         except Exception as error:  # config classes validate with error types of their own
@@ -86,7 +96,10 @@ class Origin(Settings):
         if self.config is None:
             folder = self.files(weights=True)
             source = {"hub": self.hub, "revision": folder.name} if self.hub else {}
-            return load_network(folder, "auto"), load_tokenizer(folder), source
+            network = load_network(folder, "auto")
+            if self.shape and (found := network.num_parameters()) != self.parameter_count():
+                note(f"{self.hub} has {found:,} parameters, so its `shape` gives wrong estimates.")
+            return network, load_tokenizer(folder), source
         from transformers import AutoModelForCausalLM
 
         tokenizer, config = self.new_tokenizer(problems), self.architecture()

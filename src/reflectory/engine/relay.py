@@ -128,7 +128,7 @@ class Relay:
         if reply[-1] in chat.stop_ids:
             ending = Ending.STOPPED
         elif len(reply) == limit:
-            ending = Ending.CUT_OFF
+            ending = Ending.TRUNCATED
         elif not can_go_on or (row.stretches == self.stretches and not row.is_teachers):
             ending = Ending.PAUSED
         else:

@@ -42,7 +42,7 @@ class Sampling(Settings):
 class Completion:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # NaN for tokens that it was given
-    ending: Ending = Ending.CUT_OFF
+    ending: Ending = Ending.TRUNCATED
 
 
 @dataclass(frozen=True)

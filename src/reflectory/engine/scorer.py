@@ -136,7 +136,7 @@ class Scores:
     @torch.no_grad()
     def at(self, positions: Tensor | slice) -> Distribution:
         """Only for positions in this process's share."""
-        places = self.share.places[positions].to(self.features.device)
+        places = self.share.places_of(positions).to(self.features.device)
         logits = self.model.logits(self.features[places]).to(self.tokens.device)
         if self.temperature != 1:
             logits = logits / self.temperature

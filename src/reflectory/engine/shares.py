@@ -7,6 +7,7 @@ from torch import Tensor
 
 from reflectory.engine import team
 from reflectory.engine.trajectory import Trajectory
+from reflectory.errors import ReflectoryError
 
 # Positions x vocabulary entries that exist at once for one view: 64 MB or 512 MB in float32.
 CHUNK_ENTRIES = 2**24
@@ -32,6 +33,15 @@ class Share:
         self.positions = owned.nonzero()[:, 0]
         # [the batch's positions]: where each one of ours is among `positions`
         self.places = owned.cumsum(0) - 1
+        self._owned = owned
+
+    def places_of(self, positions: Tensor | slice) -> Tensor:
+        if team.size() > 1 and not self._owned[positions].all():
+            raise ReflectoryError(
+                "With several processes, each holds only its share of a batch's distributions. "
+                "Read them inside a term's loss, or through `batch.share.map`."
+            )
+        return self.places[positions]
 
     def map(self, compute: Callable[[Tensor], Sequence[Tensor]], vocabulary: int) -> list[Tensor]:
         """Tensors of [the batch's positions, ...], from `compute` on each process's chunks."""

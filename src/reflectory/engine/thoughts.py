@@ -119,6 +119,6 @@ def go_on(
     for start, room, made in zip(starts, rooms, completions, strict=True):
         whole = start.extended(made.tokens, Author.POLICY, made.logprobs)
         is_full = made.ending is Ending.PAUSED and len(made.tokens) >= room
-        ending = Ending.CUT_OFF if is_full else made.ending
+        ending = Ending.TRUNCATED if is_full else made.ending
         longer.append(replace(whole, ending=ending, text=model.chat.text_of_reply(whole.reply)))
     return longer

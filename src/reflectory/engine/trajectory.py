@@ -27,7 +27,7 @@ class Author(IntEnum):
 
 class Ending(Enum):
     STOPPED = "stopped"
-    CUT_OFF = "cut_off"
+    TRUNCATED = "truncated"
     PAUSED = "paused"  # a method wanted no more of it, so it has no grade
     OUT_OF_TURNS = "out_of_turns"
     CONTEXT_FULL = "context_full"

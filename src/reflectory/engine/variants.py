@@ -86,8 +86,8 @@ class Steer(WhileThinking):
 
 
 @dataclass
-class AnswerBudget(WhileThinking):
-    budget: int
+class StopEarly(WhileThinking):
+    max_candidates: int
     found: Counter[int] = field(default_factory=Counter, init=False)
     read: Counter[int] = field(default_factory=Counter, init=False)  # tokens that were searched
     dictated: dict[int, deque[int]] = field(default_factory=dict, init=False)
@@ -99,7 +99,7 @@ class AnswerBudget(WhileThinking):
             if is_searched and self._ends_sentence(reply, logits[row]):
                 self.found[index] += len(candidates(chat.decode(reply[self.read[index] :])))
                 self.read[index] = len(reply)
-                if self.found[index] >= self.budget:
+                if self.found[index] >= self.max_candidates:
                     self.dictated[index] = deque(closing(chat, reply) or chat.stop_ids[:1])
             if self.dictated.get(index):
                 logits[row] = -torch.inf
@@ -117,7 +117,7 @@ class AnswerBudget(WhileThinking):
 _KINDS: dict[str, Callable[..., Intervention]] = {
     "wave": Wave,
     "steer": Steer,
-    "answer_budget": AnswerBudget,
+    "early_stop": StopEarly,
 }
 
 

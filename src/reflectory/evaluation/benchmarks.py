@@ -1,6 +1,5 @@
 """Running a model on the test sets, and scoring what it wrote."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -17,7 +16,7 @@ from reflectory.evaluation.reflections import with_reflections
 from reflectory.evaluation.statistics import pass_at_k
 from reflectory.mining.heuristics import Heuristics
 from reflectory.tables import read_table, write_table
-from reflectory.tasks.problems import Attempt, Problem, summarise
+from reflectory.tasks.problems import Attempt, Problem, by_problem, summarise
 
 
 class Evaluation(Sampling):
@@ -59,7 +58,7 @@ class Evaluation(Sampling):
             attempts = with_reflections(list(map(as_attempt, made)), asked, model.chat)
             write_table(out / f"{name}.parquet", Attempt, attempts)
             scores = summarise(attempts) | {
-                f"pass_at_{k}": v for k, v in pass_rates(attempts).items()
+                f"pass_at_{k}": v for k, v in pass_at_each_k(attempts).items()
             }
             metrics |= {f"test/{name}/{metric}": value for metric, value in scores.items()}
         return metrics
@@ -71,17 +70,15 @@ def read_responses(folder: Path) -> dict[str, list[Attempt]]:
 
 def grades_by_problem(attempts: Sequence[Attempt]) -> list[list[bool]]:
     """In order of problem id, so that any two models' lists pair up."""
-    grades = defaultdict(list)
-    for attempt in attempts:
-        grades[attempt.problem_id].append(bool(attempt.correct))
-    return [grades[problem_id] for problem_id in sorted(grades)]
+    grouped = by_problem(attempts)
+    return [[bool(a.correct) for a in grouped[problem_id]] for problem_id in sorted(grouped)]
 
 
 def problem_scores(attempts: Sequence[Attempt]) -> list[float]:
     return [fmean(grades) for grades in grades_by_problem(attempts)]
 
 
-def pass_rates(attempts: Sequence[Attempt]) -> dict[int, float]:
+def pass_at_each_k(attempts: Sequence[Attempt]) -> dict[int, float]:
     """pass@k for the powers of two up to the number of samples, and for that number."""
     grades = grades_by_problem(attempts)
     samples = len(grades[0])

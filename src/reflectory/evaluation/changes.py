@@ -1,12 +1,11 @@
 """What training changed, problem by problem."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from reflectory.tasks.problems import Attempt
+from reflectory.tasks.problems import Attempt, by_problem
 
 ENDING = 200  # characters
 
@@ -31,7 +30,7 @@ def gain_where(
     fault: Callable[[Attempt], bool], start: Sequence[Attempt], trained: Sequence[Attempt]
 ) -> float:
     """The part of all accuracy that was won on attempts where the starting model had this fault."""
-    after = _by_problem(trained)
+    after = by_problem(trained)
     return fmean(
         fmean(bool(a.correct) for a in after[s.problem_id]) if fault(s) else 0 for s in start
     )
@@ -40,8 +39,8 @@ def gain_where(
 def changes(start: Sequence[Attempt], trained: Sequence[Attempt]) -> dict[str, list[Change]]:
     """Problems that went from mostly wrong to mostly right, or back, with typical replies."""
     found: dict[str, list[Change]] = {"fixed": [], "broke": []}
-    later = _by_problem(trained)
-    for key, earlier in sorted(_by_problem(start).items()):
+    later = by_problem(trained)
+    for key, earlier in sorted(by_problem(start).items()):
         before, after = _typical(earlier), _typical(later[key])
         if before.correct != after.correct:
             found["fixed" if after.correct else "broke"].append(Change(before, after))
@@ -50,10 +49,3 @@ def changes(start: Sequence[Attempt], trained: Sequence[Attempt]) -> dict[str, l
 
 def _typical(attempts: list[Attempt]) -> Attempt:
     return sorted(attempts, key=lambda attempt: bool(attempt.correct))[(len(attempts) - 1) // 2]
-
-
-def _by_problem(attempts: Sequence[Attempt]) -> dict[str, list[Attempt]]:
-    grouped = defaultdict(list)
-    for attempt in attempts:
-        grouped[attempt.problem_id].append(attempt)
-    return grouped

@@ -75,7 +75,7 @@ def probes_table(probes: Mapping[str, Row], rows: Sequence[Row]) -> str:
                 [f"{arm} ({best['method']})", verdict, outcome, "yes" if is_right else "no"]
             )
             if sampled := best["cost"]["tokens/sampled"]:
-                shares.append(probed["tokens"]["sampled"] / sampled)
+                shares.append(probed["cost"]["tokens/sampled"] / sampled)
     if not cells:
         return ""
     right = sum(row[-1] == "yes" for row in cells)

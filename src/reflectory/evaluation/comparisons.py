@@ -33,7 +33,7 @@ def compare(first: Subject, second: Subject, benchmark: str, comparisons: int) -
         "difference": plain.value,
         "low": plain.low,
         "high": plain.high,
-        "comparisons": comparisons,
+        "corrected_for": comparisons,
         "corrected_low": corrected.low,
         "corrected_high": corrected.high,
         "single_seed": [s.name for s in (first, second) if s.start and len(s.responses) == 1],

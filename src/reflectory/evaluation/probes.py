@@ -6,7 +6,7 @@ from itertools import zip_longest
 from statistics import fmean
 from typing import Any
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, PositiveInt
 
 from reflectory.engine.episodes import as_attempt, roll_out
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
@@ -34,12 +34,11 @@ MOSTLY_CUT_OFF = 0.25
 class Probe(Sampling):
     """What is measured of each arm before it is trained."""
 
-    temperature: NonNegativeFloat = 1.0
     problems: int = Field(default=64, ge=2)
     """Training problems to try with and without private context, under these sampling keys."""
     samples: PositiveInt = 1
     """Attempts at each of those."""
-    rollouts: int = Field(default=256, ge=2)
+    total_rollouts: int = Field(default=256, ge=2)
     """Replies whose signals are looked at. They are drawn as the arm's training would."""
     seed: int = 0
     """Of the sampling and the choice of problems."""
@@ -61,7 +60,7 @@ class Probe(Sampling):
             "verdict": (verdict := verdict_on(findings)),
             "advice": VERDICTS[verdict],
             "findings": list(map(asdict, findings)),
-            "tokens": dict(TOKENS_SPENT - spent),
+            "cost": {f"tokens/{kind}": count for kind, count in (TOKENS_SPENT - spent).items()},
         }
 
     def try_signals(
@@ -72,7 +71,7 @@ class Probe(Sampling):
             return
         group = objective.rollouts if objective.rollouts > 1 else GROUP
         # A problem drawn twice would count as two in the intervals.
-        prompts = min(max(self.rollouts // group, 1), len(objective.problems))
+        prompts = min(max(self.total_rollouts // group, 1), len(objective.problems))
         note(f"Probing the signals of {prompts * group} rollouts.")
         sized = training.model_copy(update={"prompts_per_step": prompts})
         step = Step(0, derive_seed("probe", self.seed), model, sized)

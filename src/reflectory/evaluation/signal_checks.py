@@ -36,7 +36,7 @@ def tied_groups(batch: Batch) -> Finding:
             "easier or harder problems, more rollouts or a warm start."
         )
     elif np.mean(tied) > 0.5:
-        advice = "Some groups teach, but most are wasted. Choose problems by their `pass_rate`."
+        advice = "Some groups teach, but most are wasted. Choose problems by their `pass_rates`."
     else:
         advice = "Most groups have better and worse replies to learn from."
     leaning: Leaning = "neither" if all(tied) else "for"
@@ -55,14 +55,14 @@ def ranking(batch: Batch, signal: Signal) -> Finding:
             shares.append(np.where(abs(leads) < ROUNDING, 0.5, leads > 0).mean())
     name = f"ranking/{signal.name}"
     if not shares:
-        advice = "No problem had a right and a wrong reply to rank. Raise `probe.rollouts`."
+        advice = "No problem had a right and a wrong reply to rank. Raise `probe.total_rollouts`."
         return Finding(name, None, 0, advice, "neither")
     leaning = side_of(estimate := accuracy(shares), 0.5)
     advice = {
         "for": "The token reward puts right replies above wrong ones.",
         "against": "The token reward puts wrong replies above right ones, and would teach them.",
         "neither": "The token reward is not shown to rank replies better than chance. Try another "
-        "teacher, or raise `probe.rollouts` if the interval is wide.",
+        "teacher, or raise `probe.total_rollouts` if the interval is wide.",
     }[leaning]
     return Finding(name, estimate, len(shares), advice, leaning)
 

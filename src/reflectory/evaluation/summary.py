@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from reflectory.evaluation.benchmarks import pass_rates, problem_scores
+from reflectory.engine.model import TOKEN_COSTS
+from reflectory.evaluation.benchmarks import pass_at_each_k, problem_scores
 from reflectory.evaluation.changes import gain_where, misses_format
 from reflectory.evaluation.reflections import summarise_reflections
 from reflectory.evaluation.statistics import accuracy, paired_gain
@@ -57,7 +58,7 @@ def _row(subject: Subject, benchmark: str, start: Subject | None) -> dict[str, A
     runs = [responses[benchmark] for responses in subject.responses]
     scores = subject.scores[benchmark]
     estimate, overall = accuracy(scores), summarise(subject.attempts(benchmark))
-    rates = [pass_rates(attempts) for attempts in runs]
+    rates = [pass_at_each_k(attempts) for attempts in runs]
     row = {
         "name": subject.name,
         "role": subject.role,
@@ -85,7 +86,7 @@ def _row(subject: Subject, benchmark: str, start: Subject | None) -> dict[str, A
     both = start.attempts(benchmark), subject.attempts(benchmark)
     cost = {
         name: fmean(sum(step.get(name, 0) for step in run) for run in subject.histories.values())
-        for name in ("seconds", "tokens/sampled", "tokens/scored", "tokens/trained")
+        for name in ("seconds", *TOKEN_COSTS)
     }
     return row | {
         "method": subject.method,
@@ -94,7 +95,7 @@ def _row(subject: Subject, benchmark: str, start: Subject | None) -> dict[str, A
         "gain": gain.value,
         "gain_low": gain.low,
         "gain_high": gain.high,
-        "gain_where_cut_off": gain_where(lambda attempt: attempt.truncated, *both),
+        "gain_where_truncated": gain_where(lambda attempt: attempt.truncated, *both),
         "gain_where_format_missed": gain_where(misses_format, *both),
         "symptoms": symptoms([*subject.histories.values()]),
         "cost": cost | {"teachers_seconds": subject.teachers_seconds},

@@ -1,13 +1,14 @@
 """Rows of results in plain sentences."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 Row = dict[str, Any]
 
 TOO_MANY_CUT_OFF = 0.1
+FEW = 8  # rows of students that each get a sentence
 _SHALLOW_GAINS = {
-    "gain_where_cut_off": "was cut off",
+    "gain_where_truncated": "was cut off",
     "gain_where_format_missed": "wrote the right answer, but not as its final one",
 }
 
@@ -52,7 +53,8 @@ def table(rows: Sequence[Row]) -> list[dict[str, str]]:
 def verdicts(rows: Sequence[Row], comparisons: Sequence[Row] = ()) -> list[str]:
     """A sentence for each student and benchmark, how the best compare, and what to doubt."""
     students = [row for row in rows if row["role"] == "student"]
-    sentences = [_verdict(row) for row in students] or ["This recipe trains no students."]
+    found = _grouped_verdicts(students) if len(students) > FEW else map(_verdict, students)
+    sentences = [*found] or ["This recipe trains no students."]
     sentences += _losses(students)
     sentences += dict.fromkeys(f"{r['name']} {s}" for r in rows for s in r.get("symptoms", ()))
     sentences += [
@@ -82,7 +84,7 @@ def verdicts(rows: Sequence[Row], comparisons: Sequence[Row] = ()) -> list[str]:
     ]
     sentences += [
         f"{row['episodes']['context_full']:.0%} of {row['name']}'s episodes on {row['benchmark']} "
-        "filled their context. Raise the environment's max_tokens."
+        "filled their context. Raise the environment's max_episode_tokens."
         for row in rows
         if row.get("episodes", {}).get("context_full", 0) >= TOO_MANY_CUT_OFF
     ]
@@ -96,7 +98,7 @@ def difference(pair: Row) -> str:
 
 
 def compared(pair: Row) -> str:
-    first, second, count = pair["first"], pair["second"], pair["comparisons"]
+    first, second, count = pair["first"], pair["second"], pair["corrected_for"]
     figures = f"on {pair['benchmark']}: {difference(pair)} points"
     figures += f", corrected for {count:,} comparisons." if count > 1 else "."
     if "sought" not in pair:
@@ -129,13 +131,23 @@ def _leaders(rows: Sequence[Row], comparisons: Sequence[Row]) -> list[Row]:
     return list(found.values())
 
 
+def _direction(row: Row) -> int:
+    return int(row["gain_low"] > 0) - int(row["gain_high"] < 0)
+
+
+def _grouped_verdicts(students: Sequence[Row]) -> Iterator[str]:
+    ranked = sorted(students, key=lambda row: -row["gain"])
+    findings = {1: "Better than", 0: "No clear change from", -1: "Worse than"}
+    for benchmark in dict.fromkeys(row["benchmark"] for row in students):
+        for direction, finding in findings.items():
+            rows = [r for r in ranked if (r["benchmark"], _direction(r)) == (benchmark, direction)]
+            if listed := ", ".join(f"{row['name']} ({100 * row['gain']:+.1f})" for row in rows):
+                yield f"{finding} their start on {benchmark}: {listed}."
+
+
 def _verdict(row: Row) -> str:
-    if row["gain_low"] > 0:
-        finding = "improved on"
-    elif row["gain_high"] < 0:
-        finding = "did worse than"
-    else:
-        finding = "shows no clear change from"
+    findings = {1: "improved on", 0: "shows no clear change from", -1: "did worse than"}
+    finding = findings[_direction(row)]
     return (
         f"{row['name']} ({row['method']}) {finding} {row['start']} on {row['benchmark']}: "
         f"{gain(row)} points, to {row['accuracy']:.1%}."

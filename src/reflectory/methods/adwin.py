@@ -30,9 +30,9 @@ class Adwin(Attachment):
     """The first window to try. Each further one is twice as long."""
     threshold: float = Field(default=0.7, ge=-1, le=1)
     """The least cosine between a window's gradient and the whole reply's."""
-    probe_every: PositiveInt = 10
+    refresh_every: PositiveInt = 10
     """Steps between two choices of the window."""
-    probe_prompts: PositiveInt = 4
+    refresh_prompts: PositiveInt = 4
     """Prompts that are answered in full for each choice."""
 
     def attach(self, host: Objective, setup: Setup) -> Objective:
@@ -41,8 +41,8 @@ class Adwin(Attachment):
     def plan(
         self, usual: Plan, objective: Objective, step: Step, gradient: Gradient
     ) -> list[Lesson]:
-        if step.number % self.probe_every == 0:
-            probe = step.aside(deepcopy(step.memory), prompts_per_step=self.probe_prompts)
+        if step.number % self.refresh_every == 0:
+            probe = step.aside(deepcopy(step.memory), prompts_per_step=self.refresh_prompts)
             step.memory["window"] = self.window(objective, probe, gradient)
         step.log("window", window := step.memory["window"])
         if window < step.training.max_new_tokens:

@@ -1,8 +1,8 @@
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
-from pydantic import Field, NonNegativeFloat
+from pydantic import Field, NonNegativeFloat, model_validator
 from torch import Tensor
 
 from reflectory.engine.thoughts import Thoughts
@@ -31,6 +31,11 @@ class Barl(Grpo):
     """How fast an answer loses weight where its progress differs from the right one's."""
     thoughts: Thoughts = Field(default_factory=Thoughts)
     """How a reply is split into steps."""
+
+    @model_validator(mode="after")
+    def _has_no_baseline(self) -> Self:
+        self.refuse_unused("in barl, which has no baseline", "std")
+        return self
 
     def advantage(self, setup: Setup) -> Advantage:
         return OverHypotheses(self.thoughts, self.beta)

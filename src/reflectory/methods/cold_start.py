@@ -19,13 +19,15 @@ class ColdStart(Attachment):
     name: str = "cold_start"
     traces: TracesName
     """The teacher's attempts, whose right ones are imitated."""
-    imitation: Training = Training(steps=20, learning_rate=1e-5)
+    imitation_training: Training = Training(steps=20, learning_rate=1e-5)
     """The training of that first phase."""
     other_prompts: bool = True
     """Give the host only the problems that were not traced."""
 
     def phases(self, training: Training) -> list[Phase]:
-        return Sft(data=self.traces).phases(self.imitation) + super().phases(training)
+        return Sft(demonstrations=self.traces).phases(self.imitation_training) + super().phases(
+            training
+        )
 
     def problems(self, setup: Setup) -> Sequence[Problem]:
         if not self.other_prompts:

@@ -77,7 +77,7 @@ class AnchoredShift:
                 return weight * kl(policy.logprobs, start.at(at).logprobs) - reward
             return weight * k3(policy.sampled, at_start[at]).clamp(max=K3_CAP) - reward
 
-        batch.step.log("teacher_reward", advantages.sum(-1).mean().item())
+        batch.step.log("expected_shift", advantages.sum(-1).mean().item())
         rewards = partial(self.shift.of_written, batch)
         after, earlier = (batch.scores(v).at for v in (self.shift.positive, self.shift.negative))
         return Signal(
@@ -105,5 +105,5 @@ class AnchoredShift:
             1 + settings.anchor_rate * sign
         )
         memory["anchor"] = weight = min(max(weight, settings.anchor_min), settings.anchor_max)
-        batch.step.log("anchor", weight)
+        batch.step.log("anchor_weight", weight)
         return weight

@@ -17,10 +17,10 @@ class EarlyStop(Untrained):
     plays_episodes: ClassVar[bool] = False
 
     name: str = "early_stop"
-    budget: PositiveInt = 1
+    max_candidates: PositiveInt = 1
     """Candidate answers after which the reasoning ends."""
 
     def equip(
         self, folder: Path, model: LanguageModel, problems: list[Problem], resources: Resources
     ) -> None:
-        save_variant(folder, "answer_budget", budget=self.budget)
+        save_variant(folder, "early_stop", max_candidates=self.max_candidates)

@@ -26,12 +26,12 @@ class ExperientialRl(Grpo):
     name: str = "experiential_rl"
     threshold: Share = 1.0
     """The paper's tau: an attempt that earns less is reflected on."""
-    reflect: Annotated[str, with_placeholders("attempt")] = (
+    reflect_prompt: Annotated[str, with_placeholders("attempt")] = (
         "Task: {question}\n\nYour attempt scored {reward}:\n{attempt}\n\n"
         "What helped last time: {memory}\n\nSay briefly what to do differently."
     )
     """The request, with `{attempt}` and any of `{question}`, `{reward}` and `{memory}`."""
-    reflection_tokens: PositiveInt = 64
+    max_reflection_tokens: PositiveInt = 64
     """The longest reflection."""
     prompt: Annotated[str, with_placeholders("question", "reflection")] = (
         "{question}\n\nAdvice: {reflection}"
@@ -55,7 +55,7 @@ class ExperientialRl(Grpo):
         memory = step.memory.setdefault("reflections", {})  # by domain
 
         asked = [self._to_reflect(t, memory, t.request.group + apart) for t in failed]
-        brief = sampling.model_copy(update={"max_new_tokens": self.reflection_tokens})
+        brief = sampling.model_copy(update={"max_new_tokens": self.max_reflection_tokens})
         reflections = roll_out(step.policy, asked, brief, step.seed("reflections"))
         advice = [visible_reply(reflection.text).strip() for reflection in reflections]
         again = [
@@ -76,7 +76,7 @@ class ExperientialRl(Grpo):
         problem = failure.request.problem
         known = {"reward": f"{failure.reward:g}", "memory": memory.get(problem.domain, "nothing")}
         context = in_context(
-            self.reflect, "attempt", failure.text, question=problem.question, **known
+            self.reflect_prompt, "attempt", failure.text, question=problem.question, **known
         )
         return Request(Problem(problem.question, domain=problem.domain), group, {POLICY: context})
 

@@ -35,7 +35,7 @@ class FutureBridge(Method):
     """Turns that judge a bridge. 0 builds none."""
     shrink_every: PositiveInt | None = 5
     """Steps after which the replayed prefix loses a turn. Null replays none."""
-    successes: Annotated[str | None, Names("traces")] = None
+    demonstrations: Annotated[str | None, Names("traces")] = None
     """The `traces` whose successes are replayed. By default, the problems' demonstrations."""
 
     def objective(self, setup: Setup) -> Objective:
@@ -47,9 +47,11 @@ class FutureBridge(Method):
         )
         if self.shrink_every is None:
             return plain
-        known = {p.id: p.dialogue for p in solved_problems(setup, self.successes) if p.dialogue}
+        known = {
+            p.id: p.dialogue for p in solved_problems(setup, self.demonstrations) if p.dialogue
+        }
         if not known:
-            raise ReflectoryError("future_bridge has no episode to replay. Set `successes`.")
+            raise ReflectoryError("future_bridge has no episode to replay. Set `demonstrations`.")
         return replace(plain, source=ShrinkingPrefix(known, self.shrink_every))
 
 

@@ -10,10 +10,11 @@ from reflectory.engine.scorer import Distribution, View
 from reflectory.engine.trajectory import POLICY
 from reflectory.methods.grpo import Grpo
 from reflectory.training.batch import Batch
+from reflectory.training.rescoring import logprobs_under
 from reflectory.training.settings import Share
 from reflectory.training.signals import Loss, Signal, Term
 from reflectory.training.terms import PolicyGradient
-from reflectory.training.turns import logprobs_under, mean_within
+from reflectory.training.turns import mean_within
 
 
 class Gspo(Grpo):

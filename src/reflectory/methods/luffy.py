@@ -28,7 +28,7 @@ class Luffy(Grpo):
     paper: ClassVar[str] = "arXiv:2504.14945"
 
     name: str = "luffy"
-    data: DemonstrationsName = None
+    demonstrations: DemonstrationsName = None
     """The expert's `traces`. By default, the problems' solutions."""
     rollouts: PositiveInt = 7
     shaping: PositiveFloat = 0.1
@@ -44,7 +44,7 @@ class Luffy(Grpo):
 
     def objective(self, setup: Setup) -> Objective:
         solutions = defaultdict(list)
-        for solved in solved_problems(setup, self.data):
+        for solved in solved_problems(setup, self.demonstrations):
             solutions[solved.id].append(solved)
         return replace(super().objective(setup), reviews=(JoinExpert(solutions),))
 

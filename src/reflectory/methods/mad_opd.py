@@ -42,7 +42,7 @@ class MadOpd(Method):
     """Of the softmax that turns the teachers' confidences into weights."""
     sampling: Sampling = Sampling(temperature=0.7)
     """Of the debate."""
-    revise: Wording = (
+    revise_prompt: Wording = (
         "{question}\n\nAnswers so far:\n{debate}\n\nWeigh them and answer again. End with "
         "'Confidence:' and a number from 0 to 100."
     )
@@ -54,7 +54,7 @@ class MadOpd(Method):
         models = [setup.resources.model(name) for name in self.teachers]
         beta = {"jsd": 0.5, "reverse_kl": 1.0}[self.divergence]
         terms = tuple(Weighted(seat, model, beta) for seat, model in enumerate(models))
-        review = HoldDebates(self, Debate(models, self.rounds, self.revise, self.sampling))
+        review = HoldDebates(self, Debate(models, self.rounds, self.revise_prompt, self.sampling))
         return Objective(setup.problems, terms, self.rollouts, reviews=(review,))
 
     def weights(self, last_words: list[str]) -> list[float]:

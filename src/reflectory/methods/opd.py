@@ -49,7 +49,7 @@ class Opd(Method):
     """With `tokens: sampled`: how far above 1 the ratio may go."""
     fixed_share: Share = 0.0
     """GKD's 1 - lambda: the share of steps that use written solutions in place of rollouts."""
-    data: DemonstrationsName = None
+    demonstrations: DemonstrationsName = None
     """Where those solutions come from, as in `sft`."""
 
     @model_validator(mode="after")
@@ -70,12 +70,10 @@ class Opd(Method):
             "`tokens: top_k`": self.tokens != "top_k" and {"top_k", "top_k_of", "tail"},
             "`tokens: sampled`": self.tokens != "sampled" and {"clip_low", "clip_high"},
             "`divergence: jsd`": self.divergence != "jsd" and {"jsd_beta"},
-            "a `fixed_share` above 0": not self.fixed_share and {"data"},
+            "a `fixed_share` above 0": not self.fixed_share and {"demonstrations"},
         }
         for needed, keys in unused.items():
-            for key in sorted(keys or ()):
-                if getattr(self, key) != type(self).model_fields[key].default:
-                    raise ValueError(f"`{key}` has no effect without {needed}")
+            self.refuse_unused(f"without {needed}", *sorted(keys or ()))
         return self
 
     @property
@@ -86,7 +84,9 @@ class Opd(Method):
 
     def objective(self, setup: Setup) -> Objective:
         teacher_of = always(View(setup.resources.model(self.teacher), TEACHER))
-        problems = solved_problems(setup, self.data) if self.fixed_share else setup.problems
+        problems = (
+            solved_problems(setup, self.demonstrations) if self.fixed_share else setup.problems
+        )
         source = Either(on_policy, demonstrations, self.fixed_share)
         terms = (self._term(teacher_of),)
         return Objective(problems, terms, self.rollouts, source=source, teacher_of=teacher_of)

@@ -13,8 +13,8 @@ from reflectory.tasks.grading.final_answer import visible_reply
 from reflectory.tasks.wording import in_context, with_placeholders
 from reflectory.training.batch import Step
 from reflectory.training.objective import Objective, Setup
+from reflectory.training.rescoring import as_if_sampled
 from reflectory.training.rollouts import demonstrated
-from reflectory.training.turns import as_if_sampled
 
 
 class Ovd(Grpo):
@@ -30,7 +30,7 @@ class Ovd(Grpo):
     """A reply with a lower grade, from 0 to 9, is replaced."""
     replace_wrong: bool = True
     """Replace any wrong reply too."""
-    grade: Annotated[str, with_placeholders("attempt")] = (
+    grade_prompt: Annotated[str, with_placeholders("attempt")] = (
         "Problem: {question}\n\nAttempt:\n{attempt}\n\n"
         "Grade the attempt from 0 (worthless) to 9 (flawless). Reply with one digit."
     )
@@ -63,7 +63,7 @@ class Substitute:
         answers = {
             row: demonstrated(step, request, replace(request.problem, solution=reply.text))
             for row, request, reply in zip(rows, requests, replies, strict=True)
-            if not reply.cut_off
+            if not reply.truncated
         }
         substitutes = as_if_sampled(step, graded_once([*answers.values()]))
         step.log("replaced", len(answers) / len(sampled))
@@ -74,7 +74,7 @@ class Substitute:
         passed = {n: t for n, t in enumerate(sampled) if t.reward == 1 or not own.replace_wrong}
         if own.threshold:
             asked = [
-                in_context(own.grade, "attempt", t.text, question=t.request.problem.question)
+                in_context(own.grade_prompt, "attempt", t.text, question=t.request.problem.question)
                 for t in passed.values()
             ]
             replies = ask(own.teacher, self.resources, asked, own.sampling, step.seed("grades"))

@@ -28,18 +28,18 @@ class Pats(Grpo):
     """The model that edits the tips. By default, the policy."""
     prompt: Annotated[str, with_placeholders("question", "tips")] = "{question}\n\nTips:\n{tips}"
     """With `{question}` and `{tips}`."""
-    review: Annotated[str, with_placeholders("failure")] = (
+    review_prompt: Annotated[str, with_placeholders("failure")] = (
         "Task: {question}\n\nA success:\n{success}\n\nA failure:\n{failure}\n\nTips so far:\n{tips}"
         "\n\nNow {mode} the tips. One edit a line: add TIP, update NUMBER TIP or delete NUMBER."
     )
     """The request, with `{failure}` and any of `{question}`, `{success}`, `{tips}`, `{mode}`."""
     sampling: Brief = Brief()
     """Of the review."""
-    most_tips: PositiveInt = 30
+    max_tips: PositiveInt = 30
     """In a domain's bank."""
-    most_tokens: PositiveInt = 2000
+    max_tip_tokens: PositiveInt = 2000
     """In a domain's bank."""
-    most_edits: NonNegativeInt = 4
+    max_edits: NonNegativeInt = 4
     """In one review."""
     success_rate_weight: Share = 0.1
     """Of each step, in the moving average of the success rate."""
@@ -68,11 +68,9 @@ class TipBanks:
 
     def revise(self, step: Step, episodes: list[Trajectory]) -> list[Trajectory]:
         own, chat = self.settings, step.policy.chat
-        rules = BankRules(own.most_tips, own.most_tokens, own.most_edits, chat.count_tokens)
+        rules = BankRules(own.max_tips, own.max_tip_tokens, own.max_edits, chat.count_tokens)
         banks, rates = (step.memory.setdefault(part, {}) for part in ("tips", "success"))
-        for domain in (
-            sorted({t.request.problem.domain for t in episodes}) if own.most_edits else ()
-        ):
+        for domain in sorted({t.request.problem.domain for t in episodes}) if own.max_edits else ():
             seen = [t for t in episodes if t.request.problem.domain == domain]
             rate, tips = rates.get(domain, 0), banks.get(domain, [])
             rate += own.success_rate_weight * (fmean(t.reward == 1 for t in seen) - rate)
@@ -87,7 +85,7 @@ class TipBanks:
         won = {t.request.group: t.text for t in seen if t.reward == 1}
         worst = min(seen, key=lambda t: (t.reward == 1, t.request.group not in won))
         return in_context(
-            self.settings.review,
+            self.settings.review_prompt,
             "failure",
             "none" if worst.reward == 1 else worst.text,
             question=worst.request.problem.question,

@@ -10,9 +10,9 @@ from reflectory.methods.hooks import Hook
 from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Step, rows_by_group
 from reflectory.training.objective import Objective, Setup
+from reflectory.training.rescoring import as_if_sampled
 from reflectory.training.rollouts import Draw
 from reflectory.training.settings import Share
-from reflectory.training.turns import as_if_sampled
 
 Group = list[Trajectory]
 _AS_JSON = TypeAdapter(Group, config=ConfigDict(ser_json_inf_nan="strings", defer_build=True))

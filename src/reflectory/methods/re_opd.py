@@ -34,7 +34,7 @@ class ReOpd(Method):
     """The model that scores the student."""
     traces: TracesName
     """That model's episodes."""
-    decay: float = Field(default=0.6, gt=0, le=1)
+    turn_decay: float = Field(default=0.6, gt=0, le=1)
     """The paper's kappa: turn t is drawn in proportion to its t-th power."""
     rollouts: PositiveInt = 4
     """Replies for each turn that is drawn."""
@@ -53,7 +53,7 @@ class ReOpd(Method):
             )
         teacher = View(setup.resources.model(self.teacher), TEACHER)
         term = sampled_opd(teacher_of := always(teacher))
-        source = ReplayedTurns(pool, self.decay, self.rollouts)
+        source = ReplayedTurns(pool, self.turn_decay, self.rollouts)
         return Objective(
             setup.problems, (term,), self.rollouts, source=source, teacher_of=teacher_of
         )

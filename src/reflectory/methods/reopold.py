@@ -23,24 +23,24 @@ class Reopold(Attachment):
     needs: ClassVar[tuple[Hook, ...]] = (Hook.WRITTEN_REWARDS,)
 
     name: str = "reopold"
-    mixing: float = Field(default=0.3, gt=0, lt=1)
+    floor_mix: float = Field(default=0.3, gt=0, lt=1)
     """The paper's lambda, which sets the floor."""
     kept_share: float = Field(default=0.2, gt=0, le=1)
     """The share of positions that train in the later part: the paper's beta."""
-    switch_at: Share = 1 / 3
+    transition_at: Share = 1 / 3
     """The share of the steps after which only the most uncertain positions train."""
 
     @property
     def floor(self) -> float:
-        return math.log(self.mixing) / (1 - self.mixing)
+        return math.log(self.floor_mix) / (1 - self.floor_mix)
 
     def attach(self, host: Objective, setup: Setup) -> Objective:
         return replace(host, shapers=(*host.shapers, self.relax))
 
     def relax(self, batch: Batch, rewards: TokenRewards) -> TokenRewards:
-        is_early = batch.step.number < self.switch_at * batch.step.training.steps
+        is_early = batch.step.number < self.transition_at * batch.step.training.steps
         kept = rewards.values >= self.floor if is_early else self._unsure(batch, rewards.mask)
-        batch.step.log("kept_tokens", (kept & rewards.mask).float().mean().item())
+        batch.step.log("kept_token_share", (kept & rewards.mask).float().mean().item())
         return TokenRewards(rewards.values.clamp(min=self.floor), kept & rewards.mask)
 
     def _unsure(self, batch: Batch, among: Tensor) -> Tensor:

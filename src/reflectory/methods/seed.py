@@ -46,7 +46,7 @@ class Seed(Grpo):
 
     def phases(self, training: Training) -> list[Phase]:
         analyser = self.analyser_training
-        first = Sft(data=self.skills).phases(analyser) if analyser else []
+        first = Sft(demonstrations=self.skills).phases(analyser) if analyser else []
         return first + super().phases(training)
 
     def context_banks(self, resources: Resources) -> list[ContextBank]:

@@ -18,23 +18,27 @@ class Sft(Method):
     """Supervised fine-tuning on written solutions."""
 
     name: str = "sft"
-    data: DemonstrationsName = None
+    demonstrations: DemonstrationsName = None
     """Traces, whose right attempts are imitated, or skills. By default, the problems' solutions."""
 
     @property
     def hooks(self) -> frozenset[Hook]:
-        return self.offers - {Hook.PROMPTS} if self.data else self.offers
+        return self.offers - {Hook.PROMPTS} if self.demonstrations else self.offers
 
     def objective(self, setup: Setup) -> Objective:
-        return Objective(solved_problems(setup, self.data), (likelihood,), source=demonstrations)
+        return Objective(
+            solved_problems(setup, self.demonstrations), (likelihood,), source=demonstrations
+        )
 
 
-def solved_problems(setup: Setup, data: str | None) -> list[Problem]:
-    if data is None:
+def solved_problems(setup: Setup, entry: str | None) -> list[Problem]:
+    if entry is None:
         solved = [problem for problem in setup.problems if problem.solution]
     else:
-        solved = read_table(setup.resources.folder(data) / DEMONSTRATIONS, Problem)
+        stored = read_table(setup.resources.folder(entry) / DEMONSTRATIONS, Problem)
+        solved = [problem for problem in stored if problem.id not in setup.left_out]
     if not solved:
-        cause = f"'{data}' kept none" if data else "no training problem has a `solution`"
+        kept_none = f"'{entry}' kept none{' on the problems of this arm' * bool(setup.left_out)}"
+        cause = kept_none if entry else "no training problem has a `solution`"
         raise ReflectoryError(f"There are no solutions to imitate: {cause}.")
     return solved

@@ -30,7 +30,7 @@ class StepOpsd(Grpo):
     """With `{question}` and `{success}`."""
     mix: Share = 0.2
     """The paper's lambda, at the first step."""
-    mix_until: float = Field(default=1 / 3, gt=0)
+    transition_end: float = Field(default=1 / 3, gt=0)
     """The share of the steps by which it has fallen to 0."""
     weight_clip: Share = 0.2
     """How far from 1 a token's weight may go."""
@@ -62,7 +62,9 @@ class WeighedBySibling:
 
     def __call__(self, batch: Batch) -> Tensor:
         advantages, settings, step = self.base(batch), self.settings, batch.step
-        mix = settings.mix * max(1 - step.number / (settings.mix_until * step.training.steps), 0)
+        mix = settings.mix * max(
+            1 - step.number / (settings.transition_end * step.training.steps), 0
+        )
         told = batch.spread([HINDSIGHT in t.request.contexts for t in batch.trajectories])
         if not (mix and told.any()):
             return advantages

@@ -12,7 +12,7 @@ from reflectory.mining.patterns import Library
 from reflectory.settings import Names
 from reflectory.training.batch import Step, rows_by_group
 from reflectory.training.objective import Objective, Setup
-from reflectory.training.turns import as_if_sampled
+from reflectory.training.rescoring import as_if_sampled
 
 
 class Tapo(DrGrpo):
@@ -39,7 +39,7 @@ class Tapo(DrGrpo):
         library = Library.read(setup.resources.folder(self.patterns))
         if not library.templates:
             raise ReflectoryError(f"'{self.patterns}' is empty: its search solved no problem.")
-        judge = setup.start if library.guiding.judging else setup.policy
+        judge = setup.start if library.guiding.judge_prompt else setup.policy
         return replace(super().objective(setup), sampler=Guided(library, self.templates, judge))
 
 

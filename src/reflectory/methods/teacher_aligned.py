@@ -26,12 +26,12 @@ class TeacherAligned(Attachment):
     """The domains of the teacher's own post-training."""
     share: float = Field(default=0.75, gt=0, le=1)
     """The share of prompts from those domains. The rest come from the others."""
-    template: Annotated[str, with_placeholders("question")] = "{question}"
+    prompt: Annotated[str, with_placeholders("question")] = "{question}"
     """How student and teacher read those prompts, with `{question}`."""
 
     @model_validator(mode="after")
     def _can_reword(self) -> Self:
-        self.require(*[Hook.TEACHER_GUIDANCE] * (self.template != "{question}"))
+        self.require(*[Hook.TEACHER_GUIDANCE] * (self.prompt != "{question}"))
         return self
 
     def problems(self, setup: Setup) -> list[Problem]:
@@ -43,13 +43,13 @@ class TeacherAligned(Attachment):
         ]
 
     def attach(self, host: Objective, setup: Setup) -> Objective:
-        if self.template == "{question}":
+        if self.prompt == "{question}":
             return host
         return replace(host, guides=(self.reword, *host.guides))
 
     def reword(self, step: Step, requests: list[Request]) -> list[Request]:
         def worded(request: Request) -> Request:
-            context = in_context(self.template, "question", request.problem.question)
+            context = in_context(self.prompt, "question", request.problem.question)
             return request.showing(POLICY, context).showing(TEACHER, context)
 
         return [worded(r) if r.problem.domain in self.aligned else r for r in requests]

@@ -13,8 +13,9 @@ from reflectory.tasks.wording import in_context, with_placeholders
 from reflectory.training.advantages import STD_EPSILON, Advantage
 from reflectory.training.batch import Batch
 from reflectory.training.objective import Setup
+from reflectory.training.rescoring import logprobs_under
 from reflectory.training.settings import Share
-from reflectory.training.turns import logprobs_under, mean_within, turn_of_each_position
+from reflectory.training.turns import mean_within, turn_of_each_position
 
 DEPTHS = (1, 2, 3)
 

@@ -24,9 +24,9 @@ class UniOpd(Attachment):
     removes: ClassVar[tuple[Hook, ...]] = (Hook.UNFINISHED,)
 
     name: str = "uni_opd"
-    difficulty: Annotated[str | None, Names("pass_rate")] = None
-    """The student's mined `pass_rate`. Problems of middling rates are then repeated."""
-    most_repeats: PositiveInt = 4
+    pass_rates: Annotated[str | None, Names("pass_rates")] = None
+    """The student's mined `pass_rates`. Problems of middling rates are then repeated."""
+    max_repeats: PositiveInt = 4
     """Of one problem."""
     right_to_wrong: PositiveFloat | None = 1.0
     """The ratio of outcomes that a group is masked towards. Null masks none."""
@@ -41,11 +41,11 @@ class UniOpd(Attachment):
 
     def problems(self, setup: Setup) -> Sequence[Problem]:
         problems = setup.answered_problems(self.name)
-        rates = measured_rates(setup.resources.folder(self.difficulty)) if self.difficulty else {}
+        rates = measured_rates(setup.resources.folder(self.pass_rates)) if self.pass_rates else {}
         sizes = Counter(rates[p.id] for p in problems if p.id in rates)
         further: list[Problem] = []
         for rate in (rate for rate in sizes if 0 < rate < 1):
-            bucket = [p for p in problems if rates.get(p.id) == rate] * self.most_repeats
+            bucket = [p for p in problems if rates.get(p.id) == rate] * self.max_repeats
             further += bucket[sizes[rate] : max(sizes.values())]
         return [*problems, *further]
 

@@ -62,7 +62,7 @@ class W2sOpd(Method):
     """Replies for each prompt."""
     top_k: PositiveInt | None = None
     """Compare on the shifted start's top k only; by default, on the whole vocabulary."""
-    hint: Annotated[str, with_placeholders("question", "answer")] = (
+    hint_prompt: Annotated[str, with_placeholders("question", "answer")] = (
         "{question}\n\nHint: the working should lead to {answer}."
     )
     """The wording of a `hinted` contrast, with `{question}` and `{answer}`."""
@@ -74,7 +74,7 @@ class W2sOpd(Method):
         if not any(contrast.hinted for contrast in self.contrasts):
             return Objective(setup.problems, (term,), self.rollouts)
         problems = setup.answered_problems("The hint contrast")
-        hints = ShowHints(self.hint, sorted({str(problem.answer) for problem in problems}))
+        hints = ShowHints(self.hint_prompt, sorted({str(problem.answer) for problem in problems}))
         if len(hints.answers) < 2:
             raise ReflectoryError("The hint contrast needs problems with different answers.")
         return Objective(problems, (term,), self.rollouts, guides=(hints,))

@@ -15,7 +15,8 @@ from reflectory.mining.text import is_answer_only, is_degenerate
 from reflectory.mining.traces import TracesName, read_attempts
 from reflectory.settings import Settings
 from reflectory.tables import read_table, write_table
-from reflectory.tasks.problems import Attempt
+from reflectory.tasks.grading.final_answer import visible_reply
+from reflectory.tasks.problems import Attempt, by_problem
 
 NEGATIVES = "negatives.parquet"
 
@@ -30,6 +31,8 @@ class GoldenNegatives(Settings):
     """The most to keep for one problem."""
     needs_working: bool = True
     """Drop attempts that show neither a calculation nor reasoning in words."""
+    with_thinking: bool = True
+    """False keeps only what follows a thinking block, which makes far shorter prompts."""
     shuffled: bool = False
     """A control: each problem is given another problem's failures."""
 
@@ -37,6 +40,8 @@ class GoldenNegatives(Settings):
         kept: dict[str, list[Attempt]] = defaultdict(list)
         counts = Counter(kept=0)
         for attempt in read_attempts(resources.folder(self.traces)):
+            if not self.with_thinking:
+                attempt = replace(attempt, response=visible_reply(attempt.response).strip())
             if reason := self._reason_to_drop(attempt, kept[attempt.problem_id]):
                 counts[f"dropped/{reason}"] += 1
             else:
@@ -51,7 +56,7 @@ class GoldenNegatives(Settings):
             "ungraded": not attempt.has_verdict,
             "correct": attempt.correct,
             "partly_correct": (attempt.score or 0) >= 0.5,
-            "cut_off": attempt.truncated,
+            "truncated": attempt.truncated,
             "degenerate": is_degenerate(attempt.response),
             "answer_only": self.needs_working and is_answer_only(attempt.response),
             "duplicate": attempt in siblings,
@@ -71,7 +76,5 @@ def _passed_on(kept: dict[str, list[Attempt]]) -> Iterator[Attempt]:
 
 def read_negatives(folder: Path) -> dict[str, list[str]]:
     """The text of each golden negative, by problem id."""
-    texts = defaultdict(list)
-    for attempt in read_table(folder / NEGATIVES, Attempt):
-        texts[attempt.problem_id].append(attempt.response)
-    return dict(texts)
+    grouped = by_problem(read_table(folder / NEGATIVES, Attempt))
+    return {key: [attempt.response for attempt in own] for key, own in grouped.items()}

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 from reflectory.mining.golden_negatives import GoldenNegatives
 from reflectory.mining.importing import ImportedTraces
 from reflectory.mining.pairs import HintedPairs, Pairs
-from reflectory.mining.pass_rates import PassRate
+from reflectory.mining.pass_rates import PassRates
 from reflectory.mining.patterns import Patterns
 from reflectory.mining.repairs import Repairs
 from reflectory.mining.skills import Skills
@@ -22,6 +22,6 @@ def _traces_of_their_kind(given: Any) -> Any:
 
 Traces = Annotated[Trace | ImportedTraces, BeforeValidator(_traces_of_their_kind)]
 Miner = Annotated[
-    GoldenNegatives | Skills | PassRate | Pairs | HintedPairs | Repairs | Patterns | Steering,
+    GoldenNegatives | Skills | PassRates | Pairs | HintedPairs | Repairs | Patterns | Steering,
     Field(discriminator="kind"),
 ]

@@ -13,7 +13,7 @@ from reflectory.engine.sampler import Sampling
 from reflectory.engine.trajectory import POLICY, Request
 from reflectory.mining.skills import Analysis, Rejected, Skill
 from reflectory.mining.traces import TracesName, attempts_by_problem
-from reflectory.mining.writers import Writer
+from reflectory.mining.writers import Writer, find_writer
 from reflectory.settings import ModelName, Settings
 from reflectory.tables import write_table
 from reflectory.tasks.problems import Attempt
@@ -70,7 +70,7 @@ class HintedPairs(Settings):
     """The attempts that hold the failures."""
     model: ModelName
     """The one that was traced. It tries each failure again, with the hint."""
-    critic: Writer
+    annotator: Writer
     """The model or endpoint that writes the hints."""
     analysis: Analysis = Field(default_factory=Analysis)
     """How it is asked for one."""
@@ -87,8 +87,8 @@ class HintedPairs(Settings):
         traced = attempts_by_problem(resources.folder(self.traces))
         answered = [(problem, own) for problem, own in traced if problem.answer is not None]
         failed = [(p, a) for p, own in answered for a in _whole(own, False)[: self.per_problem]]
-        critic = resources.model(self.critic) if isinstance(self.critic, str) else self.critic
-        hints = self.analysis.write_skills(critic, [a for _, a in failed], self.seed, "Hinting")
+        annotator = find_writer(self.annotator, resources)
+        hints = self.analysis.write_skills(annotator, [a for _, a in failed], self.seed, "Hinting")
         hinted = [
             (*one, h.text) for one, h in zip(failed, hints, strict=True) if isinstance(h, Skill)
         ]
@@ -105,7 +105,7 @@ class HintedPairs(Settings):
             if retry.reward == 1
         ]
         write_table(out / PAIRS, Pair, pairs)
-        counts = Counter(kept=len(pairs), failures=len(failed))
+        counts = Counter(kept=len(pairs), failures_tried=len(failed))
         counts.update(f"dropped/{hint.reason}" for hint in hints if isinstance(hint, Rejected))
         counts.update("problems_with_no_answer" for problem, _ in traced if problem.answer is None)
         counts["dropped/still_wrong"] = len(hinted) - len(pairs)

@@ -1,6 +1,6 @@
 """Training problems of the right difficulty, by a model's measured pass rate."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from reflectory.errors import ReflectoryError
 from reflectory.mining.traces import TracesName, read_attempts
 from reflectory.settings import Settings
 from reflectory.tables import read_table, write_table
-from reflectory.tasks.problems import Problem
+from reflectory.tasks.problems import Problem, by_problem
 
 PASS_RATES = "pass_rates.parquet"
 
@@ -28,10 +28,10 @@ class Measured:
     kept: bool
 
 
-class PassRate(Settings):
+class PassRates(Settings):
     """The problems that a model solves neither always nor never."""
 
-    kind: Literal["pass_rate"]
+    kind: Literal["pass_rates"]
     traces: TracesName
     """Several attempts at each problem."""
     at_least: float = Field(default=0.01, ge=0, le=1)
@@ -46,10 +46,8 @@ class PassRate(Settings):
         return self
 
     def run(self, resources: Resources, out: Path) -> Counter[str]:
-        attempts_at = defaultdict(list)
-        for attempt in read_attempts(resources.folder(self.traces)):
-            if attempt.has_verdict:
-                attempts_at[attempt.problem_id].append(attempt)
+        traced = read_attempts(resources.folder(self.traces))
+        attempts_at = by_problem(attempt for attempt in traced if attempt.has_verdict)
         counts, rows = Counter(kept=0), []
         for key, attempts in attempts_at.items():
             rate = fmean(bool(attempt.correct) for attempt in attempts)

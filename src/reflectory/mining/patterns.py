@@ -44,7 +44,7 @@ class Guiding(Settings):
     """With `{question}` and `{action}`."""
     step_ends: tuple[str, ...] = Field(default=("\n\n",), min_length=1)
     """Texts that end the step which an action guides."""
-    judging: Annotated[str, with_placeholders("question")] | None = (
+    judge_prompt: Annotated[str, with_placeholders("question")] | None = (
         "{question}\n\nDo not solve this. How many facts does it give? Reply with one number."
     )
     """Asks how many conditions `{question}` gives. Null counts its numbers instead."""
@@ -56,8 +56,8 @@ class Guiding(Settings):
     def complexities(self, judge: LanguageModel, questions: Sequence[str]) -> list[int]:
         """How many conditions each gives. Where the judge does not say, its count of numbers."""
         found = {question: len(NUMBER.findall(question)) for question in questions}
-        if self.judging:
-            asked = [fill(self.judging, question=question) for question in found]
+        if self.judge_prompt:
+            asked = [fill(self.judge_prompt, question=question) for question in found]
             replies = replies_of(judge, asked, Brief(max_new_tokens=4), 0)
             for question, reply in zip([*found], replies, strict=True):
                 if said := re.fullmatch(r"\s*(\d{1,2})\.?\s*", visible_reply(reply.text)):

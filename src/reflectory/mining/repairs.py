@@ -61,9 +61,9 @@ class Repairs(Settings):
     kind: Literal["repairs"]
     traces: TracesName
     """The teacher's attempts, several at each problem."""
-    teacher: ModelName
+    model: ModelName
     """The model that made them. It cannot be an endpoint, since entropies are needed."""
-    hint: Annotated[str, with_placeholders("question")] = (
+    hint_prompt: Annotated[str, with_placeholders("question")] = (
         "{question}\n\nThe result will be {answer}. Show the working that leads to it."
     )
     """The teacher's prompt, with `{question}` and `{answer}`."""
@@ -85,7 +85,7 @@ class Repairs(Settings):
     """Of the sampling."""
 
     def run(self, resources: Resources, out: Path) -> Counter[str]:
-        teacher, counts = resources.model(self.teacher), Counter(kept=0, failures_tried=0)
+        teacher, counts = resources.model(self.model), Counter(kept=0, failures_tried=0)
         unaided: list[Worked] = []
         starts: list[tuple[Trajectory, Worked]] = []
         for problem, attempts in attempts_by_problem(resources.folder(self.traces)):
@@ -130,7 +130,7 @@ class Repairs(Settings):
     ) -> Iterator[tuple[Problem, Worked]]:
         def hinted(start: Trajectory) -> Trajectory:
             problem = start.request.problem
-            text = fill(self.hint, question=problem.question, answer=problem.answer or "")
+            text = fill(self.hint_prompt, question=problem.question, answer=problem.answer or "")
             return shown(teacher, start, Context(text, "", ""), self.sampling.max_new_tokens)
 
         asked = [one for start, _ in starts for one in [hinted(start)] * self.continuations]

@@ -16,7 +16,7 @@ from reflectory.engine.sampler import sample
 from reflectory.engine.trajectory import Ending
 from reflectory.mining.text import MIN_WORDS, content_words, is_degenerate
 from reflectory.mining.traces import DEMONSTRATIONS, TracesName, read_attempts
-from reflectory.mining.writers import Brief, Writer, as_request
+from reflectory.mining.writers import Brief, Writer, as_request, find_writer
 from reflectory.settings import Settings
 from reflectory.storage import read_json, write_json
 from reflectory.tables import read_table, write_table
@@ -91,7 +91,7 @@ class Analysis(Settings):
             replies = model.write(asked, None, seed, label, **as_request(self.sampling))
             rests = (visible_reply(r.text).strip().removeprefix(self.opening) for r in replies)
             return [
-                (f" {rest.strip()}", Ending.CUT_OFF if reply.cut_off else Ending.STOPPED)
+                (f" {rest.strip()}", Ending.TRUNCATED if reply.truncated else Ending.STOPPED)
                 for rest, reply in zip(rests, replies, strict=True)
             ]
         limit = model.max_length - self.sampling.max_new_tokens
@@ -103,7 +103,7 @@ class Analysis(Settings):
         """Keep the reply's whole sentences that do not give the answer away."""
         text = _LIST_MARKER.sub("", self.opening + visible_reply(reply))
         sentences = _SENTENCE_BREAK.split(text.strip())
-        if ending is Ending.CUT_OFF and not re.search(r"\D[.!?]$", sentences[-1]):
+        if ending is Ending.TRUNCATED and not re.search(r"\D[.!?]$", sentences[-1]):
             sentences.pop()
         if is_degenerate(" ".join(sentences)):
             return Rejected("malformed")
@@ -138,8 +138,7 @@ class Skills(Settings):
     def run(self, resources: Resources, out: Path) -> Counter[str]:
         attempts = read_attempts(resources.folder(self.traces))
         episodes = [attempt for attempt in attempts if attempt.has_verdict]
-        named = self.annotator
-        annotator = resources.model(named) if isinstance(named, str) else named
+        annotator = find_writer(self.annotator, resources)
         results = self.analysis.write_skills(annotator, episodes, self.seed, "Writing skills")
         kept = [(e, s) for e, s in zip(episodes, results, strict=True) if isinstance(s, Skill)]
         write_table(out / SKILLS, Skill, [skill for _, skill in kept])

@@ -69,7 +69,12 @@ class Steering(Settings):
         traced = attempts_by_problem(resources.folder(self.traces))
         thoughts, sums = [], torch.zeros(2, model.config.hidden_size)  # others', execution's
         for verdict in (True, False):
-            chosen = [(p, a.response) for p, own in traced for a in own if a.correct == verdict]
+            chosen = [
+                (p, a.response)
+                for p, own in traced
+                for a in own
+                if a.has_verdict and a.correct == verdict
+            ]
             for problem, text in chosen[: self.per_verdict]:
                 for said, state in self._thoughts(model, as_reply(model, problem, text), layer):
                     thoughts.append(Thought(problem.id, self.label(said), said))

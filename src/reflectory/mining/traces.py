@@ -48,7 +48,7 @@ class Trace(Settings):
         asked = [problem for problem in chosen for _ in range(self.samples)]
         if isinstance(self.model, str):
             model = resources.model(self.model)
-            attempts = attempt_problems(model, asked, 1, self.sampling, self.seed, "Tracing")
+            attempts = attempt_problems(model, asked, self.sampling, self.seed, "Tracing")
         elif any(problem.environment for problem in asked):
             raise ReflectoryError(
                 "An endpoint cannot play in an environment. Trace a model instead."
@@ -57,9 +57,9 @@ class Trace(Settings):
             questions, system = [problem.question for problem in asked], resources.chat.system
             sampling = as_request(self.sampling)
             replies = self.model.write(questions, system, self.seed, "Tracing", **sampling)
-            grades = grade_replies(asked, [None if r.cut_off else r.text for r in replies])
+            grades = grade_replies(asked, [None if r.truncated else r.text for r in replies])
             attempts = [
-                as_graded(problem, reply.text, reply.cut_off, reply.tokens, grade)
+                as_graded(problem, reply.text, reply.truncated, reply.tokens, grade)
                 for problem, reply, grade in zip(asked, replies, grades, strict=True)
             ]
         return write_traces(out, asked, attempts, {"attempts": len(attempts)})
@@ -79,9 +79,14 @@ def write_traces(
         if not attempt.truncated
     ]
     write_table(out / DEMONSTRATIONS, Problem, usable)
+    write_counts(out, counts)
+    return {**summarise(attempts), **counts}
+
+
+def write_counts(out: Path, counts: Mapping[str, int]) -> None:
+    """What an entry of `traces` or `mined` kept and dropped."""
     write_json(out / "counts.json", {"counts": counts})
     note_counts(counts)
-    return {**summarise(attempts), **counts}
 
 
 def read_attempts(folder: Path) -> list[Attempt]:

@@ -22,6 +22,10 @@ def _of_its_kind(given: Any) -> Any:
 Writer = Annotated[str | Endpoint, BeforeValidator(_of_its_kind), Names("model")]
 
 
+def find_writer(writer: str | Endpoint, resources: Resources) -> LanguageModel | Endpoint:
+    return resources.model(writer) if isinstance(writer, str) else writer
+
+
 class Brief(Sampling):
     """How short replies, such as skills and grades, are drawn."""
 
@@ -51,7 +55,7 @@ def write_lines(
 ) -> list[str]:
     """Replies, without a last line that was cut off."""
     replies = replies_of(model, messages, sampling, seed)
-    return [reply.text.rpartition("\n")[0] if reply.cut_off else reply.text for reply in replies]
+    return [reply.text.rpartition("\n")[0] if reply.truncated else reply.text for reply in replies]
 
 
 def replies_of(
@@ -59,7 +63,7 @@ def replies_of(
 ) -> list[Reply]:
     prompts = [model.chat.prompt(m, model.max_length - sampling.max_new_tokens) for m in messages]
     return [
-        Reply(model.chat.text_of_reply(one.tokens), one.ending is Ending.CUT_OFF, len(one.tokens))
+        Reply(model.chat.text_of_reply(one.tokens), one.ending is Ending.TRUNCATED, len(one.tokens))
         for one in sample(model, prompts, sampling, seed)
     ]
 

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
@@ -99,3 +99,11 @@ def summarise(attempts: Sequence[Attempt]) -> dict[str, float]:
         for ending in UNFINISHED:
             columns[ending] = [episode.ending == ending for episode in episodes]
     return {name: fmean(values) for name, values in columns.items() if values}
+
+
+def by_problem(attempts: Iterable[Attempt]) -> dict[str, list[Attempt]]:
+    """By problem id, in order of first appearance."""
+    grouped: dict[str, list[Attempt]] = {}
+    for attempt in attempts:
+        grouped.setdefault(attempt.problem_id, []).append(attempt)
+    return grouped

@@ -67,6 +67,11 @@ class Source(DataFiles):
             raise ValueError(f"a generator needs `problems`, at most {MAX_GENERATED:,}")
         if not self.reasoning_gym and (self.options or self.grader.name == "reasoning_gym"):
             raise ValueError("`options` and that grader are for a task of `reasoning_gym`")
+        if not self.generator:
+            self.refuse_unused("without `generator`", "max_operations")
+        if not (self.file or self.hub):
+            of_files = "columns", "encoding", "decimal", "choice_answers"
+            self.refuse_unused("without `file` or `hub`", *of_files)
         return self
 
     @property

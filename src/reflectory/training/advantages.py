@@ -1,5 +1,6 @@
 """Advantages: how much to reinforce each token that the policy wrote."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -31,7 +32,8 @@ class OverlongPenalty:
     def __call__(self, batch: Batch, trajectory: Trajectory) -> float:
         limit = batch.step.training.max_new_tokens
         buffer = self.buffer_share * limit
-        excess = len(trajectory.trained_positions) - (limit - buffer)
+        turns = Counter(trajectory.turns[p] for p in trajectory.trained_positions)
+        excess = max(turns.values(), default=0) - (limit - buffer)  # the limit is of one turn
         return outcome(batch, trajectory) - (min(excess / buffer, 1) if excess > 0 < buffer else 0)
 
 

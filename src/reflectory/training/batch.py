@@ -81,7 +81,7 @@ class Batch:
         )
         ignoring = step.training.ignore_truncated
         self.mask = self.spread(
-            [not (ignoring and t.ending is Ending.CUT_OFF) for t in trajectories]
+            [not (ignoring and t.ending is Ending.TRUNCATED) for t in trajectories]
         )
         self.share = Share(trajectories, device)
         self._scores: dict[View, Scores] = {}

@@ -8,9 +8,9 @@ from reflectory.engine.episodes import openings, play, propose, scripted
 from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import Author, Ending, Trajectory
 from reflectory.tasks.environments.sessions import Session
-from reflectory.tasks.grading.worker import GradingFault
+from reflectory.tasks.worker import GradingFault
 from reflectory.training.batch import Step
-from reflectory.training.turns import as_if_sampled, logprobs_under
+from reflectory.training.rescoring import as_if_sampled, logprobs_under
 
 ROUNDING = 1e-5  # of a log-probability
 
@@ -28,7 +28,7 @@ class Bridges:
         originals, bridged = (self._approval(step, [f[side] for f in forks]) for side in (0, 1))
         pairs = zip(forks, originals, bridged, strict=True)
         kept = [fork[1] for fork, old, new in pairs if old is not None and (new or 0) > old]
-        step.log("bridges", len(kept) / len(episodes))
+        step.log("bridge_share", len(kept) / len(episodes))
         return [*episodes, *as_if_sampled(step, [t.only_turn(t.trained_turns[0]) for t in kept])]
 
     def _forks(

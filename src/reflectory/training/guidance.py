@@ -18,20 +18,20 @@ _EDIT = re.compile(
 
 @dataclass(frozen=True)
 class BankRules:
-    most_tips: int
-    most_tokens: int
-    most_edits: int
+    max_tips: int
+    max_tip_tokens: int
+    max_edits: int
     count_tokens: Callable[[str], int]
 
     def mode(self, tips: Sequence[str], success: float) -> Mode:
-        if len(tips) >= self.most_tips or sum(map(self.count_tokens, tips)) >= self.most_tokens:
+        if len(tips) >= self.max_tips or sum(map(self.count_tokens, tips)) >= self.max_tip_tokens:
             return "prune"
         return "compress" if success >= 0.85 else "revise" if success >= 0.3 else "expand"
 
     def edited(self, tips: Sequence[str], review: str, mode: Mode) -> list[str]:
         """Numbers refer to the tips as the reviewer saw them, from 1. Other lines are ignored."""
         kept, added = dict(enumerate(tips, 1)), list[str]()
-        for adds, verb, number, text in _EDIT.findall(visible_reply(review))[: self.most_edits]:
+        for adds, verb, number, text in _EDIT.findall(visible_reply(review))[: self.max_edits]:
             if adds:
                 added += [text] if text and text not in (*tips, *added) else []
             elif int(number) in kept and verb.casefold() == "delete":
@@ -45,4 +45,4 @@ class BankRules:
             tips
         ):  # the reviewer would not, so the oldest goes
             del result[0]
-        return result[: self.most_tips]
+        return result[: self.max_tips]

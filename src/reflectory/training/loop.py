@@ -62,6 +62,7 @@ class Trainer:
     validation_problems: Sequence[Problem] = ()
     on_step: Callable[[list[dict[str, float]]], None] = lambda history: None
     compute: Compute = field(default_factory=Compute)
+    left_out: frozenset[str] = frozenset()
 
     def run(self) -> Outcome:
         self._learner = make_learner(self.policy, self.compute)
@@ -107,7 +108,7 @@ class Trainer:
                         take_step(objective, step, self._learner)
                     if number == training.steps - 1:
                         self._shelve(phase.shelving, state)
-                    self._validate(step, state.step + 1)
+                self._validate(step, state.step + 1)  # it is no part of training's cost
                 state.history.append(step.metrics())
                 state.specimens += [{"step": state.step, **one} for one in step.specimens or ()]
                 self._keep_if_best(state)
@@ -137,7 +138,9 @@ class Trainer:
         if first and (midway or shelved):
             self._restore(state, "phase_start")
         start_name = None if first else self._name_of_start()
-        setup = Setup(self.policy, self.problems, self.resources, start_name, shelved)
+        setup = Setup(
+            self.policy, self.problems, self.resources, start_name, shelved, self.left_out
+        )
         objective = phase.build(setup)
         self._learner.begin_phase(phase.training)
         if midway and objective.snapshot:
@@ -198,7 +201,7 @@ class Trainer:
         if self.validation is None:
             return
         if (
-            steps_done % (self.validation.every or self._total_steps)
+            steps_done % (self.validation.every_steps or self._total_steps)
             and steps_done < self._total_steps
         ):
             return
@@ -209,7 +212,7 @@ class Trainer:
             batch_rows=step.training.batch_rows,
         )
         attempts = attempt_problems(
-            self.policy, self.validation_problems, 1, sampling, 0, "Validating"
+            self.policy, self.validation_problems, sampling, 0, "Validating"
         )
         accuracy = fmean(bool(attempt.correct) for attempt in attempts)
         step.log(ACCURACY, accuracy)

@@ -1,7 +1,7 @@
 """The shape of a method: which parts the loop calls, and in what order."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 
 from torch import Tensor
@@ -34,6 +34,7 @@ class Objective:
     problems: Sequence[Problem]
     terms: tuple[Term, ...]
     rollouts: int = 1  # per prompt
+    _: KW_ONLY
     guides: tuple[Guide, ...] = ()  # add private context before the rollout
     source: Source = on_policy
     sampler: Sampler = policy_alone  # writes the replies that the source asks for
@@ -68,6 +69,7 @@ class Setup:
     # The entry that the policy is still equal to, which another role may need as well.
     start_name: str | None = None
     shelved: Mapping[str, LanguageModel] = field(default_factory=dict)  # that the phase reads
+    left_out: frozenset[str] = frozenset()  # ids of the training problems that the arm excludes
     _starts: list[LanguageModel] = field(default_factory=list)  # one, shared by all parts
 
     @property

@@ -12,9 +12,9 @@ from reflectory.engine.trajectory import Trajectory
 from reflectory.tasks.problems import Problem
 from reflectory.training.aggregation import sequence_sum
 from reflectory.training.batch import Batch, Step
+from reflectory.training.rescoring import logprobs_under
 from reflectory.training.rollouts import demonstrated
 from reflectory.training.signals import Loss, Signal
-from reflectory.training.turns import logprobs_under
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ def on_policy(step: Step, draw: Draw, round_number: int = 0) -> list[Trajectory]
 def logged(step: Step, trajectories: list[Trajectory]) -> list[Trajectory]:
     step.log("reward", *(t.reward for t in trajectories if t.reward is not None))
     step.log("length", *(len(t.trained_positions) for t in trajectories))
-    step.log("truncated", *(t.ending is Ending.CUT_OFF for t in trajectories))
+    step.log("truncated", *(t.ending is Ending.TRUNCATED for t in trajectories))
     step.log("grading_faults", *(t.grading_fault is not None for t in trajectories))
     episodes = [t for t in trajectories if t.dialogue]
     step.log("turns", *(len(t.trained_turns) for t in episodes))

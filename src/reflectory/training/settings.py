@@ -95,7 +95,7 @@ class Training(Settings):
 class Validation(Settings):
     """Greedy runs over the validation problems, during training."""
 
-    every: PositiveInt | None = None
+    every_steps: PositiveInt | None = None
     """Steps between two runs. The last step always has one."""
     max_new_tokens: PositiveInt | None = None
     """The longest reply. By default, that of training."""

@@ -1,7 +1,7 @@
 """What the loop learns from: loss terms that are bound to a batch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -26,6 +26,7 @@ class Signal:
     mask: Tensor  # positions that count, in the sum and in its denominator
     aggregation: Aggregation = token_mean
     weight: float = 1.0
+    _: KW_ONLY
     # Positions known to have no gradient. They still count, but need not be computed.
     silent: Tensor | None = None
     # What each written token earns, above 0 if it is to become likelier. Only probes and the

@@ -1,6 +1,5 @@
 """Loss terms that several methods share."""
 
-import math
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -126,13 +125,12 @@ class SampledKl:
     reference: View
     weight: float
     aggregation: Aggregation = token_mean
-    cap: float = math.inf
 
     def __call__(self, batch: Batch) -> Signal:
         reference = batch.scores(self.reference).sampled
 
         def loss(policy: Distribution, at: Tensor) -> Tensor:
-            return k3(policy.sampled, reference[at]).clamp(max=self.cap)
+            return k3(policy.sampled, reference[at])
 
         return Signal("kl", loss, batch.mask, self.aggregation, self.weight)
 

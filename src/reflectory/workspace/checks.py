@@ -1,7 +1,5 @@
 """Everything about a recipe that can be refused before any weights are loaded."""
 
-import inspect
-import sys
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -11,21 +9,16 @@ from reflectory.endpoints import Endpoint
 from reflectory.engine.loading import load_tokenizer
 from reflectory.engine.vocabulary import require_same_ordinary_tokens
 from reflectory.errors import ReflectoryError
-from reflectory.methods.base import Method
 from reflectory.mining.importing import CONTAMINATED, ImportedTraces
 from reflectory.progress import note
 from reflectory.settings import Settings
-from reflectory.storage import write_json
 from reflectory.tasks.environments.sessions import describe
 from reflectory.tasks.overlap import TestProblems
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.reading.paths import matching_files
 from reflectory.tasks.sources import Source
-from reflectory.workspace.commands import user_errors
-from reflectory.workspace.fingerprints import code_hashes
 from reflectory.workspace.params import mistakes
-from reflectory.workspace.recipe import ORDER, Recipe, load_recipe
-from reflectory.workspace.user_files import code_files
+from reflectory.workspace.recipe import Recipe, load_recipe
 
 
 def check_recipe() -> Recipe:
@@ -60,7 +53,8 @@ def _unusable_graders(recipe: Recipe) -> Iterator[str]:
 def _unusable_environments(recipe: Recipe) -> Iterator[str]:
     for key, data in recipe.data_files().items():
         try:
-            if isinstance(data, Source) and data.environment:
+            # A corpus on the hub is left to curation, which downloads it.
+            if isinstance(data, Source) and data.environment and not data.environment.needs_hub:
                 describe(data.environment)
         except ReflectoryError as error:
             yield f"{key}.environment: {error}"
@@ -132,6 +126,8 @@ def _mismatched_tokenizers(recipe: Recipe) -> Iterator[str]:
                         "`config` shares one only with another of the same `vocabulary`, or "
                         "where both have a `corpus`."
                     )
+                elif any(origin.shape for origin in origins):
+                    continue  # the arm's first stage compares them, once they are downloaded
                 elif learnt == {None} and teacher != student:
                     try:
                         require_same_ordinary_tokens(
@@ -139,25 +135,3 @@ def _mismatched_tokenizers(recipe: Recipe) -> Iterator[str]:
                         )
                     except ReflectoryError as error:
                         yield f"{reference.key}: {error}"
-
-
-def wiring(recipe: Recipe) -> dict[str, dict[str, Any]]:
-    """Layer -> entry -> the folders that it reads, by name, and the code of its methods."""
-
-    def wires(entry: Settings) -> dict[str, Any]:
-        folders = {alias: folder.as_posix() for alias, folder in recipe.reads(entry).items()}
-        methods = [block for _, block in entry.blocks() if isinstance(block, Method)]
-        users = [method.name for method in methods if ".py:" in method.name]
-        files = [Path(inspect.getfile(type(m))) for m in methods if m.name not in users]
-        files += map(Path, code_files(users))
-        return {"folders": folders, "code": code_hashes(*files)}
-
-    return {
-        layer: {name: wires(entry) for name, entry in recipe.layer(layer).items()}
-        for layer in ORDER[1:]
-    }
-
-
-if __name__ == "__main__":
-    with user_errors():
-        write_json(Path(sys.argv[1]), {"wiring": wiring(check_recipe())})

@@ -22,7 +22,7 @@ def init(
     folder: Path,
     recipe: Annotated[str, typer.Option(help="The params to start from.")] = "default",
     update: Annotated[
-        bool, typer.Option("--update", help="Overwrite dvc.yaml, stages/ and flows/ only.")
+        bool, typer.Option("--update", help="Renew dvc.yaml, stages/, flows/ and the schema.")
     ] = False,
 ) -> None:
     """Make a workspace in which `dvc repro` works at once."""
@@ -37,13 +37,14 @@ def init(
 
 @app.command()
 def check() -> None:
-    """Validate params.yaml and estimate the disk that it needs, loading no weights."""
+    """Validate params.yaml, and estimate tokens, memory and disk. It loads no weights."""
     from reflectory.workspace.checks import check_recipe
+    from reflectory.workspace.demands import describe_demands
     from reflectory.workspace.disk import describe_disk_need
 
     recipe = check_recipe()
     print(f"{layout.PARAMS} is valid.")
-    print(describe_disk_need(recipe))
+    print(describe_demands(recipe), describe_disk_need(recipe), sep="\n")
 
 
 @app.command()

@@ -10,7 +10,7 @@ import torch
 from reflectory.endpoints import PAID_FOR, REPLIES
 from reflectory.engine.allocation import keep_freed_memory
 from reflectory.engine.chat import ChatSettings
-from reflectory.engine.model import TOKENS_SPENT
+from reflectory.engine.model import TOKEN_COSTS, TOKENS_SPENT
 from reflectory.engine.precision import Precision
 from reflectory.engine.resources import Resources
 from reflectory.tasks.grading.graders import GRADING_FAULTS
@@ -30,10 +30,9 @@ def model_stage() -> Iterator[tuple[Stage, Resources]]:
         stage.record.params["precision"] = precision
         yield stage, Resources(folders, stage.settings(ChatSettings, "chat"), precision)
         metrics = stage.record.metrics
-        for kind in ("sampled", "scored", "trained"):
-            name = f"cost/tokens/{kind}"
-            metrics[name] = metrics.get(name, 0) + TOKENS_SPENT[kind]
-        metrics |= {f"cost/hosted/{name}": count for name, count in PAID_FOR.items()}
-        metrics |= {f"grading/{name}": count for name, count in GRADING_FAULTS.items()}
+        for name, kind in TOKEN_COSTS.items():
+            metrics[f"cost/{name}"] = metrics.get(f"cost/{name}", 0) + TOKENS_SPENT[kind]
+        metrics |= {f"cost/endpoint/{name}": count for name, count in PAID_FOR.items()}
+        metrics |= {f"grading_faults/{name}": count for name, count in GRADING_FAULTS.items()}
         if torch.cuda.is_initialized():
             metrics["cost/peak_gpu_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9

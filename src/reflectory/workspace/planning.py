@@ -18,7 +18,7 @@ from reflectory.workspace.params import read_params
 from reflectory.workspace.pipeline import dvc_hash
 from reflectory.workspace.user_files import method_code, user_files
 
-CHECKS = "reflectory.workspace.checks"
+WIRING = "reflectory.workspace.wiring"
 
 
 def write_inputs() -> None:
@@ -45,10 +45,10 @@ def write_inputs() -> None:
 def _checked_wiring(params: dict[str, Any]) -> dict[str, Any]:
     """Validation needs torch, so it runs in a process of its own, and only after a change."""
     methods = *PACKAGE.glob("methods/*.py"), *map(Path, method_code(params))
-    code = code_hashes(PACKAGE / "workspace" / "checks.py", *methods)
+    code = code_hashes(PACKAGE / "workspace" / "wiring.py", *methods)
     key = digest([repr(params), code])
     result = layout.local_state() / "checked" / f"{key}.json"
-    if not result.exists() and subprocess.run([sys.executable, "-m", CHECKS, result]).returncode:
+    if not result.exists() and subprocess.run([sys.executable, "-m", WIRING, result]).returncode:
         sys.exit(1)  # the check has said why
     wiring: dict[str, Any] = read_json(result)["wiring"]
     return wiring

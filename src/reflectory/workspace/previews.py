@@ -73,4 +73,4 @@ def print_grades(file: Path, named: str) -> None:
     for grade in grader.grade(problems, responses):
         shown: dict[str, object] = {"correct": grade.score >= 1}
         shown |= {"score": grade.score} if 0 < grade.score < 1 else {}
-        print(json.dumps(shown | ({"fault": grade.fault} if grade.fault else {})))
+        print(json.dumps(shown | ({"grading_fault": grade.fault} if grade.fault else {})))

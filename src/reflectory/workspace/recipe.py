@@ -13,7 +13,7 @@ from reflectory.errors import suggest
 from reflectory.evaluation.benchmarks import Evaluation
 from reflectory.evaluation.claims import Claim
 from reflectory.evaluation.probes import Probe
-from reflectory.methods.arms import Arm, NamedTeacher, StartingModel, Student, Teacher
+from reflectory.methods.arms import Arm, NamedTeacher, Student, Teacher
 from reflectory.mining.importing import ImportedTraces
 from reflectory.mining.kinds import Miner, Traces
 from reflectory.mining.traces import Trace
@@ -25,6 +25,7 @@ from reflectory.training.settings import Checkpointing
 from reflectory.workspace import layout
 from reflectory.workspace.params import mistakes, parse, read_params
 from reflectory.workspace.schedule import Schedule
+from reflectory.workspace.starting_models import StartingModel
 
 ORDER = (*layout.LAYERS, "students")
 _WANTED: dict[EntryKind, str] = {

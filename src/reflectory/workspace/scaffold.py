@@ -12,7 +12,9 @@ from reflectory.workspace.fingerprints import PACKAGE
 
 # A wheel carries these files inside the package; a checkout has them at its root.
 TEMPLATE = PACKAGE / "template" if (PACKAGE / "template").is_dir() else PACKAGE.parents[1]
-MACHINERY = ("dvc.yaml", "stages", "flows")
+SCHEMA = "params.schema.json"
+MACHINERY = ("dvc.yaml", "stages", "flows", SCHEMA)
+SCHEMA_LINE = f"# yaml-language-server: $schema={SCHEMA}\n"
 SETTINGS = (".gitignore", ".dvcignore", ".dvc/config", ".dvc/.gitignore")
 
 
@@ -35,7 +37,8 @@ def create_workspace(folder: Path, recipe: str) -> None:
     for name in SETTINGS:
         with (folder / name).open("a", encoding="utf-8") as file:  # the user may have ignore rules
             file.write("\n" * bool(file.tell()) + (TEMPLATE / name).read_text(encoding="utf-8"))
-    shutil.copyfile(recipes()[recipe], folder / layout.PARAMS)
+    params = recipes()[recipe].read_text(encoding="utf-8").removeprefix(SCHEMA_LINE)
+    (folder / layout.PARAMS).write_text(SCHEMA_LINE + params, encoding="utf-8")
     copy_machinery(TEMPLATE, folder)
     _put_under_git(folder)
     update_workspace(folder)

@@ -7,9 +7,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from reflectory.engine import team
-from reflectory.engine.model import LanguageModel
+from reflectory.engine.model import TOKEN_COSTS, LanguageModel
 from reflectory.engine.resources import Resources
-from reflectory.methods.arms import Arm, StartingModel, train_and_save
+from reflectory.methods.arms import Arm
 from reflectory.methods.base import Untrained
 from reflectory.methods.sft import Sft
 from reflectory.seeding import derive_seed
@@ -17,10 +17,12 @@ from reflectory.tasks.curation import read_split
 from reflectory.tasks.problems import of_domains
 from reflectory.training.checkpoints import Checkpoints
 from reflectory.training.loop import Outcome, Trainer
+from reflectory.training.saving import train_and_save
 from reflectory.training.settings import Checkpointing
 from reflectory.workspace import layout
 from reflectory.workspace.params import parse, read_params
 from reflectory.workspace.stage import Stage
+from reflectory.workspace.starting_models import StartingModel
 from reflectory.workspace.teaming import working_as_team
 
 
@@ -28,7 +30,8 @@ def train_arm(
     stage: Stage, resources: Resources, arm: Arm, seed: int, out: Path, repeats: int = 1
 ) -> None:
     stage.record.tags |= {"method": arm.last_method, "start": arm.start, "seed": str(seed)}
-    problems = arm.chosen_from(read_split(layout.CURATED, "train"), resources)
+    problems = arm.chosen_from(every := read_split(layout.CURATED, "train"), resources)
+    left_out = frozenset(p.id for p in every) - {p.id for p in problems}
     held = (
         of_domains(read_split(layout.CURATED, "validation"), arm.domains) if arm.validation else []
     )
@@ -50,6 +53,7 @@ def train_arm(
                 held,
                 on_step=(lambda _: None) if repeat else stage.show_history,
                 compute=arm.compute,
+                left_out=left_out,
             )
             merge = not arm.adapter or arm.adapter.merge
             _note(stage, train_and_save(trainer, layout.repeat_of(out, repeat), merge), repeat)
@@ -96,6 +100,6 @@ def _note(stage: Stage, outcome: Outcome, repeat: int = 0) -> None:
         record.history, record.specimens = outcome.history, outcome.specimens
         record.metrics |= {"resumed_from": outcome.resumed_from, "kept_step": outcome.kept_step}
     # The cost of a model includes the steps that earlier attempts contributed.
-    for name in ("seconds", "tokens/sampled", "tokens/scored", "tokens/trained"):
+    for name in ("seconds", *TOKEN_COSTS):
         earlier = sum(step.get(name, 0) for step in outcome.history[: outcome.resumed_from])
         record.metrics[f"cost/{name}"] = record.metrics.get(f"cost/{name}", 0) + earlier

@@ -10,6 +10,10 @@ from reflectory.tasks.reading.paths import matching_files
 
 Entry = dict[str, Any]
 
+_OF_DATA = ("file", "folder", "corpus", "games")
+_OF_METHODS = ("method", "host", "fades_out", "name")
+_OF_CODE = (*_OF_METHODS, "grader", "function", "environment", "make")
+
 
 def user_files(params: dict[str, Any]) -> dict[str, list[str]]:
     """The files and folders that each block of params names."""
@@ -18,6 +22,7 @@ def user_files(params: dict[str, Any]) -> dict[str, list[str]]:
     files = {
         "data": [*_data(train + test), *_judges(train + test)],
         "graders/train": _judges(train),
+        "graders/traced": [*_judges(train), *_graders(params["traces"].values())],
         "graders/test": _judges(test + (train if data.get("held_out_problems") else [])),
     }
     for name, model in params["models"].items():
@@ -29,19 +34,25 @@ def user_files(params: dict[str, Any]) -> dict[str, list[str]]:
 
 def method_code(params: Any) -> list[str]:
     """The files of the user's own methods, which may be named at any depth of an arm."""
-
-    def named(value: Any, key: str = "") -> Iterator[str]:
-        if isinstance(value, str) and key in ("method", "host", "source", "name"):
-            yield from [value] if ".py:" in value else []
-        elif isinstance(value, dict | list):
-            pairs = value.items() if isinstance(value, dict) else (("", item) for item in value)
-            yield from (name for inner, item in pairs for name in named(item, inner))
-
-    found = named([params.get("teachers"), params.get("students")])
+    places = named_paths([params.get("teachers"), params.get("students")])
+    found = (block[key] for block, key in places if key in _OF_METHODS)
     return code_files(name for name in found if Path(name.rpartition(":")[0]).is_file())
 
 
-def grader_function(entry: Entry) -> str | None:
+def named_paths(value: Any) -> Iterator[tuple[Entry, str]]:
+    """Each place in params, as a map and its key, that holds a path or `FILE.py:NAME`."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if isinstance(item, str) and item:
+                names_code = key in _OF_CODE and ".py:" in item
+                yield from [(value, key)] if names_code or key in _OF_DATA else []
+            else:
+                yield from named_paths(item)
+    for item in value if isinstance(value, list) else ():
+        yield from named_paths(item)
+
+
+def _grader_function(entry: Entry) -> str | None:
     """As in `graders.py:check`."""
     grader = entry.get("grader")
     function = grader.get("function") if isinstance(grader, dict) else grader
@@ -59,7 +70,7 @@ def _judges(entries: list[Entry]) -> list[str]:
     worlds = [e["environment"] for e in entries if e.get("environment")]
     named = [w.get("options", {}) | w if isinstance(w, dict) else {"name": w} for w in worlds]
     targets = [str(world.get(key)) for world in named for key in ("name", "make")]
-    patterns = [world[key] for world in named for key in ("corpus", "games") if key in world]
+    patterns = [world[key] for world in named for key in ("corpus", "games") if world.get(key)]
     read = [path for pattern in patterns for path in matching_files(str(pattern))]
     read += [str(Path(game).with_suffix(".json")) for game in read if game.endswith(".z8")]
     return [
@@ -70,7 +81,7 @@ def _judges(entries: list[Entry]) -> list[str]:
 
 
 def _graders(entries: Iterable[Entry]) -> list[str]:
-    return code_files(filter(None, map(grader_function, entries)))
+    return code_files(filter(None, map(_grader_function, entries)))
 
 
 def code_files(functions: Iterable[str]) -> list[str]:

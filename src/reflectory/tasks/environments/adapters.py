@@ -7,7 +7,7 @@ from pydantic import Field, JsonValue, PositiveFloat
 
 from reflectory.settings import Settings
 from reflectory.tasks.environments.interface import Outcome, Task
-from reflectory.tasks.grading.worker import load_target
+from reflectory.tasks.worker import load_target
 
 
 class Gymnasium(Settings):

@@ -55,4 +55,4 @@ def _release(world: World) -> None:
 def _start_clock(environment: str) -> None:
     """The alarm ends the worker. Loading and making a world are on the worker's longer clock."""
     if not (settings := environment_of(environment)).is_ours:
-        signal.setitimer(signal.ITIMER_REAL, settings.seconds)
+        signal.setitimer(signal.ITIMER_REAL, settings.timeout_seconds)

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Self
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 
 from reflectory.errors import ReflectoryError
-from reflectory.settings import Settings
+from reflectory.settings import Settings, require_one_of
 from reflectory.tasks.bm25 import Index
+from reflectory.tasks.reading.hub import dataset_files
 from reflectory.tasks.reading.paths import matching_files
 from reflectory.tasks.reading.rows import RowFile
 
@@ -20,20 +22,38 @@ _TEXT_FIELDS = ("text", "contents", "content", "passage")
 class Search(Settings):
     """The `options` of the environment `search`."""
 
-    corpus: str
+    corpus: str | None = None
     """A file of passages, or a pattern."""
+    hub: str | None = None
+    """In place of `corpus`: a Hugging Face data set of passages."""
+    subset: str | None = None
+    """Of that data set, if it has several."""
+    split: str = "train"
+    """Of that data set."""
+    revision: str | None = None
+    """A commit of that data set. Without one, nothing notices when it changes."""
     results: PositiveInt = 3
     """Passages for each query."""
-    words: PositiveInt = 80
+    max_words: PositiveInt = 80
     """The most of each passage to show."""
 
+    @model_validator(mode="after")
+    def _has_one_corpus(self) -> Self:
+        require_one_of(self, "corpus", "hub")
+        return self
+
+    def files(self) -> list[Path]:
+        if self.hub:
+            return dataset_files(self.hub, self.subset, self.split, self.revision)
+        return [Path(path).expanduser() for path in matching_files(str(self.corpus))]
+
     def tool(self) -> Callable[[str], str]:
-        passages, index = _indexed(self.corpus)
+        passages, index = _indexed(self)
 
         def search(query: str) -> str:
             """Finds the passages that best match some keywords."""
             found = (
-                passages[n].split()[: self.words] for n in index.best(str(query), self.results)
+                passages[n].split()[: self.max_words] for n in index.best(str(query), self.results)
             )
             return "\n".join(map(" ".join, found)) or "Nothing was found."
 
@@ -41,10 +61,10 @@ class Search(Settings):
 
 
 @cache
-def _indexed(pattern: str) -> tuple[list[str], Index]:
-    files = [Path(path).expanduser() for path in matching_files(pattern)]
+def _indexed(search: Search) -> tuple[list[str], Index]:
+    files, name = search.files(), search.hub or search.corpus
     if not (passages := [text for file in files for text in _passages(file) if text.strip()]):
-        raise ReflectoryError(f"The corpus '{pattern}' {'is empty' if files else 'is missing'}.")
+        raise ReflectoryError(f"The corpus '{name}' {'is empty' if files else 'is missing'}.")
     return passages, Index(passages)
 
 

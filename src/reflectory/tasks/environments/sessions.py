@@ -11,8 +11,8 @@ from reflectory.tasks.environments import hosting
 from reflectory.tasks.environments.interface import Outcome, Task
 from reflectory.tasks.environments.settings import Environment, environment_of
 from reflectory.tasks.grading.final_answer import visible_reply
-from reflectory.tasks.grading.worker import LOADING_SECONDS, GradingFault, worker_for
 from reflectory.tasks.problems import Problem
+from reflectory.tasks.worker import LOADING_SECONDS, GradingFault, worker_for
 
 _episodes = count()
 
@@ -28,7 +28,7 @@ class Session:
         """Raises GradingFault if the environment raises, hangs or dies."""
         self.actions.append(_action_in(reply))
         asked = {"task": task_of(self.problem), "episode": self._episode, "actions": self.actions}
-        seconds = self.environment.seconds * len(self.actions)
+        seconds = self.environment.timeout_seconds * len(self.actions)
         stored = self.problem.environment
         return Outcome(**_ask(self.environment, "act", seconds, environment=stored, **asked))
 
@@ -51,7 +51,7 @@ def describe(environment: Environment, task: Task | None = None) -> dict[str, An
     """Its `tools`, and its `opening` message for this task."""
     try:
         asked = {"environment": environment.stored, "task": task}
-        found: dict[str, Any] = _ask(environment, "describe", environment.seconds, **asked)
+        found: dict[str, Any] = _ask(environment, "describe", environment.timeout_seconds, **asked)
     except GradingFault as fault:
         extra = environment.name in ("textworld", "gymnasium") and "ModuleNotFound" in str(fault)
         advice = f" Try `pip install {environment.name}`." if extra else ""

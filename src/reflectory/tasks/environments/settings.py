@@ -20,9 +20,9 @@ from reflectory.tasks.environments.crafting import Crafting, CraftingWorld
 from reflectory.tasks.environments.interface import World
 from reflectory.tasks.environments.search import Search
 from reflectory.tasks.environments.tools import Toolbox
-from reflectory.tasks.grading.worker import load_target
+from reflectory.tasks.worker import load_target
 
-_OPTIONS: dict[str, type[Settings]] = {
+OPTIONS: dict[str, type[Settings]] = {
     "calculator": Settings,
     "crafting": Crafting,
     "gymnasium": Gymnasium,
@@ -40,27 +40,31 @@ class Environment(Settings):
     """Its own settings."""
     max_turns: PositiveInt = 10
     """The most in an episode."""
-    max_tokens: PositiveInt = 2048
+    max_episode_tokens: PositiveInt = 2048
     """Of all turns and observations together. `max_new_tokens` limits each turn."""
-    seconds: PositiveFloat = 10
+    timeout_seconds: PositiveFloat = 10
     """For one step of an environment that runs your code or another library's."""
 
     @model_validator(mode="after")
     def _is_known(self) -> Self:
-        if self.name not in _OPTIONS and not re.fullmatch(r".+\.py:\w+", self.name):
-            advice = suggest(self.name, _OPTIONS)
+        if self.name not in OPTIONS and not re.fullmatch(r".+\.py:\w+", self.name):
+            advice = suggest(self.name, OPTIONS)
             raise ValueError(f"'{self.name}' is neither built in nor FILE.py:NAME. {advice}")
         self.own_settings  # noqa: B018
         return self
 
     @cached_property
     def own_settings(self) -> Settings | None:
-        return _OPTIONS[self.name].model_validate(self.options) if self.name in _OPTIONS else None
+        return OPTIONS[self.name].model_validate(self.options) if self.name in OPTIONS else None
 
     @property
     def is_ours(self) -> bool:
         """Any other could hang or crash, and so runs in a process that can be killed."""
         return self.name in ("calculator", "crafting", "search")
+
+    @property
+    def needs_hub(self) -> bool:
+        return isinstance(self.own_settings, Search) and self.own_settings.hub is not None
 
     @property
     def stored(self) -> str:
@@ -95,4 +99,6 @@ def _spelt_out(given: Any) -> Any:
     return {"name": given} if isinstance(given, str) else given
 
 
-AnyEnvironment = Annotated[Environment, BeforeValidator(_spelt_out)]
+AnyEnvironment = Annotated[
+    Environment, BeforeValidator(_spelt_out, json_schema_input_type=str | Environment)
+]

@@ -19,10 +19,10 @@ from reflectory.tasks.grading import final_answer, words
 from reflectory.tasks.grading.equality import Equality, is_a_number
 from reflectory.tasks.grading.final_number import final_number
 from reflectory.tasks.grading.notation import tidied
-from reflectory.tasks.grading.worker import GradingFault, GradingTimeout, worker_for
 from reflectory.tasks.numbers import MAX_ANSWER_CHARACTERS
 from reflectory.tasks.problems import Attempt, Problem
 from reflectory.tasks.wording import fill, with_placeholders
+from reflectory.tasks.worker import GradingFault, GradingTimeout, worker_for
 
 if TYPE_CHECKING:
     # Workers import these. Naming them here makes their code a dependency of the stages.
@@ -66,7 +66,7 @@ class Grader(Settings):
     """The judge's, with `{response}` and any of `{question}` and `{answer}`."""
     max_new_tokens: int = Field(default=512, gt=0)
     """The judge's longest reply. It must end on yes or no."""
-    seconds: PositiveFloat = 5
+    timeout_seconds: PositiveFloat = 5
     """The time that algebra or a function gets for one call."""
 
     @model_validator(mode="after")
@@ -76,8 +76,10 @@ class Grader(Settings):
                 raise ValueError(f"`{key}` and `name: {name}` go together")
         if self.function and not re.fullmatch(r".+\.py:\w+", self.function):
             raise ValueError("name a file and a function in it, as in graders.py:check")
-        if self.tolerance and self.name != "numeric":
-            raise ValueError("`tolerance` has no effect without `name: numeric`")
+        if self.name != "numeric":
+            self.refuse_unused("without `name: numeric`", "tolerance")
+        if not self.endpoint:
+            self.refuse_unused("without `endpoint`", "prompt", "max_new_tokens")
         return self
 
     @property
@@ -127,7 +129,7 @@ class Grader(Settings):
                 for p, reply in zip(problems, replies, strict=True)
             ]
             verdicts = self.endpoint.write(asked, max_tokens=self.max_new_tokens, temperature=0)
-            return [_judged("" if verdict.cut_off else verdict.text) for verdict in verdicts]
+            return [_judged("" if verdict.truncated else verdict.text) for verdict in verdicts]
         return list(map(self._grade, problems, replies))
 
     def _grade(self, problem: Problem, reply: str) -> Grade:
@@ -155,7 +157,7 @@ class Grader(Settings):
         return any(same(answer, phrase) for phrase in phrases)
 
     def _algebra(self, answer: str, given: str) -> bool:
-        return self.name != "numeric" and _equal_by_algebra(answer, given, self.seconds)
+        return self.name != "numeric" and _equal_by_algebra(answer, given, self.timeout_seconds)
 
     def _call(self, problem: Problem, reply: str) -> float:
         marked, rest = final_answer.marked_answer(reply)
@@ -168,7 +170,9 @@ class Grader(Settings):
             "row": json.loads(problem.row or "{}"),
         }
         taken = self.arguments() if self.function else ("final_answer", "row")
-        score = worker_for(self.function or GYM).call(self.seconds, **{k: known[k] for k in taken})
+        score = worker_for(self.function or GYM).call(
+            self.timeout_seconds, **{k: known[k] for k in taken}
+        )
         if not isinstance(score, int | float) or not 0 <= score <= 1:
             raise GradingFault(
                 f"it returned {score!r:.60}, not true, false or a number from 0 to 1"
@@ -186,7 +190,7 @@ def _spelt_out(given: Any) -> Any:
 
 
 # A name, `file.py:function`, or a map.
-AnyGrader = Annotated[Grader, BeforeValidator(_spelt_out)]
+AnyGrader = Annotated[Grader, BeforeValidator(_spelt_out, json_schema_input_type=str | Grader)]
 
 
 def grade(problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:

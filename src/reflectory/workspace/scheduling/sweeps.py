@@ -19,7 +19,7 @@ from reflectory.workspace.params import read_params
 from reflectory.workspace.pipeline import open_repo
 from reflectory.workspace.recipe import validated_recipe
 from reflectory.workspace.scaffold import copy_machinery
-from reflectory.workspace.user_files import grader_function, user_files
+from reflectory.workspace.user_files import named_paths, user_files
 
 MAX_POINTS = 256
 
@@ -90,15 +90,9 @@ def _make_reachable(folder: Path, params: dict[str, Any]) -> None:
         if _can_be_linked(path) and not link.exists():
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(path.resolve())
-    sources = [s for split in ("train", "test") for s in params["data"].get(split, {}).values()]
-    for entry in [*sources, *params["models"].values(), *params["traces"].values()]:
-        places = [(entry, "file"), (entry, "folder")]
-        if grader_function(entry):
-            is_map = isinstance(entry["grader"], dict)
-            places.append((entry["grader"], "function") if is_map else (entry, "grader"))
-        for block, key in places:
-            if block.get(key) and not _can_be_linked(Path(block[key])) and block[key][0] != "~":
-                block[key] = str(Path(block[key]).absolute())
+    for block, key in named_paths(params):
+        if not _can_be_linked(Path(block[key])) and block[key][0] != "~":
+            block[key] = str(Path(block[key]).absolute())
 
 
 def _can_be_linked(path: Path) -> bool:

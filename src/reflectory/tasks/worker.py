@@ -3,7 +3,7 @@
 A signal's handler cannot stop a long multiplication, and works only on the main thread.
 """
 
-import importlib.util
+import importlib
 import inspect
 import json
 import os
@@ -17,6 +17,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+from reflectory.plugins import load_module
 
 LOADING_SECONDS = 120
 
@@ -102,22 +104,14 @@ worker_for = cache(Worker)
 @cache
 def load_target(target: str) -> Callable[..., Any]:
     where, _, name = target.rpartition(":")
-    if where.endswith(".py"):
-        path = Path(where).expanduser().resolve()
-        sys.path.insert(0, str(path.parent))
-        sys.dont_write_bytecode = True  # stale bytecode could outlive a quick edit
-        spec = importlib.util.spec_from_file_location("users_grader", path)
-        assert spec and spec.loader
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-    else:
-        module = importlib.import_module(where)
+    module = load_module(Path(where)) if where.endswith(".py") else importlib.import_module(where)
     if not callable(function := getattr(module, name, None)):
         raise LookupError(f"{where} has no function '{name}'")
     return function  # type: ignore[no-any-return]
 
 
 def _serve(target: str) -> None:
+    sys.dont_write_bytecode = True  # stale bytecode could outlive a quick edit
     # What the function prints or reads must not mix with the requests and answers.
     requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -1,0 +1,79 @@
+# SEED (arXiv:2607.14777) on question answering with search, at the paper's scale, for eight 80 GB GPUs,
+# beside GRPO. It has not run at this size. docs/papers.md says which choices are ours.
+format: 1
+seeds: [0]
+precision: bf16
+
+chat:
+  system: Search until you know. Then give the answer alone, between <answer> and </answer>.
+
+shared:
+  hotpotqa: &hotpotqa
+    hub: RUC-NLPIR/FlashRAG_datasets
+    subset: hotpotqa
+    grader: exact
+    environment:
+      name: search
+      options: {hub: BeIR/hotpotqa, subset: corpus, split: corpus}
+      max_turns: 4
+      max_episode_tokens: 4096
+  arm: &arm
+    start: student
+    training:
+      steps: 150
+      prompts_per_step: 128
+      learning_rate: 1.0e-6
+      max_new_tokens: 512
+      micro_batch_tokens: 8192
+      batch_rows: 128
+    compute: {processes: 8, strategy: fsdp2, activation_checkpointing: true}
+  grpo: &grpo {rollouts: 8, kl: 0.01, std: population}
+
+data:
+  train:
+    hotpotqa: {<<: *hotpotqa}
+  test:
+    hotpotqa: {<<: *hotpotqa, split: dev}
+
+models:
+  student:
+    hub: Qwen/Qwen2.5-3B-Instruct
+    shape:
+      model_type: qwen2
+      vocab_size: 151936
+      hidden_size: 2048
+      intermediate_size: 11008
+      num_hidden_layers: 36
+      num_attention_heads: 16
+      num_key_value_heads: 2
+      max_position_embeddings: 32768
+      tie_word_embeddings: true
+
+teachers: {}
+
+traces:
+  own_episodes: {model: student, problems: 180, samples: 8, sampling: {max_new_tokens: 512}}
+
+mined:
+  lessons:
+    kind: skills
+    traces: own_episodes
+    # Put the address of a server that has this model here.
+    annotator: {url: "http://localhost:8000/v1", name: GLM-5.2}
+    analysis: {sampling: {max_new_tokens: 256, temperature: 0}}
+
+students:
+  hindsight:
+    <<: *arm
+    method:
+      <<: *grpo
+      name: seed
+      skills: lessons
+      weight: 0.01
+      sharpness: 5
+      analyser_training: {steps: 90, prompts_per_step: 32, micro_batch_tokens: 8192}
+  reinforced: {<<: *arm, method: {<<: *grpo, name: grpo}}
+
+probe: {max_new_tokens: 512}
+
+evaluation: {max_new_tokens: 512, batch_rows: 128}

@@ -1,0 +1,37 @@
+"""What each entry of a checked recipe reads. `inputs` runs this in a process of its own."""
+
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+from reflectory.methods.base import Method
+from reflectory.settings import Settings
+from reflectory.storage import write_json
+from reflectory.workspace.checks import check_recipe
+from reflectory.workspace.commands import user_errors
+from reflectory.workspace.fingerprints import code_hashes
+from reflectory.workspace.recipe import ORDER, Recipe
+from reflectory.workspace.user_files import code_files
+
+
+def wiring(recipe: Recipe) -> dict[str, dict[str, Any]]:
+    """Layer -> entry -> the folders that it reads, by name, and the code of its methods."""
+
+    def wires(entry: Settings) -> dict[str, Any]:
+        folders = {alias: folder.as_posix() for alias, folder in recipe.reads(entry).items()}
+        methods = [block for _, block in entry.blocks() if isinstance(block, Method)]
+        users = [method.name for method in methods if ".py:" in method.name]
+        files = [Path(inspect.getfile(type(m))) for m in methods if m.name not in users]
+        files += map(Path, code_files(users))
+        return {"folders": folders, "code": code_hashes(*files)}
+
+    return {
+        layer: {name: wires(entry) for name, entry in recipe.layer(layer).items()}
+        for layer in ORDER[1:]
+    }
+
+
+if __name__ == "__main__":
+    with user_errors():
+        write_json(Path(sys.argv[1]), {"wiring": wiring(check_recipe())})

@@ -1,0 +1,37 @@
+"""Every name that users' programs may rely on."""
+
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from typer.main import get_command
+
+from reflectory import api
+from reflectory.methods.base import Method, all_methods
+from reflectory.settings import Settings
+from reflectory.tasks.environments.settings import OPTIONS
+from reflectory.workspace.cli import app
+from reflectory.workspace.recipe import Recipe
+
+
+def keys_within(annotation: Any, path: str) -> Iterator[str]:
+    if annotation is Method:
+        return  # each method is listed once, by name
+    if isinstance(annotation, type) and issubclass(annotation, Settings):
+        for key, field in annotation.model_fields.items():
+            yield f"{path}.{key}"
+            yield from keys_within(field.annotation, f"{path}.{key}")
+    for inner in get_args(annotation):
+        yield from [f"{path}={inner}"] if isinstance(inner, str) else keys_within(inner, path)
+
+
+def public_names() -> set[str]:
+    names = {*keys_within(Recipe, "params"), *(f"api.{name}" for name in api.__all__)}
+    names |= {f"api.Hook.{hook.name}" for hook in api.Hook}
+    for kind, blocks in {"method": all_methods(), "environment": OPTIONS}.items():
+        for name, block in blocks.items():
+            names |= {f"{kind}.{name}", *keys_within(block, f"{kind}.{name}")}
+    group: Any = get_command(app)
+    for name, command in group.commands.items():
+        options = (option for given in command.params for option in given.opts)
+        names |= {f"reflectory {name}", *(f"reflectory {name} {option}" for option in options)}
+    return names

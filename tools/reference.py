@@ -1,0 +1,132 @@
+"""Fill in the docs' tables of keys and of methods, from the code.
+
+A line `<!-- keys: CLASS -->` or `<!-- methods -->` marks a table's place, up to `<!-- end -->`.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from blocks import CHECKOUT, all_blocks, meaning
+from pydantic_core import PydanticUndefined
+
+from reflectory.methods.attachment import Attachment
+from reflectory.methods.base import Method, Untrained, all_methods
+from reflectory.settings import Settings
+from reflectory.workspace.publishing import filled
+
+LONGEST_DEFAULT = 50  # longer wordings are in the code and in the schema
+UNLIMITED = 1e9
+
+
+def within(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    for inner in () if get_origin(annotation) is Literal else get_args(annotation):
+        yield from within(inner)
+
+
+def as_yaml(value: Any) -> str:
+    match value:
+        case Settings():
+            return as_yaml(value.model_dump(exclude_unset=True))
+        case dict():
+            return "{" + ", ".join(f"{key}: {as_yaml(item)}" for key, item in value.items()) + "}"
+        case tuple():
+            return "[" + ", ".join(map(as_yaml, value)) + "]"
+        case float():
+            return f"{value:.3g}" if value < 1000 or value >= UNLIMITED else f"{value:.0f}"
+        case str() if re.fullmatch(r"\w+", value):
+            return value
+    return json.dumps(value)
+
+
+class Reference:
+    def __init__(self) -> None:
+        docs = sorted((CHECKOUT / "docs").rglob("*.md"))
+        self.pages = {page: page.read_text(encoding="utf-8") for page in docs}
+        self.places: dict[type[Settings], tuple[Path, str]] = {}  # the page, and the heading
+        blocks, heading = all_blocks(), ""
+        for page, text in self.pages.items():
+            for title, name in re.findall(r"^#{2,} (.+)$|^<!-- keys: (\w+) -->$", text, re.M):
+                heading = title or heading
+                if name:
+                    self.places[blocks[name]] = page, heading
+
+    def renewed(self) -> dict[Path, str]:
+        sections: dict[Path, dict[str, str]] = {}
+        for block, (page, _) in self.places.items():
+            sections.setdefault(page, {})[f"<!-- keys: {block.__name__} -->"] = self.keys(block)
+        index = CHECKOUT / "docs" / "methods.md"
+        sections.setdefault(index, {})["<!-- methods -->"] = self.methods(index)
+        return {page: filled(self.pages[page], own) for page, own in sections.items()}
+
+    def link(self, block: type[Settings], origin: Path) -> str:
+        page, heading = self.places[block]
+        anchor = re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
+        return f"[{heading}]({os.path.relpath(page, origin.parent) * (page != origin)}#{anchor})"
+
+    def keys(self, block: type[Settings]) -> str:
+        page, is_method = self.places[block][0], issubclass(block, Method)
+        parent = next((base for base in block.__mro__[1:] if base in self.places), None)
+        lineage = block.__mro__[: block.__mro__.index(parent or Settings)]
+        own = {key for base in lineage for key in vars(base).get("__annotations__", {})}
+        shown = [k for k in block.model_fields if k in own and not (is_method and k == "name")]
+        rows = [
+            f"| `{key}` | {self.default(block, key)} | {self.describe(block, key, page)} |"
+            for key in shown
+            if key != "kind"
+        ]
+        intro = [] if is_method else [block.__doc__ or ""]
+        intro += (
+            [f"It takes the keys of {self.link(parent, page)}{', and these:' if rows else '.'}"]
+            if parent
+            else []
+        )
+        table = ["| Key | Default | Meaning |", "|---|---|---|", *rows] if rows else []
+        return "\n\n".join(filter(None, [" ".join(intro).strip(), "\n".join(table)]))
+
+    def default(self, block: type[Settings], key: str) -> str:
+        if issubclass(block, Attachment) and key == "host":
+            usual = block.usual_host
+            return f"`{as_yaml(usual if len(usual) > 1 else usual['name'])}`"
+        value = block.model_fields[key].get_default(call_default_factory=True)
+        if value is PydanticUndefined:
+            return "required"
+        if value is None or value == ():
+            return "none"
+        is_long = len(text := as_yaml(value)) > LONGEST_DEFAULT
+        return "built in" if is_long and not isinstance(value, Settings) else f"`{text}`"
+
+    def describe(self, block: type[Settings], key: str, page: Path) -> str:
+        kinds = [*within(block.model_fields[key].annotation)]
+        choices = [f"`{c}`" for k in kinds if get_origin(k) is Literal for c in get_args(k)]
+        links = [self.link(k, page) for k in kinds if isinstance(k, type) and k in self.places]
+        listed = " or ".join(filter(None, [", ".join(choices[:-1]), *choices[-1:]]))
+        parts = [meaning(block, key), listed and f"It takes {listed}."]
+        return " ".join(filter(None, [*parts, f"See {', '.join(links)}." * bool(links)]))
+
+    def methods(self, origin: Path) -> str:
+        rows = ["| Method | What it does | Kind | Paper |", "|---|---|---|---|"]
+        listed = re.findall(r"\]\((methods/\w+\.md)\)", self.pages[origin])
+        pages = [origin.parent / page for page in listed]
+        built_in = [block for block in self.places if block in all_methods().values()]
+        for method in sorted(built_in, key=lambda block: pages.index(self.places[block][0])):
+            assert issubclass(method, Method)
+            kinds = {
+                "attachment": issubclass(method, Attachment),
+                "no training": issubclass(method, Untrained),
+                "no episodes": not method.plays_episodes,
+            }
+            kind = ", ".join(name for name, applies in kinds.items() if applies)
+            rows.append(
+                f"| {self.link(method, origin)} | {method.__doc__} | {kind} | {method.paper} |"
+            )
+        return "\n".join(rows)
+
+
+if __name__ == "__main__":
+    for path, content in Reference().renewed().items():
+        path.write_text(content, encoding="utf-8")
