@@ -35,7 +35,13 @@ teachers:
   weak:
     start: small
     method: {name: grpo, rollouts: 8}
-    training: {steps: 30, prompts_per_step: 6, learning_rate: 2.0e-5, max_new_tokens: 40}
+    training:
+      steps: 40
+      prompts_per_step: 6
+      updates_per_step: 2
+      learning_rate: 3.0e-5
+      temperature: 0.7
+      max_new_tokens: 40
 
 traces: {}
 mined: {}

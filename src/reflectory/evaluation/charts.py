@@ -35,15 +35,15 @@ def accuracy_chart(rows: Sequence[Row]) -> str:
 
 
 def cost_chart(rows: Sequence[Row]) -> str | None:
-    if not (trained := [row for row in rows if "cost" in row]):
+    if not (trained := [(index, row) for index, row in enumerate(rows) if "cost" in row]):
         return None
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     axes = figure.subplots()
-    for index, row in enumerate(trained):
+    for index, row in trained:
         own, height = row["cost"]["seconds"], 100 * row["accuracy"]
         whole, style = own + row["cost"]["teachers_seconds"], _style(index)
         axes.plot([own, whole], [height, height], **style, linestyle=":", markerfacecolor="white")
-        axes.plot(own, height, **style, linestyle="", label=row["name"])
+        axes.plot(own, height, **style, linestyle="", label=row["name"], clip_on=False)
         axes.plot(
             [own, own], [100 * row["low"], 100 * row["high"]], color=style["color"], alpha=0.4
         )
@@ -90,8 +90,8 @@ def curves_chart(subjects: Sequence[Subject]) -> str | None:
     figure = Figure(figsize=(10, 3.4 * rows), layout="constrained")
     for place, metric in enumerate(shown, 1):
         axes = figure.add_subplot(rows, columns, place)
-        for index, (subject, points) in enumerate(zip(trained, lines[metric], strict=True)):
-            style = _style(index)
+        for subject, points in zip(trained, lines[metric], strict=True):
+            style = _style([one.name for one in subjects].index(subject.name))
             style.update(markersize=4, markevery=1 + len(points) // 12)
             axes.plot(list(points), list(points.values()), **style, label=subject.name)
         axes.set(title=CURVES[metric], xlabel="Step")
@@ -105,7 +105,7 @@ def _mean_curve(subject: Subject, metric: str) -> dict[int, float]:
 
 
 def _style(index: int) -> dict[str, Any]:
-    """There are ten colours, so the marker changes with each ten."""
+    """By a model's place among all, for every chart alike. The marker changes after ten colours."""
     return {"color": f"C{index % 10}", "marker": "os^DvP"[index // 10 % 6]}
 
 
