@@ -14,31 +14,31 @@ from reflectory.workspace.schedule import read_schedule
 FROM_PARAMS = "params"
 
 
-def schedules_made_in_the_ui(name: str) -> list[DeploymentScheduleCreate]:
-    """Deploying replaces a deployment's schedules, so these have to be carried over."""
+def set_in_the_ui(name: str) -> dict[str, Any]:
+    """Deploying replaces a deployment's schedules and parameters, so they are carried over."""
     with get_client(sync_client=True) as client:
         try:
-            existing = client.read_deployment_by_name(f"{name}/{name}").schedules
+            existing = client.read_deployment_by_name(f"{name}/{name}")
         except ObjectNotFound:
-            return []
-    return [
+            return {"schedules": []}
+    schedules = [
         DeploymentScheduleCreate(
             schedule=s.schedule, active=s.active, parameters=s.parameters, slug=s.slug
         )
-        for s in existing
+        for s in existing.schedules
         if s.slug != FROM_PARAMS
     ]
+    return {"schedules": schedules, "parameters": existing.parameters}
 
 
 if __name__ == "__main__":
-    schedules: dict[str, Any] = {
-        name: schedules_made_in_the_ui(name) for name in ("recipe", "sweep")
-    }
+    kept = {name: set_in_the_ui(name) for name in ("recipe", "sweep")}
     if wanted := read_schedule():
         cron = CronSchedule(cron=wanted.cron, timezone=wanted.timezone)
-        schedules["recipe"].append(DeploymentScheduleCreate(schedule=cron, slug=FROM_PARAMS))
+        kept["recipe"]["schedules"].append(
+            DeploymentScheduleCreate(schedule=cron, slug=FROM_PARAMS)
+        )
     deployments: list[Any] = [
-        flow.to_deployment(flow.name, schedules=schedules[flow.name])
-        for flow in (run_recipe, run_sweep)
+        flow.to_deployment(flow.name, **kept[flow.name]) for flow in (run_recipe, run_sweep)
     ]
     serve(*deployments, limit=1)

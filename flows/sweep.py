@@ -1,4 +1,4 @@
-"""The recipe, once for each point of a grid. `python flows/sweep.py GRID` takes it as JSON."""
+"""The recipe, once for each point of a grid. `python flows/sweep.py GRID [NAME]` takes JSON."""
 
 import json
 import sys
@@ -14,7 +14,7 @@ from reflectory.evaluation.verdict import table
 from reflectory.storage import write_json
 from reflectory.workspace import layout
 from reflectory.workspace.commands import user_errors
-from reflectory.workspace.results import read_results
+from reflectory.workspace.results import print_table, read_results
 from reflectory.workspace.scheduling.graph import MAX_STAGES, run_graph
 from reflectory.workspace.scheduling.runner import Runner
 
@@ -47,9 +47,12 @@ def run_sweep(grid: dict[str, list[Any]], name: str = "sweep") -> None:
             continue
         rows = read_results(folder)
         results += [{"point": folder.name, "overrides": overrides, **row} for row in rows]
-        shown += [{**overrides, **cells} for cells in table(rows)]
+        shown += [{"Point": folder.name, **overrides, **cells} for cells in table(rows)]
     write_json(layout.SWEEPS / name / "summary.json", {"results": results})
     create_table_artifact(shown, key="sweep-results")
+    if shown:
+        print_table(shown)
+        print(f"Each point is a workspace under {layout.SWEEPS / name}, beside summary.json.")
     if failed:
         raise ReflectoryError(f"These points failed: {failed}")
 
@@ -57,7 +60,7 @@ def run_sweep(grid: dict[str, list[Any]], name: str = "sweep") -> None:
 if __name__ == "__main__":
     with user_errors():
         try:
-            [grid] = map(json.loads, sys.argv[1:])
-        except ValueError:
+            grid = json.loads(sys.argv[1])
+        except (IndexError, ValueError):
             raise ReflectoryError("""Give one grid as JSON: '{"seeds": [[0], [1]]}'""") from None
-        run_sweep(grid)
+        run_sweep(grid, *sys.argv[2:3])

@@ -9,7 +9,10 @@ chat:
 
 data:
   train:
-    mawps: {file: data/word_problems/*.jsonl}
+    singleop: {file: data/word_problems/singleop.jsonl}
+    addsub: {file: data/word_problems/addsub.jsonl}
+    singleeq: {file: data/word_problems/singleeq.jsonl}
+    multiarith: {file: data/word_problems/multiarith.jsonl}
   test:
     svamp: {file: data/word_problems/SVAMP.json}
   validation_problems: 200
@@ -34,14 +37,15 @@ models:
 teachers:
   weak:
     start: small
+    # On the two harder sets, the 135M model earns too little reward to learn from.
+    domains: [singleop, addsub]
     method: {name: grpo, rollouts: 8}
     training:
       steps: 40
       prompts_per_step: 6
       updates_per_step: 2
       learning_rate: 3.0e-5
-      temperature: 0.7
-      max_new_tokens: 40
+      max_new_tokens: 32
 
 traces: {}
 mined: {}

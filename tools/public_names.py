@@ -1,6 +1,6 @@
 """Every name that users' programs may rely on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
 from typer.main import get_command
@@ -27,7 +27,8 @@ def keys_within(annotation: Any, path: str) -> Iterator[str]:
 def public_names() -> set[str]:
     names = {*keys_within(Recipe, "params"), *(f"api.{name}" for name in api.__all__)}
     names |= {f"api.Hook.{hook.name}" for hook in api.Hook}
-    for kind, blocks in {"method": all_methods(), "environment": OPTIONS}.items():
+    by_name: dict[str, Mapping[str, Any]] = {"method": all_methods(), "environment": OPTIONS}
+    for kind, blocks in by_name.items():
         for name, block in blocks.items():
             names |= {f"{kind}.{name}", *keys_within(block, f"{kind}.{name}")}
     group: Any = get_command(app)

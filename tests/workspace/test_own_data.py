@@ -34,7 +34,11 @@ def own(tmp_path):
 
 
 def test_the_documented_path_ends_in_a_report_that_follows_the_grader(own, monkeypatch):
-    own.repro()
+    assert "is empty" not in own.run("dvc", "repro")
+    snippet = re.search(r"```python\n(.*?)```", (CHECKOUT / "docs/tracking.md").read_text(), re.S)[
+        1
+    ]
+    own.run("python", "-c", snippet.replace("ARM-SEED", "trained-0"))
     assert [row["accuracy"] for row in own.json("reports/summary.json")["results"]] == [0, 0]
     (own.root / "graders.py").write_text("def check(response, answer):\n    return 1 / 0")
     reran = own.repro()

@@ -143,6 +143,9 @@ def test_shipped_recipes_are_valid(recipe):
         ("data.test.arithmetic.grader", {"prompt": "{response}"}, "without `endpoint`"),
         ("students.direct.method", {"name": "barl", "std": "none"}, "`std` has no effect in barl"),
         ("teachers.weak.pass_rates", "lessons", "unknown key 'pass_rates'"),
+        ("students.direct.method", "mine.py", "name the class too, as in mine.py:MyMethod"),
+        ("students.direct.method.teacher", "tiny", "It takes an entry of `teachers`"),
+        ("students.direct.start", "hindsight", "give it more `phases`"),
         ("format", 2, "has format 2"),
     ],
 )
@@ -220,7 +223,7 @@ def test_the_memory_estimate_follows_what_saves_memory():
 def test_a_missing_layer_is_named():
     params = smoke_params()
     del params["traces"]
-    with pytest.raises(ReflectoryError, match="`traces` is missing"):
+    with pytest.raises(ReflectoryError, match=re.escape("`traces` is missing. Write `traces: {}`")):
         validated_recipe(params)
 
 
@@ -330,6 +333,15 @@ def test_the_commands_that_users_script_against(capsys):
     assert "Cannot read gone" in command("grade", "gone")
     assert "no params.yaml" in command("check")
     assert "Did you mean 'smoke'" in command("init", "new", "--recipe", "smok")
+
+
+def test_check_reads_small_files(capsys):
+    Path("rows.csv").write_text("Frage,answer\nWarum?,1\n")
+    checked(**{"data.train.arithmetic": {"file": "rows.csv"}})
+    assert "data.train.arithmetic: rows.csv: no row has a question" in command("check")
+    checked(**{"data.train.arithmetic": {"file": "rows.csv", "columns": {"question": "Frage"}}})
+    assert command("check") == 0
+    assert "students.direct: 16,896 tokens of rollouts" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("place", ["inside a repository", "without git"])

@@ -168,8 +168,26 @@ def test_a_sweep_reuses_shared_stages_and_leaves_the_workspace_alone(served):
     assert len(point.json("models/students/one-0/training.json")["history"]) == 6
     assert point.json("records/distill/two-0.json") == workspace.json("records/distill/two-0.json")
     assert workspace.mlflow()[1]["distill@one-0"].data.params["training.steps"] == "6"
+    point.run("reflectory", "register", "one-0", "--name", "winner")
+    workspace.run("reflectory", "fetch", "models:/winner/1", "fetched")
+    assert (workspace.root / "fetched/model.safetensors").read_bytes() == point.weights("one-0")
+    shutil.rmtree(workspace.root / "fetched")
     workspace.run("reflectory", "clean")
-    assert (point.root / "models/students/one-0/model.safetensors").stat().st_nlink == 2
+    assert (point.root / "models/students/one-0/model.safetensors").stat().st_nlink == 3
+
+
+def test_a_scheduled_sweep_keeps_its_grid_when_it_is_deployed_again(served):
+    grid, before = {"grid": {"seeds": [[3]]}}, served.deployment("sweep")
+    address = f"{served.prefect}/api/deployments/{before['id']}"
+    httpx.patch(address, json={"parameters": grid}, trust_env=False).raise_for_status()
+    yearly = {"schedule": {"cron": "0 0 29 2 *"}, "parameters": grid, "active": False}
+    served.api(f"deployments/{before['id']}/schedules", [yearly])
+    asking = Workspace(served.workspace.root, PREFECT_API_URL=f"{served.prefect}/api")
+    asking.environment["PYTHONPATH"] = "flows"
+    deploy = "run_sweep.to_deployment('sweep', **set_in_the_ui('sweep')).apply()"
+    asking.run("python", "-c", f"from deployments import *; {deploy}")
+    after = served.deployment("sweep")
+    assert after["parameters"] == after["schedules"][0]["parameters"] == grid
 
 
 def test_two_workers_that_share_only_the_remote(served, finished_small, tmp_path):

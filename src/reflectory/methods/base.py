@@ -81,6 +81,8 @@ def method_files() -> list[Path]:
 
 def find_method(name: str) -> type[Method]:
     """Imported only when named, so that editing a method leaves other methods' results current."""
+    if name.endswith(".py"):
+        raise ValueError(f"name the class too, as in {name}:MyMethod")
     if ".py:" in name:
         return load_class(name, Method)  # type: ignore[type-abstract]
     if name not in (names := [path.stem for path in method_files()]):

@@ -33,7 +33,7 @@ class Contrast(Settings):
     alpha: float = 1.0
     """The strength of its shift."""
     domains: Domains = ()
-    """Apply it only to problems from these training sources; by default, to all."""
+    """Apply it only to problems with these tags; by default, to all."""
 
     @model_validator(mode="after")
     def _is_one_contrast(self) -> Self:

@@ -20,6 +20,8 @@ from reflectory.tasks.sources import Source
 from reflectory.workspace.params import mistakes
 from reflectory.workspace.recipe import Recipe, load_recipe
 
+SMALL_BYTES = 20_000_000
+
 
 def check_recipe() -> Recipe:
     recipe = load_recipe()
@@ -30,6 +32,17 @@ def check_recipe() -> Recipe:
     for reminder in dict.fromkeys(_missing_keys(recipe)):
         note(reminder)
     return recipe
+
+
+def require_readable_data(recipe: Recipe) -> None:
+    """Small files on this machine. `dvc repro` leaves this to curation, which reads them all."""
+    for key, data in recipe.data_files().items():
+        paths = [Path(path).expanduser() for path in matching_files(data.file)] if data.file else []
+        if isinstance(data, Source) and 0 < sum(p.stat().st_size for p in paths) <= SMALL_BYTES:
+            try:
+                data.entries()
+            except ReflectoryError as error:
+                raise mistakes([f"{key}: {error}"]) from None
 
 
 def _missing_files(recipe: Recipe) -> Iterator[str]:

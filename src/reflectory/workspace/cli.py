@@ -32,17 +32,18 @@ def init(
         update_workspace(folder)
     else:
         create_workspace(folder, recipe)
-    print(f"The workspace {folder} is ready. In it, edit params.yaml and run `dvc repro`.")
+    print(f"The workspace {folder} is ready.")
+    print("In it, edit params.yaml, then run `reflectory check` and `dvc repro`.")
 
 
 @app.command()
 def check() -> None:
     """Validate params.yaml, and estimate tokens, memory and disk. It loads no weights."""
-    from reflectory.workspace.checks import check_recipe
+    from reflectory.workspace.checks import check_recipe, require_readable_data
     from reflectory.workspace.demands import describe_demands
     from reflectory.workspace.disk import describe_disk_need
 
-    recipe = check_recipe()
+    require_readable_data(recipe := check_recipe())
     print(f"{layout.PARAMS} is valid.")
     print(describe_demands(recipe), describe_disk_need(recipe), sep="\n")
 

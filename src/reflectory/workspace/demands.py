@@ -1,7 +1,7 @@
 """How many tokens and how much memory a recipe needs, from its settings and its models' shapes."""
 
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from reflectory.engine.origins import Origin
@@ -135,14 +135,19 @@ def _with_prompt(reply: int) -> int:
 
 
 def describe_demands(recipe: Recipe) -> str:
-    demands, line = Demands(recipe), partial(str.format, "  {}: {}, in about {} {}.")
-    lines = ["Tokens sampled if every reply reaches its limit, and memory:"]
+    demands = Demands(recipe)
+    lines = ["Estimates, if every reply runs to its limit. Traces and mining are not counted."]
     for key, arm in recipe.arms().items():
         if arm.schedule:
             runs, team = demands.runs(arm), arm.compute.processes * arm.compute.machines
-            tokens = f"{demands.sampled_tokens(arm):,}" + f" in each of {runs} runs" * (runs > 1)
-            where = f"on each of {team} devices" if team > 1 else "on one device"
-            lines.append(line(key, tokens, readable(demands.training_memory(arm)), where))
-    tokens = f"{demands.evaluation_tokens():,} for each test problem"
-    lines.append(line("evaluation", tokens, readable(demands.evaluation_memory()), "on one device"))
+            lines.append(
+                f"  {key}: {demands.sampled_tokens(arm):,} tokens of rollouts"
+                + f" in each of {runs} runs" * (runs > 1)
+                + f"; about {readable(demands.training_memory(arm))} of memory"
+                + f" on each of {team} devices" * (team > 1)
+            )
+    lines.append(
+        f"  evaluation: {demands.evaluation_tokens():,} tokens for each test problem; "
+        f"about {readable(demands.evaluation_memory())} of memory"
+    )
     return "\n".join(lines)

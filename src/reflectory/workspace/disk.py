@@ -4,6 +4,7 @@ import shutil
 
 from reflectory.methods.arms import Student
 from reflectory.training.checkpoints import KEPT
+from reflectory.workspace import layout
 from reflectory.workspace.recipe import Recipe
 
 WEIGHT_BYTES = 4
@@ -31,7 +32,8 @@ def disk_need(recipe: Recipe) -> tuple[int, int]:
 
 def describe_disk_need(recipe: Recipe) -> str:
     (kept, passing), free = disk_need(recipe), shutil.disk_usage(".").free
-    advice = " That may not be enough: see `reflectory clean`." if kept + passing > free else ""
+    advice = " That may not be enough." if kept + passing > free else ""
+    advice += " See `reflectory clean`." if advice and layout.LOCK.exists() else ""
     return (
         f"Disk: about {readable(kept)} for models, and up to {readable(passing)} more for the "
         f"checkpoints of each stage in training. {readable(free)} is free.{advice}"

@@ -57,7 +57,10 @@ def checkpoints() -> Path:
 
 def local_state() -> Path:
     """What belongs to this machine alone: the MLflow store, Prefect's, and locks."""
-    return Path(os.environ.get("REFLECTORY_STATE") or lasting_root() / ".reflectory")
+    root = lasting_root()
+    if root.parent.parent.name == SWEEPS.name and (root.parents[2] / PARAMS).is_file():
+        root = root.parents[2]  # a sweep's points share their workspace's
+    return Path(os.environ.get("REFLECTORY_STATE") or root / ".reflectory")
 
 
 def require_workspace() -> None:

@@ -14,6 +14,7 @@ from reflectory.workspace import layout
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 200_000  # with YAML's aliases expanded
+_MAY_BE_EMPTY = ("chat", "teachers", "traces", "mined", "students", "probe", "evaluation")
 
 
 def read_params(path: Path = layout.PARAMS) -> dict[str, Any]:
@@ -72,7 +73,9 @@ def _describe(key: str, given: Any, error: Mapping[str, Any]) -> str:
         case "value_error":
             return f"{where}: {message}"
         case "missing":
-            return f"{where}: `{error['loc'][-1]}` is missing."
+            missing = error["loc"][-1]
+            may_be_empty = not path and missing in _MAY_BE_EMPTY
+            return f"{where}: `{missing}` is missing." + f" Write `{missing}: {{}}`." * may_be_empty
         case "string_pattern_mismatch":
             return f"{where}: a name is a lower-case letter, then up to 63 letters, digits or _."
         case "dict_type" | "model_type" | "model_attributes_type":

@@ -33,13 +33,19 @@ def write_inputs() -> None:
     for block, paths in user_files(params).items():
         hashes = {path: dvc_hash(Path(path)) for path in paths}
         write_json(layout.INPUTS / "files" / f"{block}.json", {"files": hashes})
-    # DVC refuses a dependency on a missing folder, and an empty layer would leave one.
     for folder in (
         *layout.LAYERS.values(),
         layout.PROBES,
         *(layout.RECORDS / s for s in ("teach", "trace", "mine", "distill")),
     ):
-        folder.mkdir(parents=True, exist_ok=True)
+        _make_folder(folder)
+
+
+def _make_folder(folder: Path) -> None:
+    """DVC refuses a missing folder and warns of an empty one. An empty layer would leave either."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (placeholder := folder / ".keep").exists():
+        placeholder.touch()
 
 
 def _checked_wiring(params: dict[str, Any]) -> dict[str, Any]:
@@ -55,7 +61,7 @@ def _checked_wiring(params: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_plans(layer: str) -> None:
-    (layout.PLANS / layer).mkdir(parents=True, exist_ok=True)
+    _make_folder(layout.PLANS / layer)
     for name, entry in read_json(layout.INPUTS / "wiring" / f"{layer}.json")["entries"].items():
         hashes = {folder: dvc_hash(Path(folder)) for folder in sorted(entry["folders"].values())}
         write_json(layout.PLANS / layer / f"{name}.json", {**entry, "files": hashes})

@@ -186,7 +186,12 @@ class Recipe(Settings):
         available = self._names_of(kind)
         if name not in available:
             wanted = _WANTED.get(kind, f"`mined` entry of kind {kind}")
-            yield f"{key}: there is no {wanted} named '{name}'. {suggest(name, available)}"
+            advice = suggest(name, available)
+            if kind == "pair" and name in self.models:
+                advice = "It takes an entry of `teachers`: a pair from before and after RL."
+            elif kind == "model" and name in self.students:
+                advice = "That is a student. To train it further, give it more `phases`."
+            yield f"{key}: there is no {wanted} named '{name}'. {advice}"
         elif not any(name in self.layer(above) for above in ORDER[: ORDER.index(layer)]):
             yield (
                 f"{key}: `{layer}` can read only the layers above it, and '{name}' is not in one. "

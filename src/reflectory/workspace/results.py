@@ -1,5 +1,6 @@
 """The last run's results, in the terminal."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich import box
@@ -25,12 +26,14 @@ def read_verdicts(root: Path = Path()) -> list[str]:
     return verdicts(rows, read_json(root / layout.REPORTS / "summary.json")["comparisons"])
 
 
-def print_results() -> None:
-    rows = read_results()
-    cells = table(rows)
+def print_table(cells: Sequence[Row]) -> None:
     shown = Table(*cells[0], box=box.SIMPLE_HEAD)
     for row in cells:
-        shown.add_row(*row.values())
+        shown.add_row(*map(str, row.values()))
     Console(width=160, markup=False).print(shown)
+
+
+def print_results() -> None:
+    print_table(table(read_results()))
     print(*read_verdicts(), sep="\n")
     print(f"\nReport: {(layout.REPORTS / 'index.html').absolute()}")

@@ -106,7 +106,7 @@ class DataFiles(Settings):
         if not has_question:
             raise ReflectoryError(
                 f"{file.name}: no row has a question. Its fields are: {', '.join(keys):.300}. Name "
-                "the one to read, as in `columns: {question: NAME}`."
+                "the one to read, as in `columns: {question: NAME}` or `--column question=NAME`."
             )
         for remark in layout.notes:
             note(f"{file.name}: {remark}.")
