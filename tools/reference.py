@@ -77,7 +77,7 @@ class Reference:
         rows = [
             f"| `{key}` | {self.default(block, key)} | {self.describe(block, key, page)} |"
             for key in shown
-            if key != "kind"
+            if key not in ("kind", "task")
         ]
         intro = [] if is_method else [block.__doc__ or ""]
         intro += (

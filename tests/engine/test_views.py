@@ -144,6 +144,7 @@ def test_only_trained_positions_are_projected_and_in_chunks(monkeypatch):
 
 def test_a_position_that_another_process_holds_is_refused(monkeypatch):
     monkeypatch.setattr(team, "size", lambda: 2)
+    monkeypatch.setattr(team, "rank", lambda: 0)
     share = Share([tiny.wrote([1, 2], group=group) for group in (0, 1)], torch.device("cpu"))
     assert share.places_of(torch.tensor([1])).tolist() == [1]
     with pytest.raises(ReflectoryError, match="only its share"):
