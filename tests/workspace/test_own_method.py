@@ -34,7 +34,7 @@ def test_it_can_be_given_private_context_and_be_a_host(tmp_path, monkeypatch):
     guide = re.findall(r"```python\n(.*?)```", PAGE, re.S)[1]
     code = CODE.replace("self.rollouts)", "self.rollouts, guides=(tell_the_teacher,))")
     code = code.replace("self.teacher))", "self.teacher), TEACHER)")
-    offers = re.search(r"`(offers = .*)`", PAGE)[1]
+    offers = re.search(r"`(offers = .*?)`", PAGE)[1]
     Path("told.py").write_text(f"from reflectory.api import Hook\n{guide}{code}\n    {offers}\n")
     host = ARM["method"] | {"name": "told.py:BestOf"}
     arm = Arm(**ARM | {"method": {"name": "pilot_commit", "host": host, "at_least": 0}})
