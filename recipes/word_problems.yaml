@@ -1,5 +1,5 @@
 # Trains on MAWPS and tests on all of SVAMP: three ways to learn from a weak teacher, against RL on
-# the student itself. docs/results.md says where to get the files, and what came out.
+# the student itself. docs/results.md says where to get the files, and how it was tuned.
 format: 1
 seeds: [0, 1, 2]
 precision: bf16  # on a CPU without bfloat16 units, fp32 is faster
@@ -54,19 +54,19 @@ students:
   direct:
     start: large
     method: {name: direct_opd, teacher: weak, rollouts: 1}
-    training: {<<: *distilling, learning_rate: 2.0e-5}
+    training: {<<: *distilling, learning_rate: 3.0e-5}
   shifted:
     start: large
     method: {name: w2s_opd, contrasts: [{teacher: weak, alpha: 0.5}], rollouts: 1}
-    training: {<<: *distilling, learning_rate: 2.0e-5}
+    training: {<<: *distilling, learning_rate: 1.0e-5}
   copied:
     start: large
     method: {name: opd, teacher: weak, rollouts: 1}
-    training: {<<: *distilling, learning_rate: 2.0e-5}
+    training: {<<: *distilling, learning_rate: 1.0e-5}
   reinforced:
     start: large
     method: {name: grpo, rollouts: 6}
-    training: {<<: *budget, prompts_per_step: 4, learning_rate: 2.0e-5}
+    training: {<<: *budget, prompts_per_step: 4, learning_rate: 1.0e-5}
 
 probe: {total_rollouts: 32}
 
