@@ -7,6 +7,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+from catalogue import weights
 from keep_release import NAMES, RELEASED, trainer_of
 from public_names import public_names
 
@@ -84,10 +85,9 @@ def test_stored_traces_and_mined_data_can_be_used(stored, tmp_path):
     assert variant_beside(tmp_path)
 
 
-def test_a_stored_checkpoint_resumes(stored):
-    outcome = trainer_of("direct", Path("checkpoints")).run()
-    undisturbed = json.loads((layout.STUDENTS / "direct-0/training.json").read_text())["history"]
-    assert outcome.resumed_from == 1
-    assert outcome.history[-1]["anchor_weight"] == pytest.approx(
-        undisturbed[-1]["anchor_weight"], abs=0.05
-    )
+def test_a_stored_checkpoint_resumes_to_the_stored_weights(stored):
+    trainer = trainer_of("direct", Path("checkpoints"))
+    assert trainer.run().resumed_from == 1
+    undisturbed = Resources({"m": layout.STUDENTS / "direct-0"}, stored.chat).model("m")
+    # An update moves a weight by about 1e-3. Another processor only rounds differently.
+    assert (weights(trainer.policy) - weights(undisturbed)).abs().mean() < 2e-5

@@ -15,7 +15,7 @@ from reflectory.workspace.checks import check_recipe
 from reflectory.workspace.demands import Demands, describe_demands
 from reflectory.workspace.scaffold import recipes
 
-# The recipe, its headline arm, and a curve that only that arm's method moves.
+# The recipe, its headline arm, and a curve that must move. tests/methods/ checks the maths.
 PAPERS = [
     ("paper_reflect_rl", "reflective_opd", "reflective_share"),
     ("paper_direct_opd", "direct", "expected_shift"),
