@@ -58,11 +58,11 @@ students:
   shifted:
     start: large
     method: {name: w2s_opd, contrasts: [{teacher: weak, alpha: 0.5}], rollouts: 1}
-    training: {<<: *distilling, learning_rate: 1.0e-5}
+    training: {<<: *distilling, learning_rate: 1.0e-5, max_new_tokens: 96}
   copied:
     start: large
     method: {name: opd, teacher: weak, rollouts: 1}
-    training: {<<: *distilling, learning_rate: 1.0e-5}
+    training: {<<: *distilling, learning_rate: 1.0e-5, max_new_tokens: 96}
   reinforced:
     start: large
     method: {name: grpo, rollouts: 6}
