@@ -7,7 +7,7 @@ from prefect import flow
 from prefect.task_runners import ThreadPoolTaskRunner
 from pydantic import Field
 
-from reflectory.workspace.commands import user_errors
+from reflectory.workspace.commands import exit_when_terminated, user_errors
 from reflectory.workspace.scheduling.graph import MAX_STAGES, Reproduce, run_graph
 from reflectory.workspace.scheduling.pools import Pool
 from reflectory.workspace.scheduling.runner import Runner
@@ -38,5 +38,6 @@ def run_recipe(
 
 
 if __name__ == "__main__":
+    exit_when_terminated()
     with user_errors():
         run_recipe()

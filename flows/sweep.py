@@ -13,7 +13,7 @@ from reflectory.errors import ReflectoryError
 from reflectory.evaluation.verdict import table
 from reflectory.storage import write_json
 from reflectory.workspace import layout
-from reflectory.workspace.commands import user_errors
+from reflectory.workspace.commands import exit_when_terminated, user_errors
 from reflectory.workspace.results import print_table, read_results
 from reflectory.workspace.scheduling.graph import MAX_STAGES, run_graph
 from reflectory.workspace.scheduling.runner import Runner
@@ -58,6 +58,7 @@ def run_sweep(grid: dict[str, list[Any]], name: str = "sweep") -> None:
 
 
 if __name__ == "__main__":
+    exit_when_terminated()
     with user_errors():
         try:
             grid = json.loads(sys.argv[1])

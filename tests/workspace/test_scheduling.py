@@ -142,6 +142,17 @@ def test_a_failing_stage_is_retried_and_fails_the_flow_but_not_its_siblings(serv
     assert "report" not in tasks
 
 
+@pytest.mark.parametrize("flow", [["flows/recipe.py"], ["flows/sweep.py", '{"seeds": [[1]]}']])
+def test_a_terminated_flow_takes_its_temporary_server_with_it(flow, small, tmp_path):
+    small.environment["PREFECT_HOME"] = str(tmp_path / "prefect")
+    with small.started("python", *flow) as process:
+        wait_until(lambda: "Task run" in small.log("python").read_text())
+        assert any("uvicorn" in command for command in small.processes())
+        process.terminate()
+        assert process.wait(120) == 143
+        wait_until(lambda: not small.processes(), 60)
+
+
 def test_a_sweep_reuses_shared_stages_and_leaves_the_workspace_alone(served):
     workspace = served.workspace
     workspace.repro()

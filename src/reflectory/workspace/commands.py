@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,6 +38,11 @@ def user_errors() -> Iterator[None]:
         sys.exit(f"Error: {error.strerror}{f': {error.filename}' if error.filename else ''}.")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def exit_when_terminated(status: int = 128 + signal.SIGTERM) -> None:
+    """Python's default skips all clean-up, which would leave the servers of a command running."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(status))
 
 
 def collect_garbage_rarely() -> None:

@@ -1,7 +1,6 @@
 """Starting Prefect and MLflow for a workspace. Everything listens on loopback only."""
 
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from urllib.request import ProxyHandler, build_opener
 
 from reflectory.errors import ReflectoryError
 from reflectory.workspace import layout
-from reflectory.workspace.commands import tool, tool_environment
+from reflectory.workspace.commands import exit_when_terminated, tool, tool_environment
 from reflectory.workspace.scheduling.lifeline import tethered
 
 HOST = "127.0.0.1"
@@ -33,7 +32,7 @@ def serve_workspace(prefect_port: int, mlflow_port: int) -> NoReturn:
         Tracker()  # makes the database, under the lock that stages also take
     prefect_url = f"http://{HOST}:{prefect_port}"
     mlflow_url = f"http://{HOST}:{mlflow_port}" if own_mlflow else tracking_uri()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    exit_when_terminated(status=0)
 
     with ExitStack() as stack:
         servers = _Servers(stack, f"{prefect_url}/api")
