@@ -41,15 +41,24 @@ _CONSOLE = Console(stderr=True)
 
 class _LogLines:
     def __init__(self, label: str, total: int, done: int) -> None:
-        self.label, self.total = label, total
-        self.done = self.done_at_start = float(done)
-        self.started = self.printed = time.monotonic()
+        self.label, self.total, self.done = label, total, float(done)
+        self.printed = time.monotonic()
+        # Pace is timed from the first advance, which also pays for starting up.
+        self.paced_from: tuple[float, float] | None = None  # when, and how much was done then
 
     def advance(self, count: float) -> None:
+        if not count:
+            return
         self.done += count
         now = time.monotonic()
-        if count and now - self.printed >= SECONDS_BETWEEN_LINES:
+        if now - self.printed >= SECONDS_BETWEEN_LINES:
             self.printed = now
-            pace = (now - self.started) / (self.done - self.done_at_start)
-            left = timedelta(seconds=round(pace * max(self.total - self.done, 0)))
-            note(f"{self.label}: {self.done:.0f}/{self.total}, about {left} left")
+            note(f"{self.label}: {self.done:.0f}/{self.total}{self._time_left(now)}")
+        self.paced_from = self.paced_from or (now, self.done)
+
+    def _time_left(self, now: float) -> str:
+        if not self.paced_from or self.done <= self.paced_from[1]:
+            return ""
+        since, done_then = self.paced_from
+        pace = (now - since) / (self.done - done_then)
+        return f", about {timedelta(seconds=round(pace * max(self.total - self.done, 0)))} left"
