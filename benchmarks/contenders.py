@@ -18,7 +18,7 @@ from workloads import (
     alternating_rewards,
 )
 
-from reflectory.engine.precision import Precision
+from reflectory.engine.loading.precision import Precision
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def peak_memory_gb() -> float:
 
 def matrix_flops(job: Job) -> float:
     """The best rate of a large matrix product."""
-    from reflectory.engine.precision import DTYPES
+    from reflectory.engine.loading.precision import DTYPES
 
     size = 2048 if job.device == "cpu" else 8192
     matrix = torch.randn(size, size, device=job.device, dtype=DTYPES[job.precision])
@@ -61,18 +61,18 @@ def matrix_flops(job: Job) -> float:
 
 
 def run_ours(job: Job) -> dict[str, float]:
-    from reflectory.engine.allocation import keep_freed_memory
-    from reflectory.engine.chat import ChatSettings
-    from reflectory.engine.prefix_tree import PrefixTree
-    from reflectory.engine.resources import Resources
-    from reflectory.methods.grpo import Grpo
-    from reflectory.methods.opd import Opd
+    from reflectory.engine.attention.prefix_tree import PrefixTree
+    from reflectory.engine.chat.encoding import ChatSettings
+    from reflectory.engine.cpu.allocation import keep_freed_memory
+    from reflectory.engine.loading.resources import Resources
+    from reflectory.methods.baselines.grpo import Grpo
+    from reflectory.methods.distillation.opd import Opd
     from reflectory.tasks.problems import Problem
     from reflectory.training.batch import Step
     from reflectory.training.learner import Learner
     from reflectory.training.objective import Setup
     from reflectory.training.settings import Training
-    from reflectory.training.steps import take_step
+    from reflectory.training.step import take_step
 
     os.environ["REFLECTORY_DEVICE"] = job.device
     keep_freed_memory()  # as every stage does
@@ -132,7 +132,7 @@ def run_trl(job: Job, micro_batch: int) -> dict[str, float]:
     from datasets import Dataset
     from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 
-    from reflectory.engine.precision import DTYPES
+    from reflectory.engine.loading.precision import DTYPES
 
     tokenizer = AutoTokenizer.from_pretrained(job.student)
     questions = [*QUESTIONS, *job.workload.prompts(tokenizer) * job.steps]

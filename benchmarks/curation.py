@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from reflectory.tasks.curation import DataSettings, curate
+from reflectory.tasks.data.curation import DataSettings, curate
 from reflectory.workspace.commands import collect_garbage_rarely
 
 TEST_PROBLEMS = 2000

@@ -12,14 +12,14 @@ from against_trl import in_own_process
 from contenders import peak_memory_gb
 from workloads import random_model
 
-from reflectory.engine.chat import ChatSettings
-from reflectory.engine.loading import save_folder
-from reflectory.engine.resources import Resources
-from reflectory.methods.direct_opd import DirectOpd
+from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.loading.pretrained import save_folder
+from reflectory.engine.loading.resources import Resources
+from reflectory.methods.headline.direct_opd import DirectOpd
 from reflectory.tasks.problems import Problem
 from reflectory.training.checkpoints import Checkpoints
-from reflectory.training.loop import Trainer
 from reflectory.training.settings import Training
+from reflectory.training.trainer import Trainer
 
 SHAPE = ("llama", 150_000, 64, 128, 2, 4, 2, 16)
 MODELS = ("student", "teacher", "teacher.before")

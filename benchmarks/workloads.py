@@ -77,12 +77,12 @@ SHAPES = {
 
 def model_folder(name: str, scratch: Path) -> Path:
     """A hub model, a folder, or a named shape with random weights, which needs no network."""
-    from reflectory.engine.origins import Origin
+    from reflectory.engine.loading.sources import ModelSource
 
     if name not in SHAPES:
-        return Path(name) if Path(name).is_dir() else Origin(hub=name).files(weights=True)
+        return Path(name) if Path(name).is_dir() else ModelSource(hub=name).files(weights=True)
     if not (folder := scratch / name).exists():
-        from reflectory.engine.loading import save_folder
+        from reflectory.engine.loading.pretrained import save_folder
 
         save_folder(*random_model(*SHAPES[name]), folder)
     return folder

@@ -9,7 +9,7 @@ from prefect.exceptions import ObjectNotFound
 from recipe import run_recipe
 from sweep import run_sweep
 
-from reflectory.workspace.schedule import read_schedule
+from reflectory.workspace.config.schedule import read_schedule
 
 FROM_PARAMS = "params"
 

@@ -10,7 +10,7 @@ from prefect.artifacts import create_table_artifact
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from reflectory.errors import ReflectoryError
-from reflectory.evaluation.verdict import table
+from reflectory.evaluation.report.verdict import table
 from reflectory.storage import write_json
 from reflectory.workspace import layout
 from reflectory.workspace.commands import exit_when_terminated, user_errors

@@ -2,8 +2,8 @@
 
 from reflectory.methods.arms import Student
 from reflectory.workspace import layout
-from reflectory.workspace.model_stage import model_stage
-from reflectory.workspace.training_stage import train_arm
+from reflectory.workspace.stages.model_stage import model_stage
+from reflectory.workspace.stages.training_stage import train_arm
 
 with model_stage() as (stage, resources):
     name, _, seed = stage.key.partition("-")

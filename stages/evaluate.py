@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
-from reflectory.engine.variants import variant_beside
+from reflectory.engine.generation.variants import variant_beside
 from reflectory.evaluation.benchmarks import Evaluation
 from reflectory.mining.heuristics import Heuristics
-from reflectory.tasks.splits import read_benchmarks
+from reflectory.tasks.data.splits import read_benchmarks
 from reflectory.workspace import layout
-from reflectory.workspace.model_stage import model_stage
-from reflectory.workspace.tested import save_conditions
+from reflectory.workspace.stages.conditions import save_conditions
+from reflectory.workspace.stages.model_stage import model_stage
 
 with model_stage() as (stage, resources):
     folder, out = Path(sys.argv[1]), layout.RESPONSES / stage.key

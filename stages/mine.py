@@ -3,7 +3,7 @@
 from reflectory.mining.kinds import Miner
 from reflectory.mining.traces import write_counts
 from reflectory.workspace import layout
-from reflectory.workspace.model_stage import model_stage
+from reflectory.workspace.stages.model_stage import model_stage
 
 with model_stage() as (stage, resources):
     out = layout.LAYERS["mined"] / stage.key

@@ -3,7 +3,7 @@
 import sys
 
 from reflectory.workspace.commands import user_errors
-from reflectory.workspace.planning import write_plans
+from reflectory.workspace.dependencies.planning import write_plans
 
 with user_errors():
     write_plans(layer=sys.argv[1])

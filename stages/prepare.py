@@ -1,13 +1,13 @@
 """Make a starting model."""
 
-from reflectory.engine.loading import chat_of, save_as_tested, wrap
+from reflectory.engine.loading.pretrained import chat_of, save_as_tested, wrap
 from reflectory.progress import note
 from reflectory.storage import write_json
-from reflectory.tasks.splits import read_split
+from reflectory.tasks.data.splits import read_split
 from reflectory.workspace import layout
-from reflectory.workspace.model_stage import model_stage
-from reflectory.workspace.starting_models import StartingModel
-from reflectory.workspace.warm_start import warm_up
+from reflectory.workspace.config.starting_models import StartingModel
+from reflectory.workspace.stages.model_stage import model_stage
+from reflectory.workspace.stages.warm_start import warm_up
 
 with model_stage() as (stage, resources):
     start = stage.settings(StartingModel, f"models.{stage.key}")

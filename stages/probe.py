@@ -1,12 +1,12 @@
 """Say whether an arm's signal is worth training on."""
 
-from reflectory.evaluation.probes import Probe, probe_metrics
+from reflectory.evaluation.probes.probe import Probe, probe_metrics
 from reflectory.methods.arms import Student
 from reflectory.progress import note
 from reflectory.storage import write_json
-from reflectory.tasks.splits import read_split
+from reflectory.tasks.data.splits import read_split
 from reflectory.workspace import layout
-from reflectory.workspace.model_stage import model_stage
+from reflectory.workspace.stages.model_stage import model_stage
 
 with model_stage() as (stage, resources):
     arm, probe = stage.settings(Student, f"students.{stage.key}"), stage.settings(Probe, "probe")

@@ -1,11 +1,11 @@
 """Compare every model with the one that it started from."""
 
-from reflectory.evaluation.report import write_report
+from reflectory.evaluation.report.page import write_report
 from reflectory.workspace import layout
-from reflectory.workspace.gathering import gather_counts, gather_probes, gather_subjects
-from reflectory.workspace.recipe import load_recipe
+from reflectory.workspace.config.recipe import load_recipe
 from reflectory.workspace.results import print_results
-from reflectory.workspace.stage import running_stage
+from reflectory.workspace.stages.report_inputs import gather_counts, gather_probes, gather_subjects
+from reflectory.workspace.stages.stage import running_stage
 
 with running_stage() as stage:
     recipe = load_recipe()

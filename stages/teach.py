@@ -3,8 +3,8 @@
 from reflectory.methods.arms import NamedTeacher, Teacher
 from reflectory.storage import write_json
 from reflectory.workspace import layout
-from reflectory.workspace.model_stage import model_stage
-from reflectory.workspace.training_stage import train_arm
+from reflectory.workspace.stages.model_stage import model_stage
+from reflectory.workspace.stages.training_stage import train_arm
 
 with model_stage() as (stage, resources):
     teacher = stage.settings(Teacher, f"teachers.{stage.key}")

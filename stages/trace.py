@@ -2,10 +2,10 @@
 
 from reflectory.mining.importing import ImportedTraces
 from reflectory.mining.kinds import Traces
-from reflectory.tasks.curation import read_reserved
-from reflectory.tasks.splits import read_split
+from reflectory.tasks.data.curation import read_reserved
+from reflectory.tasks.data.splits import read_split
 from reflectory.workspace import layout
-from reflectory.workspace.model_stage import model_stage
+from reflectory.workspace.stages.model_stage import model_stage
 
 with model_stage() as (stage, resources):
     traces, out = stage.settings(Traces, f"traces.{stage.key}"), layout.LAYERS["traces"] / stage.key

@@ -7,7 +7,7 @@ from pathlib import Path
 import tiny
 import torch
 
-from reflectory.engine.sampler import Sampling
+from reflectory.engine.generation.sampler import Sampling
 from reflectory.methods.base import find_method
 from reflectory.mining.golden_negatives import GoldenNegatives
 from reflectory.mining.pairs import Pairs
@@ -24,8 +24,8 @@ from reflectory.tasks.problems import Problem
 from reflectory.training.checkpoints import Checkpoints
 from reflectory.training.gradients import gradient_of
 from reflectory.training.learner import Learner
-from reflectory.training.loop import Trainer
 from reflectory.training.settings import Checkpointing, Training
+from reflectory.training.trainer import Trainer
 
 WORLDS = Path(__file__).with_name("worlds.py")
 TRAINING = Training(steps=4, prompts_per_step=2, learning_rate=1e-2, max_new_tokens=12)

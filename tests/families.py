@@ -9,7 +9,7 @@ from pathlib import Path
 import tiny
 from tokenizers import AddedToken
 
-from reflectory.engine.chat import Chat, ChatSettings
+from reflectory.engine.chat.encoding import Chat, ChatSettings
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))

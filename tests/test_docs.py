@@ -17,9 +17,9 @@ from reflectory.methods.base import all_methods
 from reflectory.tasks.environments.sessions import Session
 from reflectory.tasks.environments.settings import Environment
 from reflectory.tasks.problems import Problem
-from reflectory.workspace.cli import app
-from reflectory.workspace.params import parse
-from reflectory.workspace.recipe import Recipe
+from reflectory.workspace.cli.main import app
+from reflectory.workspace.config.params import parse
+from reflectory.workspace.config.recipe import Recipe
 from reflectory.workspace.scaffold import SCHEMA, recipes
 from reflectory.workspace.scheduling.sweeps import overridden
 

@@ -23,7 +23,7 @@ from workspaces import free_port, wait_until
 
 from reflectory import endpoints
 from reflectory.endpoints import Endpoint, Reply, calling, refusals
-from reflectory.engine.loading import save_model
+from reflectory.engine.loading.pretrained import save_model
 from reflectory.errors import ReflectoryError
 from reflectory.mining.skills import Analysis, Rejected, Skill, Skills, read_skills
 from reflectory.mining.traces import Trace, read_attempts

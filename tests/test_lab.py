@@ -5,23 +5,22 @@ from pathlib import Path
 
 import pytest
 
-from reflectory.engine.episodes import attempt_problems
-from reflectory.engine.loading import wrap
-from reflectory.engine.resources import Resources
+from reflectory.engine.generation.episodes import attempt_problems
+from reflectory.engine.loading.pretrained import wrap
+from reflectory.engine.loading.resources import Resources
 from reflectory.engine.trajectory import POLICY, Request, Trajectory
 from reflectory.evaluation.benchmarks import problem_scores
 from reflectory.evaluation.statistics import paired_gain
-from reflectory.methods.pats import TipBanks
-from reflectory.methods.sft import Sft
-from reflectory.tasks.crafting_corpus import OTHER_SKILL, SKILL
-from reflectory.tasks.curation import curate
+from reflectory.methods.agents.pats import TipBanks
+from reflectory.methods.baselines.sft import Sft
+from reflectory.tasks.data.curation import curate
+from reflectory.tasks.data.splits import read_split
 from reflectory.tasks.problems import Problem, of_domains
-from reflectory.tasks.splits import read_split
+from reflectory.tasks.synthetic.crafting_corpus import OTHER_SKILL, SKILL
 from reflectory.training.batch import Step
 from reflectory.training.checkpoints import Checkpoints
-from reflectory.training.loop import Trainer
-from reflectory.training.saving import train_and_save
-from reflectory.workspace.recipe import Recipe, load_recipe
+from reflectory.training.trainer import Trainer, train_and_save
+from reflectory.workspace.config.recipe import Recipe, load_recipe
 from reflectory.workspace.scaffold import recipes
 
 

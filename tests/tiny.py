@@ -7,19 +7,19 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from reflectory.engine.chat import ChatSettings
-from reflectory.engine.loading import wrap
-from reflectory.engine.new_tokenizers import learn_tokenizer
-from reflectory.engine.resources import Resources
+from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.loading.new_tokenizers import learn_tokenizer
+from reflectory.engine.loading.pretrained import wrap
+from reflectory.engine.loading.resources import Resources
 from reflectory.engine.trajectory import Author, Request, Trajectory
-from reflectory.tasks.arithmetic import generate_problems
 from reflectory.tasks.problems import Problem
+from reflectory.tasks.synthetic.arithmetic import generate_problems
 from reflectory.training.batch import Batch, Step
 from reflectory.training.gradients import accumulate_gradients
 from reflectory.training.learner import Learner
+from reflectory.training.losses.signals import LossBatch
 from reflectory.training.objective import Setup
 from reflectory.training.settings import Training
-from reflectory.training.signals import Lesson
 
 PROBLEMS = generate_problems(12, seed=0, for_test=False)
 SHAPE = {
@@ -133,7 +133,7 @@ def wrote(tokens, logprobs=None, group=0, **fields):
 def loss_and_gradient(terms, step, trajectories, shapers=()):
     parameters = [p for p in step.policy.network.parameters() if p.requires_grad]
     step.policy.network.zero_grad()
-    lesson = Lesson.of(Batch(step, trajectories, shapers), terms)
+    lesson = LossBatch.of(Batch(step, trajectories, shapers), terms)
     values = accumulate_gradients(Learner(step.policy), [lesson])
     return values["loss"], flat_gradient(parameters)
 

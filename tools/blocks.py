@@ -5,7 +5,7 @@ from pathlib import Path
 from reflectory.methods.base import all_methods
 from reflectory.mining.patterns import Library, Template
 from reflectory.settings import Settings
-from reflectory.workspace import recipe  # noqa: F401 (it brings in all blocks but the methods)
+from reflectory.workspace.config import recipe  # noqa: F401 (it brings in all blocks but the methods)
 
 CHECKOUT = Path(__file__).parents[1]
 

@@ -9,15 +9,15 @@ from pathlib import Path
 from blocks import CHECKOUT
 from public_names import public_names
 
-from reflectory.engine.resources import Resources
+from reflectory.engine.loading.resources import Resources
 from reflectory.storage import FORMAT
-from reflectory.tasks.splits import read_split
+from reflectory.tasks.data.splits import read_split
 from reflectory.training.checkpoints import Checkpoints
-from reflectory.training.loop import Trainer
 from reflectory.training.settings import Checkpointing
+from reflectory.training.trainer import Trainer
 from reflectory.workspace import layout
 from reflectory.workspace.commands import tool, tool_environment
-from reflectory.workspace.recipe import load_recipe
+from reflectory.workspace.config.recipe import load_recipe
 from reflectory.workspace.scaffold import create_workspace
 
 RELEASED = CHECKOUT / "tests" / "released"

@@ -9,8 +9,8 @@ from reflectory import api
 from reflectory.methods.base import Method, all_methods
 from reflectory.settings import Settings
 from reflectory.tasks.environments.settings import OPTIONS
-from reflectory.workspace.cli import app
-from reflectory.workspace.recipe import Recipe
+from reflectory.workspace.cli.main import app
+from reflectory.workspace.config.recipe import Recipe
 
 
 def keys_within(annotation: Any, path: str) -> Iterator[str]:

@@ -16,7 +16,7 @@ from pydantic_core import PydanticUndefined
 from reflectory.methods.attachment import Attachment
 from reflectory.methods.base import Method, Untrained, all_methods
 from reflectory.settings import Settings
-from reflectory.workspace.publishing import filled
+from reflectory.workspace.cli.publishing import filled
 
 LONGEST_DEFAULT = 50  # longer wordings are in the code and in the schema
 UNLIMITED = 1e9

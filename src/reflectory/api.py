@@ -4,15 +4,14 @@ from reflectory.engine.scorer import Distribution, View
 from reflectory.engine.trajectory import POLICY, TEACHER
 from reflectory.errors import ReflectoryError
 from reflectory.methods.attachment import Attachment
-from reflectory.methods.base import Method
-from reflectory.methods.hooks import Hook
+from reflectory.methods.base import Hook, Method
 from reflectory.settings import ScorerName
-from reflectory.tasks.wording import in_context
-from reflectory.training.advantages import GroupRelative
+from reflectory.tasks.prompts import in_context
 from reflectory.training.batch import Batch, TokenRewards
+from reflectory.training.losses.advantages import GroupRelative
+from reflectory.training.losses.policy_gradient import PolicyGradient
+from reflectory.training.losses.signals import Signal
 from reflectory.training.objective import Objective, Setup
-from reflectory.training.signals import Signal
-from reflectory.training.terms import PolicyGradient
 
 __all__ = [
     "POLICY",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_type_hints
 
 import polars as pl
 
-from reflectory.storage import FORMAT, require_known_format, written_aside
+from reflectory.storage import FORMAT, atomic_write, require_known_format
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -22,7 +22,7 @@ def write_table(path: Path, kind: type[Record], records: Sequence[Record]) -> No
     # The schema comes from the annotations, so an empty table or an all-null column keeps its type.
     hints = get_type_hints(kind)
     table = pl.DataFrame([_column(f.name, hints[f.name], records) for f in fields(kind)])
-    with written_aside(path) as scratch:
+    with atomic_write(path) as scratch:
         table.write_parquet(scratch, metadata={FORMAT_KEY: str(FORMAT)})
 
 

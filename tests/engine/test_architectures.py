@@ -4,15 +4,15 @@ import pytest
 import tiny
 import torch
 
-from reflectory.engine import decoders
-from reflectory.engine.caches import GroupedCache
-from reflectory.engine.episodes import roll_out
-from reflectory.engine.loading import save_model
+from reflectory.engine.generation import decoders
+from reflectory.engine.generation.caches import GroupedCache
+from reflectory.engine.generation.episodes import roll_out
+from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.loading.pretrained import save_model
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.sampler import Sampling
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import Request
-from reflectory.training.terms import likelihood
+from reflectory.training.losses.policy_gradient import likelihood
 
 REQUESTS = [Request(problem) for problem in tiny.PROBLEMS[:3] for _ in range(3)]
 

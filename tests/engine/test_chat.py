@@ -2,9 +2,9 @@ import pytest
 import tiny
 from tokenizers import processors
 
-from reflectory.engine.chat import Chat, ChatSettings
+from reflectory.engine.chat.encoding import Chat, ChatSettings
 from reflectory.errors import ReflectoryError
-from reflectory.tasks.wording import fill, in_context
+from reflectory.tasks.prompts import fill, in_context
 
 
 def chat_with(template=None, **settings):

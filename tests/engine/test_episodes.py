@@ -5,17 +5,17 @@ import tiny
 import torch
 from catalogue import games, talker, world
 
-from reflectory.engine import decoders
-from reflectory.engine.chat import Chat, ChatSettings
-from reflectory.engine.episodes import as_attempt, play, roll_out
-from reflectory.engine.sampler import Sampling
+from reflectory.engine.chat.encoding import Chat, ChatSettings
+from reflectory.engine.generation import decoders
+from reflectory.engine.generation.episodes import as_attempt, play, roll_out
+from reflectory.engine.generation.sampler import Sampling
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import Author, Ending, Request
 from reflectory.tasks.environments.calculator import calculator
 from reflectory.tasks.environments.tools import Toolbox
 from reflectory.tasks.problems import Problem, summarise
 from reflectory.training.learner import Learner
-from reflectory.training.terms import likelihood
+from reflectory.training.losses.policy_gradient import likelihood
 
 SAMPLING = Sampling(max_new_tokens=40, batch_rows=4)
 # Single answers share the batch with the episodes.

@@ -9,19 +9,18 @@ import yaml
 from families import NAMES, chat_of, spelt, template_of, tokenizer_of
 from transformers.utils import chat_template_utils
 
-from reflectory.engine.chat import Chat, ChatSettings
-from reflectory.engine.episodes import scripted
-from reflectory.engine.loading import save_folder
-from reflectory.engine.scorer import Reading, Scores, View
+from reflectory.engine.chat.encoding import Chat, ChatSettings
+from reflectory.engine.generation.episodes import append_turns
+from reflectory.engine.loading.pretrained import save_folder
+from reflectory.engine.scorer import ForwardInput, Scores, View
 from reflectory.engine.trajectory import Author, Request, Trajectory
 from reflectory.engine.vocabulary import TokenMap
 from reflectory.errors import ReflectoryError
 from reflectory.tasks.environments.tools import Toolbox
 from reflectory.tasks.grading.final_answer import visible_reply
 from reflectory.tasks.problems import Problem
-from reflectory.training.teachers import always, target_of
-from reflectory.training.terms import Divergence
-from reflectory.workspace.checks import check_recipe
+from reflectory.training.losses.distillation import Divergence, always, target_of
+from reflectory.workspace.config.checks import check_recipe
 from reflectory.workspace.scaffold import recipes
 
 # These take only lists of images and text as a message.
@@ -55,15 +54,15 @@ def stand_in(chat):
 def written_by(chat, *dialogue):
     asked = Trajectory(Request(Problem("2 + 2?", "4")))
     asked = asked.extended(chat.prompt("2 + 2?", 99_999), Author.PROMPT)
-    return scripted(asked, chat, dialogue, Author.DEMONSTRATION)
+    return append_turns(asked, chat, dialogue, Author.DEMONSTRATION)
 
 
 def read_by(teacher, student, *dialogue):
     """The teacher's text after the question. Each token is predicted from the one before it."""
     written = written_by(student, *dialogue)
-    reading = Reading.under(View(stand_in(teacher)), written, stand_in(student))
-    assert len(reading.predictors) == len(written.trained_positions)
-    assert reading.predictors[-1] == len(reading.tokens) - 1
+    reading = ForwardInput.under(View(stand_in(teacher)), written, stand_in(student))
+    assert len(reading.logit_positions) == len(written.trained_positions)
+    assert reading.logit_positions[-1] == len(reading.tokens) - 1
     return spelt(teacher, reading.tokens).partition("2 + 2?")[2]
 
 

@@ -9,17 +9,17 @@ import torch
 from catalogue import games, talker
 from torch.nn.functional import scaled_dot_product_attention
 
-from reflectory.engine import decoders
 from reflectory.engine import model as model_module
-from reflectory.engine.chat import ChatSettings
-from reflectory.engine.episodes import roll_out
-from reflectory.engine.fused_attention import PathLayout
-from reflectory.engine.loading import wrap
-from reflectory.engine.placement import place
-from reflectory.engine.sampler import Sampling
+from reflectory.engine.attention.fused_attention import FusedTreeAttention
+from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.generation import decoders
+from reflectory.engine.generation.episodes import roll_out
+from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.loading.placement import place
+from reflectory.engine.loading.pretrained import wrap
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import Request
-from reflectory.training.terms import likelihood
+from reflectory.training.losses.policy_gradient import likelihood
 
 REQUESTS = [Request(problem) for problem in tiny.PROBLEMS[:4] for _ in range(3)]
 EPISODES = [Request(problem) for problem in games() for _ in range(3)]
@@ -55,7 +55,9 @@ def reference_kernel(query, key, value, queries, keys, most_queries, most_keys, 
 
 @pytest.mark.parametrize("architecture", tiny.SHARING)
 def test_attending_by_paths_equals_attending_by_masks(architecture, monkeypatch):
-    monkeypatch.setattr(model_module, "PathLayout", partial(PathLayout, kernel=reference_kernel))
+    monkeypatch.setattr(
+        model_module, "FusedTreeAttention", partial(FusedTreeAttention, kernel=reference_kernel)
+    )
     plain, fused = tiny.model(architecture), tiny.model(architecture)
     fused.fuses_attention = True
     expected = rollouts(plain)

@@ -2,7 +2,7 @@ import pytest
 import tiny
 import torch
 
-from reflectory.engine import linears
+from reflectory.engine.cpu import linears
 
 
 @pytest.mark.parametrize("intel", [True, False])

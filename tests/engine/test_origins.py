@@ -5,10 +5,10 @@ import pytest
 import tiny
 import torch
 
-from reflectory.engine.chat import ChatSettings
-from reflectory.engine.loading import save_folder
-from reflectory.engine.origins import Origin
-from reflectory.engine.resources import Resources
+from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.loading.pretrained import save_folder
+from reflectory.engine.loading.resources import Resources
+from reflectory.engine.loading.sources import ModelSource
 from reflectory.errors import ReflectoryError
 
 SCRATCH = {"model_type": "llama", **tiny.SHAPE}
@@ -40,13 +40,13 @@ def test_the_hubs_refusals_are_explained(code, status, advice, monkeypatch, tmp_
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         with pytest.raises(ReflectoryError, match=advice):
-            Origin(hub="maker/model", revision="abc").files(weights=True)
+            ModelSource(hub="maker/model", revision="abc").files(weights=True)
         server.shutdown()
 
 
 def test_a_model_from_scratch_depends_only_on_its_seed_and_data():
     first, again, other = (
-        Origin(config=SCRATCH, seed=seed).load(tiny.PROBLEMS) for seed in (0, 0, 1)
+        ModelSource(config=SCRATCH, seed=seed).load(tiny.PROBLEMS) for seed in (0, 0, 1)
     )
     assert first[1].get_vocab() == again[1].get_vocab() == other[1].get_vocab()
     assert torch.equal(first[0].lm_head.weight, again[0].lm_head.weight)
@@ -55,7 +55,7 @@ def test_a_model_from_scratch_depends_only_on_its_seed_and_data():
 
 def test_a_misspelt_config_key_is_refused():
     with pytest.raises(ReflectoryError, match=r"no 'hiden_size'. Did you mean 'hidden_size'"):
-        Origin(config={"model_type": "llama", "hiden_size": 8}).architecture()
+        ModelSource(config={"model_type": "llama", "hiden_size": 8}).architecture()
 
 
 @pytest.mark.parametrize("damage", ["model.safetensors", "config.json", "tokenizer.json"])

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectory.engine.prefix_tree import PrefixTree, cut_by_tokens
+from reflectory.engine.attention.prefix_tree import PrefixTree, cut_by_tokens
 
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=60), min_size=1, max_size=12)
 

@@ -4,11 +4,11 @@ import pytest
 import tiny
 import torch
 
-from reflectory.engine.chat import ChatSettings
-from reflectory.engine.episodes import roll_out
-from reflectory.engine.loading import save_folder, wrap
-from reflectory.engine.resources import Resources
-from reflectory.engine.sampler import Sampling, choose_tokens, sample
+from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.generation.episodes import roll_out
+from reflectory.engine.generation.sampler import Sampling, choose_tokens, sample
+from reflectory.engine.loading.pretrained import save_folder, wrap
+from reflectory.engine.loading.resources import Resources
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import Ending, Request
 from reflectory.errors import ReflectoryError

@@ -7,11 +7,11 @@ from families import tokenizer_of
 from tokenizers import processors
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
-from reflectory.engine.adapters import Adapter
-from reflectory.engine.chat import ChatSettings
-from reflectory.engine.loading import save_folder, save_model
-from reflectory.engine.resources import Resources
-from reflectory.engine.sampler import Sampling, sample
+from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.generation.sampler import Sampling, sample
+from reflectory.engine.loading.lora import Adapter
+from reflectory.engine.loading.pretrained import save_folder, save_model
+from reflectory.engine.loading.resources import Resources
 
 SYSTEM = 'Say "né" {{ 1 }} %} \\boxed{}\n{#- reflectory: system -#} 🙂'
 SETTINGS = ChatSettings(system=SYSTEM, template_options={"enable_thinking": False})

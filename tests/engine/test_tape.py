@@ -5,17 +5,17 @@ import tiny
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from reflectory.engine import tape
-from reflectory.engine.adapters import Adapter
-from reflectory.methods.grpo import Grpo
-from reflectory.methods.opd import Opd
+from reflectory.engine.cpu import activation_cache
+from reflectory.engine.loading.lora import Adapter
+from reflectory.methods.baselines.grpo import Grpo
+from reflectory.methods.distillation.opd import Opd
 from reflectory.training.learner import Learner
-from reflectory.training.steps import take_step
-from reflectory.training.terms import likelihood
+from reflectory.training.losses.policy_gradient import likelihood
+from reflectory.training.step import take_step
 
 
 def gradients(model):
-    """With the tape and without: each one's gradient, and its arithmetic."""
+    """With the activation_cache and without: each one's gradient, and its arithmetic."""
     model.chat.stop_ids += tuple(range(20, 50))  # so that rows end and move at different times
     step, found = tiny.step_for(model, batch_rows=5, micro_batch_tokens=60), []
 
@@ -41,7 +41,7 @@ def test_the_gradient_is_the_same_for_less_arithmetic(architecture):
 @pytest.mark.parametrize("room", [30_000, 120_000, 250_000])
 def test_what_there_is_no_room_for_is_computed_again(room, monkeypatch):
     least = gradients(tiny.model())[1]
-    monkeypatch.setattr(tape, "MAX_BYTES", room)
+    monkeypatch.setattr(activation_cache, "MAX_BYTES", room)
     replayed, cost, computed, full_cost = gradients(tiny.model())
     tiny.assert_close(replayed, computed)
     assert least < cost <= full_cost

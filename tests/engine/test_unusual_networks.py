@@ -7,16 +7,16 @@ import tiny
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from reflectory.engine.adapters import Adapter
-from reflectory.engine.chat import ChatSettings
-from reflectory.engine.episodes import roll_out
-from reflectory.engine.loading import load_network, save_folder, save_model, wrap
-from reflectory.engine.origins import Origin
-from reflectory.engine.resources import Resources
-from reflectory.engine.sampler import Sampling, sample
+from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.generation.episodes import roll_out
+from reflectory.engine.generation.sampler import Sampling, sample
+from reflectory.engine.loading.lora import Adapter
+from reflectory.engine.loading.pretrained import load_network, save_folder, save_model, wrap
+from reflectory.engine.loading.resources import Resources
+from reflectory.engine.loading.sources import ModelSource
 from reflectory.engine.trajectory import Request
 from reflectory.errors import ReflectoryError
-from reflectory.training.terms import likelihood
+from reflectory.training.losses.policy_gradient import likelihood
 
 TEXT = {**tiny.SHAPE, "vocab_size": 300, "eos_token_id": 1, "bos_token_id": 0, "pad_token_id": 0}
 HEADS = {**TEXT, "head_dim": 8}
@@ -109,7 +109,7 @@ def test_a_model_that_also_reads_images_trains_and_is_saved_as_it_came(kind, ada
     )
     save_folder(whole, tiny.shared_tokenizer(), start)
     (start / "preprocessor_config.json").write_text("{}")
-    assert Origin(folder=str(start)).parameter_count() == whole.num_parameters()
+    assert ModelSource(folder=str(start)).parameter_count() == whole.num_parameters()
 
     model = Resources({kind: start}, ChatSettings()).trainable(kind)
     if adapter:

@@ -2,16 +2,16 @@ import pytest
 import tiny
 import torch
 
-from reflectory.engine import shares, team
-from reflectory.engine.episodes import roll_out
-from reflectory.engine.sampler import Sampling
+from reflectory.engine import distributed
+from reflectory.engine.distributed import RankShard
+from reflectory.engine.generation.episodes import roll_out
+from reflectory.engine.generation.sampler import Sampling
 from reflectory.engine.scorer import Scores, View
-from reflectory.engine.shares import Share
 from reflectory.engine.trajectory import Author, Request, Trajectory
 from reflectory.errors import ReflectoryError
-from reflectory.methods.opd import Opd
-from reflectory.tasks.wording import Context
-from reflectory.training import warning_signs
+from reflectory.methods.distillation.opd import Opd
+from reflectory.tasks.prompts import Context
+from reflectory.training import diagnostics
 
 PROBLEM = tiny.PROBLEMS[0]
 
@@ -123,8 +123,8 @@ def test_the_teachers_wish_to_stop_becomes_the_students_stop_token():
 
 
 def test_only_trained_positions_are_projected_and_in_chunks(monkeypatch):
-    monkeypatch.setattr(shares, "CHUNK_ENTRIES", 5 * 300)
-    monkeypatch.setattr(warning_signs, "POSITIONS", 12)
+    monkeypatch.setattr(distributed, "CHUNK_ENTRIES", 5 * 300)
+    monkeypatch.setattr(diagnostics, "POSITIONS", 12)
     student, teacher, rows = tiny.model(), tiny.model(seed=1), []
     objective, step = (
         tiny.objective_of(Opd(teacher="t"), student, t=teacher),
@@ -143,9 +143,9 @@ def test_only_trained_positions_are_projected_and_in_chunks(monkeypatch):
 
 
 def test_a_position_that_another_process_holds_is_refused(monkeypatch):
-    monkeypatch.setattr(team, "size", lambda: 2)
-    monkeypatch.setattr(team, "rank", lambda: 0)
-    share = Share([tiny.wrote([1, 2], group=group) for group in (0, 1)], torch.device("cpu"))
+    monkeypatch.setattr(distributed, "world_size", lambda: 2)
+    monkeypatch.setattr(distributed, "rank", lambda: 0)
+    share = RankShard([tiny.wrote([1, 2], group=group) for group in (0, 1)], torch.device("cpu"))
     assert share.places_of(torch.tensor([1])).tolist() == [1]
     with pytest.raises(ReflectoryError, match="only its share"):
         share.places_of(torch.tensor([2]))

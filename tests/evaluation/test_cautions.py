@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from reflectory.evaluation.benchmarks import figures, pass_at_each_k
-from reflectory.evaluation.report import write_report
-from reflectory.evaluation.summary import Subject, pair_rows, result_rows
-from reflectory.evaluation.verdict import verdicts
+from reflectory.evaluation.report.page import write_report
+from reflectory.evaluation.report.summary import EvaluatedModel, pair_rows, result_rows
+from reflectory.evaluation.report.verdict import verdicts
 from reflectory.tasks.problems import Attempt
 
 
@@ -20,10 +20,12 @@ def exam(marks):
 
 def subjects(start, *arms, history=()):
     trained = [
-        Subject(f"arm{n}", "student", [{"exam": exam(marks)}], "grpo", "base", {"run": history})
+        EvaluatedModel(
+            f"arm{n}", "student", [{"exam": exam(marks)}], "grpo", "base", {"run": history}
+        )
         for n, marks in enumerate(arms)
     ]
-    return [Subject("base", "start", [{"exam": exam(start)}]), *trained]
+    return [EvaluatedModel("base", "start", [{"exam": exam(start)}]), *trained]
 
 
 HALF = "r" * 50 + "w" * 50

@@ -1,16 +1,16 @@
 import pytest
 
 from reflectory.errors import ReflectoryError
-from reflectory.evaluation.claims import Claim, claims_table, probes_table
-from reflectory.evaluation.summary import Subject, result_rows
+from reflectory.evaluation.report.claims import Claim, claims_table, probes_table
+from reflectory.evaluation.report.summary import EvaluatedModel, result_rows
 from reflectory.tasks.problems import Attempt
-from reflectory.workspace.publishing import filled
+from reflectory.workspace.cli.publishing import filled
 
 
 def subject(name, right, start="base"):
     exam = [Attempt(f"{n:03}", "Q", "1", "R", n < right, False, 5) for n in range(100)]
     history = [{"seconds": 2, "tokens/sampled": 4000, "tokens/trained": 1000}]
-    return Subject(name, "student", [{"exam": exam}], "grpo", start, {f"{name}-0": history})
+    return EvaluatedModel(name, "student", [{"exam": exam}], "grpo", start, {f"{name}-0": history})
 
 
 SUBJECTS = [subject("base", 50, None), subject("up", 80), subject("same", 51), subject("down", 20)]

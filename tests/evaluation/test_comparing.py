@@ -9,16 +9,16 @@ from keep_release import RELEASED
 
 from reflectory.errors import ReflectoryError
 from reflectory.evaluation.conditions import CONDITIONS, Conditions
-from reflectory.evaluation.summary import Subject, pair_rows, result_rows
-from reflectory.evaluation.verdict import verdicts
+from reflectory.evaluation.report.summary import EvaluatedModel, pair_rows, result_rows
+from reflectory.evaluation.report.verdict import verdicts
 from reflectory.storage import write_json
 from reflectory.tables import write_table
+from reflectory.tasks.data.splits import read_benchmarks
 from reflectory.tasks.problems import Attempt, Problem
-from reflectory.tasks.splits import read_benchmarks
 from reflectory.workspace import layout
-from reflectory.workspace.comparing import print_comparison
-from reflectory.workspace.records import Record, record_path
-from reflectory.workspace.tested import save_conditions
+from reflectory.workspace.cli.comparing import print_comparison
+from reflectory.workspace.stages.conditions import save_conditions
+from reflectory.workspace.tracking.records import Record, record_path
 
 PROBLEMS = [Problem(f"What is {n} + {n + 100}?", str(2 * n + 100)) for n in range(100)]
 PARAMS = {"evaluation": {"max_new_tokens": 24}, "chat": {}, "precision": "fp32"}
@@ -43,7 +43,9 @@ def store(root, right, problems=PROBLEMS, files=(), code="v1", cut_off=0, **para
             conditions = Conditions.of(PARAMS | params, code, dict(files), {"exam": problems})
             conditions.save(root / layout.RESPONSES / run / CONDITIONS)
         trained = () if name == "base" else ("grpo", "base", dict.fromkeys(runs, ()))
-        subjects.append(Subject(name, "student" if trained else "start", responses, *trained))
+        subjects.append(
+            EvaluatedModel(name, "student" if trained else "start", responses, *trained)
+        )
     summary = {"results": result_rows(subjects), "comparisons": pair_rows(subjects)}
     write_json(root / "reports/summary.json", summary)
     return summary

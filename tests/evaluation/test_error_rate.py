@@ -7,10 +7,10 @@ import pytest
 from scipy.special import expit
 
 from reflectory.evaluation.comparisons import Comparisons
+from reflectory.evaluation.report.summary import EvaluatedModel, pair_rows, result_rows
+from reflectory.evaluation.report.verdict import verdicts
 from reflectory.evaluation.scores import Scores
 from reflectory.evaluation.statistics import Table
-from reflectory.evaluation.summary import Subject, pair_rows, result_rows
-from reflectory.evaluation.verdict import verdicts
 from reflectory.tasks.problems import Attempt, question_id
 
 # How much problems differ in ease, in logits. Two equal models then disagree on 15%, 23% or half
@@ -122,7 +122,7 @@ def as_subjects(report, questions):
         runs = [{benchmark: run(table[seed]) for benchmark, table in own.items()} for seed in seeds]
         trained = "grpo", "start", {f"{name}-{seed}": [] for seed in seeds}
         role = {"start": "start", "arm1": "teacher"}.get(name, "student")
-        subjects.append(Subject(name, role, runs, *(() if name == "start" else trained)))
+        subjects.append(EvaluatedModel(name, role, runs, *(() if name == "start" else trained)))
     return subjects
 
 

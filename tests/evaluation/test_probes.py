@@ -5,15 +5,15 @@ from types import SimpleNamespace
 import pytest
 import tiny
 
-from reflectory.evaluation.findings import Finding, verdict_on
-from reflectory.evaluation.probes import Probe
-from reflectory.evaluation.signal_checks import tied_groups
+from reflectory.evaluation.probes.findings import Finding, verdict_on
+from reflectory.evaluation.probes.probe import Probe
+from reflectory.evaluation.probes.signal_checks import tied_groups
 from reflectory.methods.arms import Arm
-from reflectory.methods.sft import Sft
+from reflectory.methods.baselines.sft import Sft
 from reflectory.tasks.problems import Problem
-from reflectory.tasks.wording import ContextBank
+from reflectory.tasks.prompts import ContextBank
 from reflectory.training.checkpoints import Checkpoints
-from reflectory.training.loop import Trainer
+from reflectory.training.trainer import Trainer
 
 # The student says a, b or nothing more. Only a lone "a" is right.
 START, WISE, FOOLISH = [0.3, 0.3, 0.4], [0.55, 0.05, 0.4], [0.05, 0.55, 0.4]
@@ -55,7 +55,7 @@ def test_a_swapped_pair_ranks_them_the_other_way():
 
 
 def test_overlap_and_entropy_gap_have_their_exact_values(monkeypatch):
-    monkeypatch.setattr("reflectory.evaluation.signal_checks.TOP_K", 2)
+    monkeypatch.setattr("reflectory.evaluation.probes.signal_checks.TOP_K", 2)
     teacher = [0.5, 0.4, 0.1]  # its top two are a and b; the student's include the stop token
     _, found = probed({"name": "opd", "teacher": "t"}, t=teacher)
     gap = sum(p * math.log(p) for p in teacher) - sum(p * math.log(p) for p in START)

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectory.evaluation.reflections import summarise_reflections, with_reflections
-from reflectory.evaluation.report import write_report
-from reflectory.evaluation.summary import Subject
+from reflectory.evaluation.report.page import write_report
+from reflectory.evaluation.report.summary import EvaluatedModel
 from reflectory.tasks.grading.candidates import candidates, reasoning_of
 from reflectory.tasks.grading.graders import as_graded, grade
 from reflectory.tasks.problems import Problem
@@ -68,8 +68,8 @@ def test_what_reflection_wins_is_its_repairs_less_its_breaks(replies):
 def test_the_report_shows_reflection_before_and_after_training(tmp_path):
     before, after = analysed("The answer is 7. Wait. The answer is 5.", "The answer is 7.")
     subjects = [
-        Subject("base", "start", [{"exam": [before]}]),
-        Subject("arm", "student", [{"exam": [after]}], "grpo", "base", {"arm-0": []}),
+        EvaluatedModel("base", "start", [{"exam": [before]}]),
+        EvaluatedModel("arm", "student", [{"exam": [after]}], "grpo", "base", {"arm-0": []}),
     ]
     rows = write_report(tmp_path, subjects, {}, {})
     assert [row["reflection"]["broke"] for row in rows] == [1, 0]

@@ -6,9 +6,9 @@ import pytest
 import tiny
 
 from reflectory.evaluation.benchmarks import Evaluation, read_responses
-from reflectory.evaluation.report import write_report
-from reflectory.evaluation.summary import Subject, result_rows
-from reflectory.evaluation.verdict import verdicts
+from reflectory.evaluation.report.page import write_report
+from reflectory.evaluation.report.summary import EvaluatedModel, result_rows
+from reflectory.evaluation.report.verdict import verdicts
 from reflectory.tasks.problems import Attempt, Problem
 
 
@@ -25,12 +25,12 @@ def student(name, *right):
         f"{name}-{seed}": [{"reward": 0.5, "seconds": 2.0}] * 3 for seed in range(len(right))
     }
     runs = [{"exam": responses(count)["exam"][::-1]} for count in right]
-    return Subject(name, "student", runs, "grpo", "base", histories)
+    return EvaluatedModel(name, "student", runs, "grpo", "base", histories)
 
 
 def test_the_report_says_who_improved_and_what_to_doubt(tmp_path):
     subjects = [
-        Subject("base", "start", [responses(50, 20)]),
+        EvaluatedModel("base", "start", [responses(50, 20)]),
         student("up", 70, 72),
         student("same", 51),
         student("down", 30),
@@ -76,8 +76,8 @@ def test_a_gain_that_is_mostly_style_gets_a_warning(response, truncated, warning
             }
         ]
 
-    trained = Subject("arm", "student", exam(90), "grpo", "base", {"arm-0": []})
-    sentences = verdicts(result_rows([Subject("base", "start", exam(50)), trained]))
+    trained = EvaluatedModel("arm", "student", exam(90), "grpo", "base", {"arm-0": []})
+    sentences = verdicts(result_rows([EvaluatedModel("base", "start", exam(50)), trained]))
     warnings = [
         sentence for sentence in sentences if sentence.startswith("40.0 of arm's 40.0 points")
     ]
@@ -86,7 +86,9 @@ def test_a_gain_that_is_mostly_style_gets_a_warning(response, truncated, warning
 
 def test_many_arms_are_summed_up_by_their_finding():
     arms = [student(f"a{n}", right) for n, right in enumerate([70, 80, 30, *[50] * 6])]
-    assert verdicts(result_rows([Subject("base", "start", [responses(50)]), *arms]))[:3:2] == [
+    assert verdicts(result_rows([EvaluatedModel("base", "start", [responses(50)]), *arms]))[
+        :3:2
+    ] == [
         "Better than their start on exam: a1 (+30.0), a0 (+20.0).",
         "Worse than their start on exam: a2 (-20.0).",
     ]
@@ -96,9 +98,9 @@ def test_a_loss_on_another_benchmark_is_set_against_the_gain():
     def exams(right, right_elsewhere):
         return [responses(right) | {"other": responses(right_elsewhere)["exam"]}]
 
-    base = Subject("base", "start", exams(50, 50))
+    base = EvaluatedModel("base", "start", exams(50, 50))
     arms = [
-        Subject(name, "student", exams(80, elsewhere), "grpo", "base", {f"{name}-0": []})
+        EvaluatedModel(name, "student", exams(80, elsewhere), "grpo", "base", {f"{name}-0": []})
         for name, elsewhere in {"narrow": 30, "sound": 49}.items()
     ]
     assert [s for s in verdicts(result_rows([base, *arms])) if "pays" in s] == [
@@ -115,7 +117,7 @@ def test_in_a_browser_fifty_arms_open_quickly_and_replies_stay_text(tmp_path, pa
     rollout |= {"length": 300, "observations": {"3": markup}, "pieces": [markup, " b", " c"] * 100}
     rollout |= {"signals": {"policy": [2.0, 0.0, -2.0] * 100}}
     arms = [replace(arm, specimens=[rollout] * 8) for arm in arms]
-    write_report(tmp_path, [Subject("base", "start", [{"exam": base}]), *arms], {}, {})
+    write_report(tmp_path, [EvaluatedModel("base", "start", [{"exam": base}]), *arms], {}, {})
     started = time.monotonic()
     page.goto((tmp_path / "index.html").as_uri())
     assert time.monotonic() - started < 10

@@ -1,6 +1,6 @@
 import pytest
 
-from reflectory.evaluation.symptoms import symptoms
+from reflectory.evaluation.report.symptoms import symptoms
 
 HEALTHY = {
     "overlap": 0.8,

@@ -8,9 +8,9 @@ from transformers import TrainerCallback
 
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import Author, Request, Trajectory
-from reflectory.methods.grpo import Grpo
-from reflectory.methods.opd import Opd
-from reflectory.training.preferences import Compared, Preference, with_rejected
+from reflectory.methods.baselines.grpo import Grpo
+from reflectory.methods.distillation.opd import Opd
+from reflectory.methods.repair.dpo import Compared, Preference, with_rejected
 from reflectory.training.rollouts import demonstrated
 
 PROBLEMS = tiny.PROBLEMS[:6]

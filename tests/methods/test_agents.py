@@ -12,14 +12,14 @@ from hypothesis import strategies as st
 
 from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import HINDSIGHT, POLICY, Author, Request
-from reflectory.methods.heuristic_retrieval import HeuristicRetrieval
-from reflectory.methods.re_opd import ReplayedTurns
-from reflectory.methods.step_opsd import budget_scales, reweighed
-from reflectory.methods.turnsight import agreed
+from reflectory.methods.agents.future_bridge import Bridges
+from reflectory.methods.agents.heuristic_retrieval import HeuristicRetrieval
+from reflectory.methods.agents.pats import BankRules
+from reflectory.methods.agents.re_opd import ReplayedTurns
+from reflectory.methods.agents.step_opsd import budget_scales, reweighed
+from reflectory.methods.agents.turnsight import agreed
 from reflectory.mining.heuristics import Heuristics
 from reflectory.training.batch import Batch
-from reflectory.training.bridges import Bridges
-from reflectory.training.guidance import BankRules
 
 AS_IN_GRPO = {"aggregation": "sequence_mean", "relative_to": "episodes", "invalid_penalty": 0}
 RULES = BankRules(max_tips=4, max_tip_tokens=99, max_edits=4, count_tokens=len)
@@ -140,7 +140,7 @@ def test_a_failed_retry_is_neither_remembered_nor_imitated(resources):
 def test_heuristics_come_from_training_problems_and_none_gives_the_bare_prompt(resources, tmp_path):
     request = Request(games()[3])
     for top_k in (0, 1):
-        HeuristicRetrieval(skills="skills", top_k=top_k).equip(
+        HeuristicRetrieval(skills="skills", top_k=top_k).write_decoding_assets(
             tmp_path, None, games()[:2], resources
         )
         kept = Heuristics.beside(tmp_path)

@@ -8,15 +8,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectory.engine.chat import Chat
-from reflectory.engine.thoughts import as_reply
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.generation.thoughts import as_reply
 from reflectory.engine.trajectory import Ending
-from reflectory.methods.barl import Barl, BarlThoughts, hypotheses, log_consistency, step_values
+from reflectory.methods.repair.barl import (
+    Barl,
+    BarlThoughts,
+    hypotheses,
+    log_consistency,
+    step_values,
+)
 from reflectory.tasks.grading.graders import Grader
 from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Batch
 from reflectory.training.checkpoints import Checkpoints
-from reflectory.training.loop import Trainer
+from reflectory.training.trainer import Trainer
 
 GUESS = Problem("1", "1", grader=Grader(name="exact").stored)
 BARL = Barl(rollouts=8, thoughts={"conclusion": "{answer}"})

@@ -6,10 +6,10 @@ import torch
 
 from reflectory.engine.trajectory import Author
 from reflectory.errors import ReflectoryError
-from reflectory.methods.dapo import Dapo
-from reflectory.methods.grpo import Grpo
-from reflectory.methods.opd import Opd
-from reflectory.methods.sft import Sft
+from reflectory.methods.baselines.dapo import Dapo
+from reflectory.methods.baselines.grpo import Grpo
+from reflectory.methods.baselines.sft import Sft
+from reflectory.methods.distillation.opd import Opd
 from reflectory.tasks.problems import Problem
 
 P, Q = torch.tensor([0.5, 0.3, 0.2]), torch.tensor([0.2, 0.2, 0.6])

@@ -2,24 +2,24 @@ import pytest
 import tiny
 import torch
 
-from reflectory.engine.episodes import roll_out
-from reflectory.engine.new_tokenizers import word_tokenizer
-from reflectory.engine.sampler import Sampling, sample
+from reflectory.engine.generation.episodes import roll_out
+from reflectory.engine.generation.sampler import Sampling, sample
+from reflectory.engine.generation.variants import Steer, StopEarly, Wave, triangle, variant_beside
+from reflectory.engine.loading.new_tokenizers import word_tokenizer
 from reflectory.engine.trajectory import Request
-from reflectory.engine.variants import Steer, StopEarly, Wave, triangle, variant_beside
 from reflectory.errors import ReflectoryError
 from reflectory.evaluation.benchmarks import Evaluation, read_responses
 from reflectory.evaluation.reflections import summarise_reflections
 from reflectory.methods.base import find_method
-from reflectory.methods.sft import Sft
+from reflectory.methods.baselines.sft import Sft
 from reflectory.mining import steering
 from reflectory.mining.traces import Trace
 from reflectory.storage import read_json
-from reflectory.tasks.chains import Chains
-from reflectory.tasks.rethinking_corpus import RethinkingCorpus
+from reflectory.tasks.synthetic.chains import Chains
+from reflectory.tasks.synthetic.rethinking_corpus import RethinkingCorpus
 from reflectory.training.checkpoints import Checkpoints
-from reflectory.training.loop import Trainer
 from reflectory.training.settings import Training
+from reflectory.training.trainer import Trainer
 
 CORPUS = RethinkingCorpus(task="rethinking", habit=0.5, rethinks=0.6)
 PROBLEMS = Chains(shortest=6, answers="last").generate(40, 0, for_test=True)
@@ -50,7 +50,9 @@ def mined(thinker, tmp_path_factory):
 def replies(thinker, mined, tmp_path):
     def under(name=None, **settings):
         if name:
-            find_method(name)(**settings).equip(tmp_path, thinker, PROBLEMS, mined[1])
+            find_method(name)(**settings).write_decoding_assets(
+                tmp_path, thinker, PROBLEMS, mined[1]
+            )
         variant = variant_beside(tmp_path) if name else None
         Evaluation(**ROOM).run(thinker, {"test": PROBLEMS}, tmp_path, variant=variant)
         return read_responses(tmp_path)["test"]
@@ -128,9 +130,7 @@ def test_steering_equals_a_hook_on_plain_transformers(architecture):
         Steer(model, shift.tolist(), 1, ends),
     )
     steered = 0
-    for prompt, made in zip(
-        prompts, sample(model, prompts, sampling, 0, intervention=steer), strict=True
-    ):
+    for prompt, made in zip(prompts, sample(model, prompts, sampling, 0, hook=steer), strict=True):
         at = [False] * len(prompt) + [
             any(e in model.chat.decode([t]) for e in ends) for t in made.tokens
         ]
@@ -168,4 +168,4 @@ def test_thoughts_are_labelled_with_reflection_first_and_both_kinds_are_needed(m
 def test_a_variant_refuses_episodes(thinker):
     game = Request(tiny.Problem("Go.", environment="{}"))
     with pytest.raises(ReflectoryError, match="cannot play episodes"):
-        roll_out(thinker, [game], Sampling(), 0, intervention=StopEarly(thinker, 1))
+        roll_out(thinker, [game], Sampling(), 0, hook=StopEarly(thinker, 1))

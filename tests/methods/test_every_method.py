@@ -7,10 +7,10 @@ import pytest
 import torch
 from catalogue import SETTINGS, TRAINING, method, trainer, weights
 
-from reflectory.engine import episodes
-from reflectory.engine.loading import save_model
+from reflectory.engine.generation import episodes
+from reflectory.engine.loading.pretrained import save_model
 from reflectory.evaluation.benchmarks import Evaluation
-from reflectory.methods import pats
+from reflectory.methods.agents import pats
 from reflectory.methods.base import all_methods
 from reflectory.mining.heuristics import Heuristics
 from reflectory.training.settings import Validation

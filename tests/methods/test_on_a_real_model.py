@@ -7,13 +7,13 @@ import catalogue
 import pytest
 from catalogue import NEED_EPISODES, SETTINGS, method
 
-from reflectory.engine.chat import ChatSettings
-from reflectory.engine.origins import Origin
-from reflectory.engine.resources import Resources
+from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.loading.resources import Resources
+from reflectory.engine.loading.sources import ModelSource
 from reflectory.errors import ReflectoryError
 from reflectory.training.checkpoints import Checkpoints
-from reflectory.training.loop import Trainer
 from reflectory.training.settings import Training
+from reflectory.training.trainer import Trainer
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real model")]
 
@@ -24,7 +24,7 @@ ASKED = ["2 + 2 = ?", "Hi!", "3 + 5 = ?", "Thanks!"]
 def published():
     try:
         names = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
-        folders = {size: Origin(hub=name).files(weights=True) for size, name in names.items()}
+        folders = {size: ModelSource(hub=name).files(weights=True) for size, name in names.items()}
     except ReflectoryError as error:
         pytest.skip(f"SmolLM2 cannot be had here: {error}")
     return Resources(folders, ChatSettings(system="Reply in a few words."))

@@ -7,7 +7,7 @@ from stand_in import completion, question_of, serving
 from reflectory import endpoints
 from reflectory.engine.trajectory import Request
 from reflectory.errors import ReflectoryError
-from reflectory.methods.ovd import likeliest_digits, read_grade
+from reflectory.methods.distillation.ovd import likeliest_digits, read_grade
 
 PROBLEMS = catalogue.questions()
 

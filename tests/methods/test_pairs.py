@@ -13,7 +13,7 @@ from reflectory.methods.arms import Arm
 from reflectory.methods.attachment import Attachment
 from reflectory.methods.base import all_methods, find_method
 from reflectory.training.checkpoints import Checkpoints
-from reflectory.training.loop import Trainer
+from reflectory.training.trainer import Trainer
 
 UNTRAINED = {
     "heuristic_retrieval": {"name": "heuristic_retrieval", "skills": "skills"},

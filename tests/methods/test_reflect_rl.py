@@ -5,8 +5,8 @@ import torch
 from reflectory.engine.scorer import View
 from reflectory.errors import ReflectoryError
 from reflectory.methods.arms import Student
-from reflectory.methods.opd import Opd
-from reflectory.methods.reflect_rl import ReflectRl
+from reflectory.methods.distillation.opd import Opd
+from reflectory.methods.headline.reflect_rl import ReflectRl
 from reflectory.mining.golden_negatives import NEGATIVES
 from reflectory.tables import write_table
 from reflectory.tasks.problems import Attempt

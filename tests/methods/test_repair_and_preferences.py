@@ -8,9 +8,9 @@ import tiny
 import torch
 from catalogue import TRAINING, first_step, method, talker, trainer, weights
 
-from reflectory.engine.patterns import Follower
-from reflectory.engine.sampler import Sampling
-from reflectory.engine.thoughts import Thoughts, as_reply, just_wrote
+from reflectory.engine.generation.patterns import Follower
+from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.generation.thoughts import Thoughts, as_reply, just_wrote
 from reflectory.engine.trajectory import Ending, Request
 from reflectory.errors import ReflectoryError
 from reflectory.mining import skills

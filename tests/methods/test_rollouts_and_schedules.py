@@ -12,14 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectory.engine.model import TOKENS_SPENT
-from reflectory.engine.relay import triggered
 from reflectory.engine.trajectory import POLICY, TEACHER, Author, Ending
 from reflectory.errors import ReflectoryError
 from reflectory.methods.arms import Arm
-from reflectory.methods.mad_opd import DEBATE
+from reflectory.methods.attachments.relay_opd import triggered
+from reflectory.methods.distillation.mad_opd import DEBATE
 from reflectory.mining.traces import Trace
 from reflectory.tasks.problems import Problem
-from reflectory.training.rollouts import Draw
+from reflectory.training.rollouts import Rollouts
 
 SAMPLED = {"tokens": "sampled"}
 
@@ -223,7 +223,7 @@ def test_identical_branches_teach_each_other_nothing(material, tmp_path):
 
 def test_a_hub_exchanges_with_all_and_the_others_only_with_it():
     phases = method("copd", branches=["a", "b", "c"]).phases(TRAINING)
-    assert [p.shelving.reads for p in phases[3:6]] == [("rl_1", "rl_2"), ("rl_0",), ("rl_0",)]
+    assert [p.slots.reads for p in phases[3:6]] == [("rl_1", "rl_2"), ("rl_0",), ("rl_0",)]
     assert sum(phase.training.steps for phase in phases) == 3 * TRAINING.steps
 
 
@@ -243,7 +243,7 @@ def test_aligned_prompts_get_their_share_and_their_wording(material):
         objective_of(chosen, material, talker()),
         tiny.step_for(None, prompts_per_step=8),
     )
-    requests = Draw(step, objective.mixture, 1, objective.guides, None)(0)
+    requests = Rollouts(step, objective.mixture, 1, objective.guides, None)(0)
     assert Counter(request.problem.domain for request in requests) == {"a": 6, "b": 2}
     for request in requests:
         wording = "Q: " * (request.problem.domain == "a") + request.problem.question

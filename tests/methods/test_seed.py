@@ -5,14 +5,14 @@ from pydantic import ValidationError
 
 from reflectory.engine.scorer import Distribution, View
 from reflectory.engine.trajectory import Author
-from reflectory.methods.grpo import Grpo
-from reflectory.methods.seed import HINDSIGHT, GatedLikelihood, Seed
+from reflectory.methods.baselines.grpo import Grpo
+from reflectory.methods.headline.seed import HINDSIGHT, GatedLikelihood, Seed
 from reflectory.mining.skills import ANALYSIS, SKILLS, Analysis, Skill
 from reflectory.storage import write_json
 from reflectory.tables import write_table
-from reflectory.tasks.wording import Context
+from reflectory.tasks.prompts import Context
 from reflectory.training.batch import Batch
-from reflectory.training.terms import likelihood
+from reflectory.training.losses.policy_gradient import likelihood
 
 
 @pytest.fixture

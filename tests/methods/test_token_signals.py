@@ -31,7 +31,7 @@ def lesson(chosen, replies, teacher=Q, other=P, number=0, **training):
     policy, teachers = tiny.constant_model(P.tolist()), {"teacher": teacher, "other": other}
     models = {name: tiny.constant_model(chances.tolist()) for name, chances in teachers.items()}
     objective = tiny.objective_of(chosen, policy, PROBLEMS, teacher_before=policy, **models)
-    return objective.lesson(tiny.step_for(policy, number, **training), replies)
+    return objective.loss_batch(tiny.step_for(policy, number, **training), replies)
 
 
 def learnt(*given, **options):
@@ -84,7 +84,7 @@ def test_gspo_after_an_update_has_one_ratio_for_a_reply(clip):
     policy = made.batch.step.policy
     logits = (P.log() + torch.tensor([0.3, 0, -0.1])).requires_grad_()
     policy.network.lm_head.bias.data[:3] = logits.detach()
-    renewed = replace(made.signals[0], loss=made.signals[0].renewed([0, 1]))
+    renewed = replace(made.signals[0], loss=made.signals[0].recompute_loss([0, 1]))
     accumulate_gradients(learner := Learner(policy), [replace(made, signals=[renewed])])
 
     gaps = logits.log_softmax(0) - P.log()
@@ -100,7 +100,7 @@ def test_gspo_logs_the_share_of_replies_that_are_clipped():
     replies = [reply(token, group=group, reward=r) for (token, group), r in rewards.items()]
     made = lesson(method("gspo"), replies)
     made.batch.step.policy.network.lm_head.bias.data[0] += 0.3
-    made.signals[0].renewed(range(6))
+    made.signals[0].recompute_loss(range(6))
     assert made.batch.step.logged["clipped_share"] == [1, 0, 1]
 
 
@@ -188,7 +188,7 @@ def test_reopold_drops_the_tail_and_later_floors_it_where_the_student_is_unsure(
 
     made = tiny.objective_of(chosen, policy, teacher=tiny.model(seed=1))
     replies = made.collect(step := tiny.step_for(policy, 4))
-    kept = made.lesson(step, replies).signals[0].mask
+    kept = made.loss_batch(step, replies).signals[0].mask
     logprobs = [tiny.plain_logprobs(tiny.network(), t.tokens) for t in replies]
     logprobs = torch.cat(
         [own[t.prompt_length - 1 : -1] for own, t in zip(logprobs, replies, strict=True)]

@@ -6,14 +6,14 @@ import torch
 from pydantic import ValidationError
 
 from reflectory.errors import ReflectoryError
-from reflectory.methods.direct_opd import DirectOpd
-from reflectory.methods.opd import Opd
-from reflectory.methods.w2s_opd import W2sOpd
+from reflectory.methods.distillation.opd import Opd
+from reflectory.methods.headline.direct_opd import DirectOpd
+from reflectory.methods.headline.w2s_opd import W2sOpd
 from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Batch
 from reflectory.training.gradients import gradient_of
 from reflectory.training.learner import Learner
-from reflectory.training.signals import Lesson
+from reflectory.training.losses.signals import LossBatch
 
 START, AFTER, BEFORE = [0.5, 0.3, 0.2], [0.2, 0.5, 0.3], [0.4, 0.4, 0.2]
 OPTIMUM, K3_OPTIMUM = [0.2703, 0.4054, 0.3243], [0.2928, 0.3790, 0.3283]
@@ -100,7 +100,7 @@ def test_a_token_far_below_its_start_gets_no_anchor_gradient(chance, is_capped):
 
 def test_a_later_update_clips_each_candidates_ratio():
     terms, step = bound(direct(0.0, anchor_min=0))
-    lesson = Lesson.of(Batch(step, [tiny.wrote([0])]), terms)
+    lesson = LossBatch.of(Batch(step, [tiny.wrote([0])]), terms)
     # The first token has a negative advantage and the others a positive one. Only the second
     # has moved that way by less than a fifth.
     logits = torch.tensor([0.35, 0.33, 0.32]).log().requires_grad_()

@@ -13,7 +13,7 @@ from reflectory.mining.importing import ImportedTraces
 from reflectory.mining.pairs import Pairs
 from reflectory.mining.pass_rates import PassRates
 from reflectory.mining.traces import read_attempts
-from reflectory.tasks.overlap import TestProblems
+from reflectory.tasks.data.decontamination import TestProblems
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.reading.files import DataFiles
 from reflectory.training.settings import Training

@@ -5,7 +5,7 @@ import tiny
 
 from reflectory.engine.trajectory import Ending
 from reflectory.errors import ReflectoryError
-from reflectory.methods.sft import Sft
+from reflectory.methods.baselines.sft import Sft
 from reflectory.mining.golden_negatives import GoldenNegatives, read_negatives
 from reflectory.mining.skills import Analysis, Rejected, Skill, Skills, read_analysis, read_skills
 from reflectory.mining.steering import Steering

@@ -12,19 +12,19 @@ from catalogue import questions, talker, trainer, weights
 from keep_release import NAMES, RELEASED, trainer_of
 from public_names import public_names
 
-from reflectory.engine.resources import Resources
-from reflectory.engine.variants import variant_beside
+from reflectory.engine.generation.variants import variant_beside
+from reflectory.engine.loading.resources import Resources
 from reflectory.evaluation.benchmarks import read_responses
-from reflectory.evaluation.report import write_report
+from reflectory.evaluation.report.page import write_report
 from reflectory.methods.arms import Arm
 from reflectory.mining.heuristics import Heuristics
 from reflectory.storage import FORMAT
-from reflectory.tasks.splits import read_benchmarks
+from reflectory.tasks.data.splits import read_benchmarks
 from reflectory.workspace import layout
-from reflectory.workspace.gathering import gather_counts, gather_probes, gather_subjects
-from reflectory.workspace.recipe import load_recipe
-from reflectory.workspace.records import workspace_records
+from reflectory.workspace.config.recipe import load_recipe
 from reflectory.workspace.results import read_verdicts
+from reflectory.workspace.stages.report_inputs import gather_counts, gather_probes, gather_subjects
+from reflectory.workspace.tracking.records import workspace_records
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))
@@ -104,7 +104,7 @@ def test_stored_traces_and_mined_data_can_be_used(stored, tmp_path):
         assert miner.run(Resources(stored.reads(miner), stored.chat), tmp_path / name).total()
     steered = stored.students["steered"]
     resources = Resources(stored.reads(steered), stored.chat)
-    steered.method.equip(tmp_path, resources.model("tiny"), [], resources)
+    steered.method.write_decoding_assets(tmp_path, resources.model("tiny"), [], resources)
     assert variant_beside(tmp_path)
 
 

@@ -4,9 +4,9 @@ from statistics import fmean
 import pytest
 
 from reflectory.errors import ReflectoryError
-from reflectory.tasks.chain_corpus import ChainCorpus
-from reflectory.tasks.chains import Chain, Chains
-from reflectory.tasks.sources import Source
+from reflectory.tasks.data.sources import Source
+from reflectory.tasks.synthetic.chain_corpus import ChainCorpus
+from reflectory.tasks.synthetic.chains import Chain, Chains
 
 QUESTION = re.compile(r"((?:[a-z]+\d )+)(?:none )*from (\d)")
 

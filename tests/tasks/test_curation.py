@@ -7,12 +7,16 @@ from hypothesis import strategies as st
 
 from reflectory.errors import ReflectoryError
 from reflectory.tables import read_table, write_table
-from reflectory.tasks.arithmetic import TEST_ONLY_TEMPLATES, TRAINING_TEMPLATES, generate_problems
-from reflectory.tasks.curation import DROPPED, DataSettings, Dropped, curate
+from reflectory.tasks.data.curation import DROPPED, DataSettings, Dropped, curate
+from reflectory.tasks.data.decontamination import TestProblems
+from reflectory.tasks.data.splits import read_benchmarks, read_split
 from reflectory.tasks.grading.graders import Grade, grade
-from reflectory.tasks.overlap import TestProblems
 from reflectory.tasks.problems import Problem
-from reflectory.tasks.splits import read_benchmarks, read_split
+from reflectory.tasks.synthetic.arithmetic import (
+    TEST_ONLY_TEMPLATES,
+    TRAINING_TEMPLATES,
+    generate_problems,
+)
 
 
 def jsonl(path, *rows):

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from reflectory.errors import ReflectoryError
 from reflectory.seeding import random_stream
-from reflectory.tasks.curation import DataSettings, curate
+from reflectory.tasks.data.curation import DataSettings, curate
+from reflectory.tasks.data.splits import read_benchmarks, read_split
 from reflectory.tasks.environments.calculator import calculator, demonstration
 from reflectory.tasks.environments.crafting import (
     ITEMS,
@@ -27,7 +28,6 @@ from reflectory.tasks.environments.interface import Outcome
 from reflectory.tasks.environments.search import Search
 from reflectory.tasks.environments.sessions import Session
 from reflectory.tasks.environments.tools import Toolbox
-from reflectory.tasks.splits import read_benchmarks, read_split
 
 
 @pytest.fixture

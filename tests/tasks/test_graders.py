@@ -14,14 +14,14 @@ from workspaces import wait_until
 from reflectory.endpoints import Reply
 from reflectory.errors import ReflectoryError
 from reflectory.tasks import gym
-from reflectory.tasks.curation import DataSettings, curate
+from reflectory.tasks.data.curation import DataSettings, curate
+from reflectory.tasks.data.splits import read_benchmarks, read_split
 from reflectory.tasks.grading.faults import GRADING_FAULTS
 from reflectory.tasks.grading.graders import ALGEBRA, AnyGrader, Grade, grade
 from reflectory.tasks.grading.judge import verdict_of
 from reflectory.tasks.problems import Problem
-from reflectory.tasks.splits import read_benchmarks, read_split
 from reflectory.tasks.worker import Worker, worker_for
-from reflectory.workspace.params import parse
+from reflectory.workspace.config.params import parse
 
 CHOICE = "Which is a fruit?\nA. Leek\nB. Pear\nC. Kale"
 

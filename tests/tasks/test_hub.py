@@ -9,7 +9,7 @@ from huggingface_hub import constants
 from stand_in import serving
 
 from reflectory.errors import ReflectoryError
-from reflectory.tasks.sources import Source
+from reflectory.tasks.data.sources import Source
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 PATTERNS = [{"split": split, "path": f"hard/{split}-*"} for split in ("train", "test")]

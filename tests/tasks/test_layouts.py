@@ -12,7 +12,7 @@ from reflectory.errors import ReflectoryError
 from reflectory.tasks.reading.fields import USUAL, Columns
 from reflectory.tasks.reading.files import DataFiles
 from reflectory.tasks.reading.layouts import Layout
-from reflectory.workspace.previews import print_grades
+from reflectory.workspace.cli.previews import print_grades
 
 
 @pytest.fixture

@@ -6,11 +6,11 @@ import re
 import pytest
 
 from reflectory.errors import ReflectoryError
-from reflectory.tasks.arithmetic import generate_problems
-from reflectory.tasks.curation import DataSettings, curate
-from reflectory.tasks.overlap import TestProblems, near_duplicate_groups
+from reflectory.tasks.data.curation import DataSettings, curate
+from reflectory.tasks.data.decontamination import TestProblems, near_duplicate_groups
+from reflectory.tasks.data.splits import read_split
 from reflectory.tasks.problems import Problem
-from reflectory.tasks.splits import read_split
+from reflectory.tasks.synthetic.arithmetic import generate_problems
 
 WORD_PROBLEMS = [problem.question for problem in generate_problems(16, 0, for_test=False)]
 FACTS = [

@@ -8,10 +8,11 @@ import pytest
 import tiny
 from catalogue import SETTINGS, TRAINING, method, trainer
 
-from reflectory.engine import episodes, relay
+from reflectory.engine.generation import episodes
 from reflectory.errors import ReflectoryError
-from reflectory.methods.grpo import Grpo
-from reflectory.methods.sft import Sft
+from reflectory.methods.attachments import relay_opd
+from reflectory.methods.baselines.grpo import Grpo
+from reflectory.methods.baselines.sft import Sft
 from reflectory.mining.pairs import HintedPairs
 from reflectory.mining.skills import Analysis, Skill
 from reflectory.mining.traces import Trace, write_traces
@@ -19,7 +20,7 @@ from reflectory.tasks import gym
 from reflectory.tasks.grading.faults import FaultWatch, watching_faults
 from reflectory.tasks.grading.graders import Grade, Grader, as_graded
 from reflectory.tasks.problems import Attempt, Problem
-from reflectory.training import loop
+from reflectory.training import trainer as loop
 from reflectory.training.batch import Batch
 from reflectory.training.settings import Training, Validation
 
@@ -85,7 +86,7 @@ def test_no_method_reads_or_trains_on_a_grading_fault(name, materials, tmp_path,
 
     trained, chosen = [], method(name)
     monkeypatch.setattr(episodes, "graded", graded)
-    monkeypatch.setattr(relay, "graded", graded, raising=False)
+    monkeypatch.setattr(relay_opd, "graded", graded, raising=False)
     monkeypatch.setattr(Batch, "__init__", batch)
     run = trainer(chosen.phases(TRAINING), *materials[chosen.plays_episodes], tmp_path)
     replace(run, checkpointing=loop.Checkpointing()).run()
@@ -105,7 +106,7 @@ def test_a_fault_moves_neither_its_group_nor_the_curve():
 
     step = tiny.step_for(tiny.constant_model([0.2, 0.4, 0.4]))
     objective = replace(tiny.objective_of(Grpo(), step.policy), sampler=sampler)
-    signal = objective.lesson(step, objective.collect(step)).signals[0]
+    signal = objective.loss_batch(step, objective.collect(step)).signals[0]
     tiny.assert_close(signal.rewards(), [0.5**0.5, -(0.5**0.5), 0, 0, 0])
     expected = {"reward": 3 / 5, "grading_faults": 4 / 9, "tied_groups": 2 / 3}
     assert {name: step.metrics()[name] for name in expected} == pytest.approx(expected)

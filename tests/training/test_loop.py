@@ -8,16 +8,16 @@ import tiny
 import torch
 
 from reflectory.errors import ReflectoryError
-from reflectory.methods.direct_opd import DirectOpd
-from reflectory.methods.grpo import Grpo
-from reflectory.methods.opd import Opd
-from reflectory.methods.sft import Sft
+from reflectory.methods.baselines.grpo import Grpo
+from reflectory.methods.baselines.sft import Sft
+from reflectory.methods.distillation.opd import Opd
+from reflectory.methods.headline.direct_opd import DirectOpd
 from reflectory.tasks.problems import Problem
 from reflectory.training.checkpoints import Checkpoints
-from reflectory.training.loop import Trainer
+from reflectory.training.losses.signals import Signal
 from reflectory.training.objective import Objective, Phase
 from reflectory.training.settings import Checkpointing, Training, Validation
-from reflectory.training.signals import Signal
+from reflectory.training.trainer import Trainer
 
 # 12 problems at 4 a step: every third step is an epoch's edge.
 TRAINING = Training(

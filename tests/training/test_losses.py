@@ -6,13 +6,13 @@ import pytest
 import tiny
 
 from reflectory.engine.trajectory import Author, Ending
-from reflectory.methods.grpo import Grpo
+from reflectory.methods.baselines.grpo import Grpo
 from reflectory.tasks.problems import Problem
-from reflectory.training.advantages import GroupRelative, OverlongPenalty
-from reflectory.training.aggregation import sequence_mean, token_mean
 from reflectory.training.batch import Batch
-from reflectory.training.mixture import Mixture
-from reflectory.training.terms import EntropyBonus, PolicyGradient, likelihood
+from reflectory.training.losses.advantages import GroupRelative, OverlongPenalty
+from reflectory.training.losses.policy_gradient import EntropyBonus, PolicyGradient, likelihood
+from reflectory.training.losses.signals import sequence_mean, token_mean
+from reflectory.training.rollouts import PromptSampler
 
 P = [0.5, 0.3, 0.2]
 
@@ -131,14 +131,14 @@ def test_clipping(ratio, advantage, loss, moves):
 def test_every_epoch_holds_each_problem_once_in_a_new_order():
     policy = tiny.constant_model(P)
     steps = (tiny.step_for(policy, number, prompts_per_step=8) for number in range(3))
-    seen = [problem for step in steps for problem in Mixture(tiny.PROBLEMS).choose(step, 0)]
+    seen = [problem for step in steps for problem in PromptSampler(tiny.PROBLEMS).choose(step, 0)]
     assert set(seen[:12]) == set(seen[12:]) == set(tiny.PROBLEMS)
     assert seen[:12] != seen[12:]
 
 
 def test_weighted_sources_take_their_shares_whatever_their_sizes():
     sizes = {"a": (0.5, 2), "b": (0.3, 500), "c": (0.2, 20)}
-    mixture = Mixture(
+    mixture = PromptSampler(
         [
             Problem(f"{s}{n}", source=s, weight=w)
             for s, (w, size) in sizes.items()

@@ -9,25 +9,24 @@ from peft import AutoPeftModelForCausalLM
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from reflectory.engine.adapters import Adapter
-from reflectory.engine.chat import ChatSettings
-from reflectory.engine.loading import save_folder, wrap
-from reflectory.engine.resources import Resources
+from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.loading.lora import Adapter
+from reflectory.engine.loading.pretrained import save_folder, wrap
+from reflectory.engine.loading.resources import Resources
 from reflectory.engine.scorer import Scores, View
 from reflectory.errors import ReflectoryError
-from reflectory.methods.direct_opd import DirectOpd
-from reflectory.methods.opd import Opd
-from reflectory.methods.sft import Sft
+from reflectory.methods.baselines.sft import Sft
+from reflectory.methods.distillation.opd import Opd
+from reflectory.methods.headline.direct_opd import DirectOpd
 from reflectory.training.batch import Batch
 from reflectory.training.checkpoints import Checkpoints
 from reflectory.training.gradients import accumulate_gradients
 from reflectory.training.learner import Learner
-from reflectory.training.loop import Trainer
+from reflectory.training.losses.policy_gradient import likelihood
+from reflectory.training.losses.signals import LossBatch
 from reflectory.training.objective import Phase
-from reflectory.training.saving import train_and_save
 from reflectory.training.settings import Checkpointing, Compute, Training
-from reflectory.training.signals import Lesson
-from reflectory.training.terms import likelihood
+from reflectory.training.trainer import Trainer, train_and_save
 
 TRAINING = Training(steps=3, prompts_per_step=3, learning_rate=1e-2, max_new_tokens=6)
 TOKENS = range(5, 25)
@@ -201,7 +200,7 @@ def measured(model, terms, trajectories, checkpointing=False, **training):
     model.network.zero_grad()
     with PeakMemory() as memory:
         batch = Batch(tiny.step_for(model, **training), trajectories)
-        accumulate_gradients(Learner(model, checkpointing), [Lesson.of(batch, terms)])
+        accumulate_gradients(Learner(model, checkpointing), [LossBatch.of(batch, terms)])
     return memory.peak, tiny.flat_gradient(model.network.parameters())
 
 

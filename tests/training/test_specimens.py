@@ -3,18 +3,18 @@ import math
 import pytest
 import tiny
 
-from reflectory.methods.grpo import Grpo
-from reflectory.methods.opd import Opd
-from reflectory.tasks.wording import Context
+from reflectory.methods.baselines.grpo import Grpo
+from reflectory.methods.distillation.opd import Opd
+from reflectory.tasks.prompts import Context
 from reflectory.training.batch import Batch
-from reflectory.training.specimens import choose_specimens
+from reflectory.training.diagnostics import select_samples
 
 
 def specimens(method, trajectories):
     policy = tiny.constant_model([0.5, 0.25, 0.25])
     objective = tiny.objective_of(method, policy, t=tiny.constant_model([0.25, 0.5, 0.25]))
     batch = Batch(tiny.step_for(policy), trajectories)
-    return choose_specimens(batch, [term(batch) for term in objective.terms])
+    return select_samples(batch, [term(batch) for term in objective.terms])
 
 
 def test_each_token_shows_the_teachers_log_ratio():

@@ -10,13 +10,12 @@ import torch
 from catalogue import method, trainer, weights
 
 from reflectory.errors import ReflectoryError
-from reflectory.methods.sft import Sft
+from reflectory.methods.baselines.sft import Sft
 from reflectory.tasks.problems import Problem
 from reflectory.training.checkpoints import Checkpoints
-from reflectory.training.loop import Trainer
-from reflectory.training.saving import train_and_save
+from reflectory.training.diagnostics import require_steady_loss
 from reflectory.training.settings import Training
-from reflectory.training.stability import require_steady_loss
+from reflectory.training.trainer import Trainer, train_and_save
 
 
 def run_of(name, folder, **training):

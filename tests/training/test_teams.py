@@ -11,17 +11,17 @@ import pytest
 import tiny
 import torch
 
-from reflectory.engine import team
+from reflectory.engine import distributed
 from reflectory.errors import ReflectoryError
-from reflectory.methods.direct_opd import DirectOpd
-from reflectory.methods.grpo import Grpo
-from reflectory.methods.opd import Opd
+from reflectory.methods.baselines.grpo import Grpo
+from reflectory.methods.distillation.opd import Opd
+from reflectory.methods.headline.direct_opd import DirectOpd
 from reflectory.tasks.grading.graders import Grader
 from reflectory.training.checkpoints import Checkpoints
 from reflectory.training.gradients import accumulate_gradients
-from reflectory.training.loop import Trainer, make_learner
 from reflectory.training.settings import Checkpointing, Compute, Training, Validation
-from reflectory.workspace.teaming import working_as_team
+from reflectory.training.trainer import Trainer, make_learner
+from reflectory.workspace.stages.distributed_launch import distributed_run
 
 STRATEGIES = ("ddp", "fsdp2")
 METHODS = {
@@ -43,11 +43,11 @@ def one_update(name, prompts, compute):
     learner = make_learner(policy, compute)
     objective = tiny.objective_of(METHODS[name], policy, **teachers())
     step = tiny.step_for(policy, prompts_per_step=prompts, micro_batch_tokens=40)
-    lesson = objective.lesson(step, tiny.rewarded(objective.collect(step)))
+    lesson = objective.loss_batch(step, tiny.rewarded(objective.collect(step)))
     loss = accumulate_gradients(learner, [lesson])["loss"]
     norm = learner.clip_gradients(0.1)
     # Adam would hide a gradient of the wrong size.
-    learner.optimiser = torch.optim.SGD(learner.parameters.values())
+    learner.optimizer = torch.optim.SGD(learner.parameters.values())
     before = weights(policy)
     learner.update(learning_rate=1.0)
     return lesson.batch.tokens, loss, norm, weights(policy) - before
@@ -100,8 +100,8 @@ def mine_materials(folder):
 
 def errors_of_a_team(folder):
     """What each process says when only the second one's grader fails, and when a run diverges."""
-    file = folder / f"grader_{team.rank()}.py"
-    file.write_text(f"def check(response):\n    return 1 / {1 - team.rank()}\n")
+    file = folder / f"grader_{distributed.rank()}.py"
+    file.write_text(f"def check(response):\n    return 1 / {1 - distributed.rank()}\n")
     grader = Grader(name="function", function=f"{file}:check").stored
     graded = [replace(problem, grader=grader) for problem in tiny.PROBLEMS]
     cases = {
@@ -116,19 +116,19 @@ def errors_of_a_team(folder):
         )
         with pytest.raises(ReflectoryError) as raised:
             replace(run, compute=Compute(processes=2, strategy=strategy)).run()
-        errors[name] = team.gather(str(raised.value))
+        errors[name] = distributed.all_gather_object(str(raised.value))
     return errors
 
 
 def work_as_a_team(folder):
     found, materials = {}, mine_materials(folder / str(os.getpid()))
-    with working_as_team(Compute(processes=2), "same"):
+    with distributed_run(Compute(processes=2), "same"):
         found["every method"] = gradients_of_every_method(materials)
         found["errors"] = errors_of_a_team(folder)
         for strategy in STRATEGIES:
             compute = Compute(processes=2, strategy=strategy, activation_checkpointing=True)
             for case in CASES:
-                found[strategy, *case] = team.gather(one_update(*case, compute))
+                found[strategy, *case] = distributed.all_gather_object(one_update(*case, compute))
             for name, options in {
                 "whole": {},
                 "resumed": {"stop_after": 5},
@@ -136,7 +136,7 @@ def work_as_a_team(folder):
                 "bf16 resumed": {"stop_after": 5, "dtype": torch.bfloat16},
             }.items():
                 found[strategy, name] = train(folder / strategy / name, compute, **options)
-        team.once_per_machine(lambda: torch.save(found, folder / "found.pt"))
+        distributed.once_per_machine(lambda: torch.save(found, folder / "found.pt"))
 
 
 @pytest.fixture(scope="module")

@@ -48,7 +48,7 @@ def test_an_installed_workspace_runs_the_smoke_recipe(source, tmp_path):
     workspace.run(python, "-m", "dvc", "repro")
     assert len(workspace.json("reports/summary.json")["results"]) == 5
 
-    with (packages / "reflectory/evaluation/report.py").open("a") as installed:
+    with (packages / "reflectory/evaluation/report/page.py").open("a") as installed:
         installed.write("CHANGED = 1\n")
     output = workspace.run(python, "-m", "dvc", "repro")
     assert [line for line in output.splitlines() if "Running" in line] == [

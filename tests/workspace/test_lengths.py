@@ -3,18 +3,18 @@ import json
 import pytest
 import tiny
 
-from reflectory.engine.chat import Chat, ChatSettings
-from reflectory.engine.contexts import UNLIMITED, demonstrations_that_fit
-from reflectory.engine.loading import save_model
+from reflectory.engine.chat.context_length import UNLIMITED, demonstrations_that_fit
+from reflectory.engine.chat.encoding import Chat, ChatSettings
+from reflectory.engine.loading.pretrained import save_model
 from reflectory.errors import ReflectoryError
 from reflectory.tables import read_table
-from reflectory.tasks.curation import Dropped, curate
+from reflectory.tasks.data.curation import Dropped, curate
+from reflectory.tasks.data.splits import DROPPED, read_benchmarks, read_split
 from reflectory.tasks.problems import Problem
-from reflectory.tasks.splits import DROPPED, read_benchmarks, read_split
-from reflectory.workspace.lengths import Lengths
-from reflectory.workspace.limits import length_limits
-from reflectory.workspace.recipe import validated_recipe
-from reflectory.workspace.starting_models import StartingModel
+from reflectory.workspace.config.lengths import Lengths
+from reflectory.workspace.config.limits import length_limits
+from reflectory.workspace.config.recipe import validated_recipe
+from reflectory.workspace.config.starting_models import StartingModel
 
 CONTEXT = 128
 NEW = {"config": {"model_type": "llama", **tiny.SHAPE, "max_position_embeddings": CONTEXT}}

@@ -7,7 +7,7 @@ import pytest
 from workspaces import Workspace, wait_until
 
 from reflectory.errors import ReflectoryError
-from reflectory.workspace.pipeline import clear_stale_path_locks
+from reflectory.workspace.dvc_repo import clear_stale_path_locks
 from reflectory.workspace.scheduling.devices import reserved_gpus
 
 STARTER = """

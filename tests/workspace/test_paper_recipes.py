@@ -10,9 +10,9 @@ from ruamel.yaml import YAML
 from stand_in import completion, serving
 from workspaces import Workspace
 
-from reflectory.workspace.checks import check_recipe
-from reflectory.workspace.demands import Demands, describe_demands
-from reflectory.workspace.recipe import load_recipe
+from reflectory.workspace.cli.estimates import Demands, describe_demands
+from reflectory.workspace.config.checks import check_recipe
+from reflectory.workspace.config.recipe import load_recipe
 from reflectory.workspace.scaffold import recipes
 from reflectory.workspace.scheduling.sweeps import overridden
 

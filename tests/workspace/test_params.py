@@ -9,22 +9,21 @@ import pytest
 import tiny
 from workspaces import CHECKOUT, Workspace, smoke_params
 
-from reflectory.engine.loading import save_folder
+from reflectory.engine.loading.pretrained import save_folder
 from reflectory.errors import ReflectoryError
 from reflectory.methods.base import all_methods
-from reflectory.workspace.checks import check_recipe
-from reflectory.workspace.cli import main
-from reflectory.workspace.demands import Demands
-from reflectory.workspace.disk import disk_need
-from reflectory.workspace.fingerprints import code_hashes
-from reflectory.workspace.params import read_params
-from reflectory.workspace.pipeline import stage_graph
-from reflectory.workspace.recipe import load_recipe, validated_recipe
+from reflectory.workspace.cli.estimates import Demands, disk_need
+from reflectory.workspace.cli.main import main
+from reflectory.workspace.config.checks import check_recipe
+from reflectory.workspace.config.params import read_params
+from reflectory.workspace.config.recipe import load_recipe, validated_recipe
+from reflectory.workspace.dependencies.fingerprints import code_hashes
+from reflectory.workspace.dependencies.user_files import named_paths, user_files
+from reflectory.workspace.dependencies.wiring import wiring
+from reflectory.workspace.dvc_repo import stage_graph
 from reflectory.workspace.scaffold import create_workspace, recipes, update_workspace
 from reflectory.workspace.scheduling.sweeps import overridden
-from reflectory.workspace.tracking import legal_name
-from reflectory.workspace.user_files import named_paths, user_files
-from reflectory.workspace.wiring import wiring
+from reflectory.workspace.tracking.tracker import legal_name
 
 
 @pytest.fixture(autouse=True)
@@ -279,13 +278,15 @@ def test_a_stage_depends_on_the_code_that_it_reaches_and_no_other():
     def users(file):
         return {stage for stage, files in used.items() if f"reflectory/{file}" in files}
 
-    assert users("evaluation/report.py") == users("evaluation/report.html") == {"report"}
-    assert users("methods/seed.py") == set()  # it comes in with the arms that name it
+    assert (
+        users("evaluation/report/page.py") == users("evaluation/report/report.html") == {"report"}
+    )
+    assert users("methods/headline/seed.py") == set()  # it comes in with the arms that name it
     arms = wiring(load_recipe(recipes()["smoke"]))["students"]
     for file, expected in {"seed": ["hindsight"], "grpo": ["reflective", "hindsight"]}.items():
         assert [a for a in arms if f"reflectory/methods/{file}.py" in arms[a]["code"]] == expected
-    assert users("engine/attention.py") == used.keys() - {"inputs", "plan", "track"}
-    assert users("workspace/tracking.py") == set()
+    assert users("engine/attention/tree_attention.py") == used.keys() - {"inputs", "plan", "track"}
+    assert users("workspace/tracking/tracker.py") == set()
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 import tiny
 from workspaces import CHECKOUT, Workspace, small_params, wait_until
 
-from reflectory.engine.loading import save_folder
+from reflectory.engine.loading.pretrained import save_folder
 
 pytestmark = pytest.mark.slow
 
@@ -111,8 +111,8 @@ def test_library_code_makes_its_own_stages_stale(small, tmp_path):
     small.environment["PYTHONPATH"] = str(library)
     assert small.repro() == set()
     for file, stale in {
-        "evaluation/report.html": {"report"},
-        "evaluation/probes.py": {"probe@one", "probe@two", "report"},
+        "evaluation/report/report.html": {"report"},
+        "evaluation/probes/probe.py": {"probe@one", "probe@two", "report"},
     }.items():
         with (library / "reflectory" / file).open("a") as source:
             source.write("\nCHANGED = 1\n")

@@ -8,7 +8,7 @@ import pytest
 from ruamel.yaml import YAML
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from reflectory.workspace.pipeline import dvc_hash
+from reflectory.workspace.dvc_repo import dvc_hash
 
 ARMS = {"direct": "direct_opd", "reflective": "reflect_rl", "hindsight": "seed"}
 
@@ -169,7 +169,7 @@ def test_inputs_is_quick_because_it_imports_no_torch(smoke):
         "-X",
         "importtime",
         "-c",
-        "import reflectory.workspace.planning, reflectory.workspace.cli",
+        "import reflectory.workspace.dependencies.planning, reflectory.workspace.cli.main",
     )
     assert "planning" in imported
     assert not any(heavy in imported for heavy in ("torch", "transformers", "mlflow", "prefect"))

@@ -11,14 +11,14 @@ from workspaces import CHECKOUT, smoke_params
 from reflectory.endpoints import Endpoint
 from reflectory.tasks.environments.settings import Environment
 from reflectory.tasks.grading.graders import IN_USE, AnyGrader
-from reflectory.workspace import file_hashes
-from reflectory.workspace.fingerprints import PACKAGE, SEARCH, TOOLS, code_hashes
-from reflectory.workspace.judges import use_recipes_judges
-from reflectory.workspace.params import parse
-from reflectory.workspace.pipeline import dvc_hash
+from reflectory.workspace.config.params import parse
+from reflectory.workspace.dependencies import file_hashes
+from reflectory.workspace.dependencies.fingerprints import PACKAGE, SEARCH, TOOLS, code_hashes
+from reflectory.workspace.dependencies.stage_inputs import OF_ENDPOINTS, essential
+from reflectory.workspace.dependencies.user_files import file_uses, hashes_of, optional_code
+from reflectory.workspace.dvc_repo import dvc_hash
 from reflectory.workspace.scheduling.sweeps import overridden
-from reflectory.workspace.stage_inputs import OF_ENDPOINTS, essential
-from reflectory.workspace.user_files import file_uses, hashes_of, optional_code
+from reflectory.workspace.stages.judges import use_recipes_judges
 
 SOURCE = "data.train.arithmetic"
 JUDGE = {"url": "http://127.0.0.1:9/v1", "name": "judge"}

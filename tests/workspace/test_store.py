@@ -13,8 +13,8 @@ import pytest
 from mlflow import MlflowClient
 
 from reflectory.errors import ReflectoryError
-from reflectory.workspace import store
-from reflectory.workspace.store import is_database, make_ready, sqlite_file, tracking_uri
+from reflectory.workspace.tracking import store
+from reflectory.workspace.tracking.store import is_database, make_ready, sqlite_file, tracking_uri
 
 # Runs its first argument, and is killed just after the statement that holds its second.
 KILLED = """

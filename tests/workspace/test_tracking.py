@@ -25,23 +25,23 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 from workspaces import free_port, wait_until
 
-from reflectory.engine.loading import load_network
+from reflectory.engine.loading.pretrained import load_network
 from reflectory.errors import ReflectoryError
-from reflectory.evaluation.summary import result_rows
-from reflectory.workspace import pipeline, secrets
-from reflectory.workspace.costs import LOADING, own_cost
-from reflectory.workspace.gathering import gather_subjects
-from reflectory.workspace.recipe import load_recipe
-from reflectory.workspace.records import Record, outbox, record_path, workspace_records
-from reflectory.workspace.registry import (
+from reflectory.evaluation.report.summary import result_rows
+from reflectory.workspace import dvc_repo, secrets
+from reflectory.workspace.config.recipe import load_recipe
+from reflectory.workspace.scheduling.supervisor import supervised
+from reflectory.workspace.stages.report_inputs import gather_subjects
+from reflectory.workspace.tracking.costs import LOADING, own_cost
+from reflectory.workspace.tracking.records import Record, outbox, record_path, workspace_records
+from reflectory.workspace.tracking.registry import (
     fetch_model,
     register_model,
     registered_hashes,
     sync_records,
 )
-from reflectory.workspace.scheduling.lifeline import tethered
-from reflectory.workspace.store import make_ready
-from reflectory.workspace.tracking import Tracker
+from reflectory.workspace.tracking.store import make_ready
+from reflectory.workspace.tracking.tracker import Tracker
 
 KEPT = ("direct", "every_input")  # a whole model and an adapter
 EVALUATION = record_path("evaluate@direct-0")
@@ -61,7 +61,7 @@ def workspace(empty_store, tmp_path, monkeypatch):
     shutil.copy(empty_store, ".reflectory")
     Repo.init(no_scm=True).close()
     adapter = Record.load(path := record_path("distill@every_input-0"))  # kept without its README
-    replace(adapter, outputs={o: pipeline.dvc_hash(Path(o)) for o in adapter.outputs}).save(path)
+    replace(adapter, outputs={o: dvc_repo.dvc_hash(Path(o)) for o in adapter.outputs}).save(path)
     secrets._known_secrets.cache_clear()
     with patch.dict(os.environ):  # MLflow writes its address there
         yield root
@@ -89,7 +89,7 @@ def server(tmp_path, monkeypatch):
             return None
 
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with tethered([sys.executable, "-m", "mlflow", "server", *options], **quiet):
+    with supervised([sys.executable, "-m", "mlflow", "server", *options], **quiet):
         wait_until(answers, pause=0.5)
         yield
 
@@ -238,8 +238,8 @@ def test_a_model_loads_however_it_was_registered(arm, tmp_path, monkeypatch):
     client.create_model_version("mine", model.artifact_location, model.source_run_id)
     client.set_registered_model_alias("mine", "best", 2)
     needed = [f"models/students/{arm}-0", *["models/start/tiny"] * (arm == "every_input")]
-    assert registered_hashes() == {pipeline.dvc_hash(Path(path)) for path in needed}
-    with pipeline.open_repo() as repo:
+    assert registered_hashes() == {dvc_repo.dvc_hash(Path(path)) for path in needed}
+    with dvc_repo.open_repo() as repo:
         repo.add(["models/start/tiny", f"models/students/{arm}-0"])
     shutil.rmtree("models")
     shutil.copytree(RELEASED / "format_1/models/teachers/weak", "models/start/tiny")  # a rerun's
@@ -254,7 +254,7 @@ def test_a_model_loads_however_it_was_registered(arm, tmp_path, monkeypatch):
 def test_weights_come_from_dvcs_remote(tmp_path):
     keep_only("distill@direct-0")
     sync_records()
-    with pipeline.open_repo() as repo:
+    with dvc_repo.open_repo() as repo:
         with repo.config.edit() as config:
             config["remote"]["far"], config["core"]["remote"] = {"url": f"{tmp_path}/far"}, "far"
         repo.add("models/students/direct-0")
@@ -287,7 +287,7 @@ def test_what_a_user_does_in_a_models_folder_stays_out_of_the_registry():
     with pytest.raises(ReflectoryError, match="Run `dvc repro`"):
         register_model("direct", None)
     Path(".dvcignore").write_text(f"/{folder}/notes.txt\n")  # as `dvc repro` would
-    pipeline.forget_ignore_rules()
+    dvc_repo.forget_ignore_rules()
     sync_records()
     fetch_model(model_of("distill@direct-0").model_uri, Path("unregistered"))
     register_model("direct", None)

@@ -8,11 +8,11 @@ from dvc.repo import Repo
 from keep_release import RELEASED
 from ruamel.yaml import YAML
 
-from reflectory.workspace import pipeline
-from reflectory.workspace.additions import protect_additions
-from reflectory.workspace.cleaning import clean_workspace
+from reflectory.workspace import dvc_repo
+from reflectory.workspace.cli.cleaning import clean_workspace
+from reflectory.workspace.outputs.additions import protect_additions
+from reflectory.workspace.outputs.spares import save_spares
 from reflectory.workspace.scaffold import create_workspace
-from reflectory.workspace.spares import save_spares
 
 MODEL, RECORD = "models/students/direct-0", "records/distill/direct-0.json"
 STAGES = {"distill@direct-0": {"cmd": "true", "outs": [MODEL, RECORD]}}
@@ -53,7 +53,7 @@ def test_an_output_that_was_saved_over_is_kept_and_the_stages_own_comes_back():
 
 def test_the_cache_never_serves_an_edit_as_a_result():
     weights = Path(MODEL, "model.safetensors")
-    cached = pipeline.cache_path(pipeline.dvc_hash(weights))
+    cached = dvc_repo.cache_path(dvc_repo.dvc_hash(weights))
     save_over(weights)
     protect_additions(STAGES)
     assert not cached.exists() and Path("kept", weights).read_text() == "mine"
@@ -67,7 +67,7 @@ def test_cleaning_spares_an_old_arm_that_params_start_from(folder, workspace, ca
     params |= {"teachers": {}, "traces": {}, "mined": {}, "students": {}}
     params["models"] = {"tiny": {"folder": folder}}
     YAML().dump(params, Path("params.yaml"))
-    before = pipeline.dvc_hash(Path(MODEL))
+    before = dvc_repo.dvc_hash(Path(MODEL))
     clean_workspace(dry_run=False)
-    assert pipeline.dvc_hash(Path(MODEL), afresh=True) == before
+    assert dvc_repo.dvc_hash(Path(MODEL), afresh=True) == before
     assert f"{MODEL} stays" in capsys.readouterr().out

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import tiny
 
-from reflectory.engine.chat import ChatSettings
-from reflectory.engine.loading import save_model, wrap
-from reflectory.engine.resources import Resources
+from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.loading.pretrained import save_model, wrap
+from reflectory.engine.loading.resources import Resources
 from reflectory.evaluation.benchmarks import Evaluation, read_responses
 
 PAGE = (Path(__file__).parents[2] / "docs" / "tracking.md").read_text()

@@ -13,19 +13,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from reflectory.engine.attention import (
+from reflectory.engine.attention.fused_attention import FusedTreeAttention
+from reflectory.engine.attention.prefix_tree import PrefixTree, Tokens
+from reflectory.engine.attention.tree_attention import (
     IMPLEMENTATION,
-    Layout,
+    AttentionBackend,
     OnKeys,
-    TreeLayout,
+    TreeAttention,
     attention_forward,
 )
-from reflectory.engine.chat import Chat
-from reflectory.engine.contexts import context_length
-from reflectory.engine.fused_attention import PathLayout
-from reflectory.engine.multimodal import text_trunk
-from reflectory.engine.prefix_tree import PrefixTree, Tokens
-from reflectory.engine.tape import Tape
+from reflectory.engine.chat.context_length import context_length
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.cpu.activation_cache import ActivationCache
+from reflectory.engine.loading.multimodal import text_trunk
 from reflectory.engine.vocabulary import TokenMap
 from reflectory.progress import note
 
@@ -51,7 +51,9 @@ class LanguageModel:
         self.chat, self.name = chat, name
         self.dtype = dtype  # of computing; trained weights are float32 whatever it is
         self.adapter: Any = None  # peft's wrapper, when only an adapter is trained
-        self.tape: Tape | None = None  # of its rollouts since the weights last changed
+        self.activation_cache: ActivationCache | None = (
+            None  # of its rollouts since the weights last changed
+        )
         self.can_be_recorded = True  # as a CUDA graph, until that has failed
         self.config = network.config.get_text_config()
         self.device: torch.device = network.device
@@ -82,7 +84,11 @@ class LanguageModel:
         """[wanted positions of each sequence in turn, width]: what `logits` takes."""
         if self.shares_prefixes:
             tree = PrefixTree(sequences)
-            with self.tape.replaying(sequences, tree) if self.tape else nullcontext():
+            with (
+                self.activation_cache.replaying(sequences, tree)
+                if self.activation_cache
+                else nullcontext()
+            ):
                 hidden = self.run_trunk(tree.tokens, tree.positions, self.layout(tree))
             nodes = [path[list(chosen)] for path, chosen in zip(tree.paths, wanted, strict=True)]
             return hidden.index_select(0, torch.from_numpy(np.concatenate(nodes)).to(self.device))
@@ -93,14 +99,16 @@ class LanguageModel:
             output = body(input_ids=padded.to(self.device), use_cache=False)[0]
         return torch.cat([output[row, list(chosen)] for row, chosen in enumerate(wanted)])
 
-    def layout(self, tree: PrefixTree, on_keys: OnKeys | None = None) -> Layout:
-        return (PathLayout if self.fuses_attention else TreeLayout)(tree, self.device, on_keys)
+    def layout(self, tree: PrefixTree, on_keys: OnKeys | None = None) -> AttentionBackend:
+        return (FusedTreeAttention if self.fuses_attention else TreeAttention)(
+            tree, self.device, on_keys
+        )
 
     def autocast(self) -> torch.autocast:
         lowered = self.dtype != torch.float32
         return torch.autocast(self.device.type, torch.bfloat16, lowered, cache_enabled=False)
 
-    def run_trunk(self, tokens: Any, positions: Any, layout: Layout) -> Tensor:
+    def run_trunk(self, tokens: Any, positions: Any, layout: AttentionBackend) -> Tensor:
         """[tokens, hidden size] for one flat row of tokens."""
         with self.autocast():
             output = self.network.base_model(
@@ -183,7 +191,7 @@ class LanguageModel:
         if self._reproduces(expected):
             # The trial is shorter than any window, so check that the layers announce theirs.
             tree = PrefixTree(self._trial_sequences())
-            layout = TreeLayout(tree, self.device)
+            layout = TreeAttention(tree, self.device)
             self.run_trunk(tree.tokens, tree.positions, layout)
             if set(layout.masks) == self.windows:
                 return True

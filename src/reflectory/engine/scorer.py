@@ -7,10 +7,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from reflectory.engine.attention.prefix_tree import cut_by_tokens
+from reflectory.engine.chat.retelling import Retelling, unscored_positions
+from reflectory.engine.distributed import RankShard
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
-from reflectory.engine.prefix_tree import cut_by_tokens
-from reflectory.engine.retelling import Retelling, unscored_positions
-from reflectory.engine.shares import Share
 from reflectory.engine.trajectory import Trajectory
 
 
@@ -52,18 +52,18 @@ class Distribution:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ForwardInput:
     """The ids that a model reads, and the positions whose outputs predict the trained tokens."""
 
     tokens: Sequence[int]
-    predictors: list[int]
+    logit_positions: list[int]
 
     @classmethod
-    def as_written(cls, trajectory: Trajectory) -> "Reading":
+    def as_written(cls, trajectory: Trajectory) -> "ForwardInput":
         return cls(trajectory.tokens[:-1], [p - 1 for p in trajectory.trained_positions])
 
     @classmethod
-    def under(cls, view: View, trajectory: Trajectory, student: LanguageModel) -> "Reading":
+    def under(cls, view: View, trajectory: Trajectory, student: LanguageModel) -> "ForwardInput":
         """The view's own prompt, followed by the student's tokens."""
         told, request = Retelling(trajectory, student, view.model), trajectory.request
         prompt = view.model.chat.prompt(
@@ -72,26 +72,28 @@ class Reading:
             tools=request.problem.tools,
             prefilled=told.prefilled,
         )
-        predictors = [len(prompt) - 1 + told.read_before[p] for p in trajectory.trained_positions]
-        return cls([*prompt, *told.tokens], predictors)
+        logit_positions = [
+            len(prompt) - 1 + told.read_before[p] for p in trajectory.trained_positions
+        ]
+        return cls([*prompt, *told.tokens], logit_positions)
 
 
 def micro_batches(
-    model: LanguageModel, readings: Sequence[Reading], budget: int
+    model: LanguageModel, readings: Sequence[ForwardInput], budget: int
 ) -> list[list[int]]:
     return cut_by_tokens([r.tokens for r in readings], budget, shared=model.shares_prefixes)
 
 
-def read(model: LanguageModel, readings: Sequence[Reading]) -> Tensor:
-    """The features at each reading's predictors in turn."""
-    return model.features([r.tokens for r in readings], [r.predictors for r in readings])
+def forward_hidden(model: LanguageModel, readings: Sequence[ForwardInput]) -> Tensor:
+    """The features at each reading's logit_positions in turn."""
+    return model.features([r.tokens for r in readings], [r.logit_positions for r in readings])
 
 
-def _read_all(model: LanguageModel, readings: Sequence[Reading], budget: int) -> Tensor:
+def _read_all(model: LanguageModel, readings: Sequence[ForwardInput], budget: int) -> Tensor:
     features: dict[int, Tensor] = {}
     for chosen in micro_batches(model, readings, budget):
-        found = read(model, [readings[index] for index in chosen])
-        counts = [len(readings[index].predictors) for index in chosen]
+        found = forward_hidden(model, [readings[index] for index in chosen])
+        counts = [len(readings[index].logit_positions) for index in chosen]
         features.update(zip(chosen, found.split(counts), strict=True))
     return torch.cat([features[index] for index in range(len(readings))])
 
@@ -118,15 +120,15 @@ class Scores:
         self.known = self.token_map.known if self.token_map else None
         written = [t.tokens[p] for t in trajectories for p in t.trained_positions]
         self.tokens = torch.tensor(written, device=student.device)
-        self.share = Share(trajectories, student.device)
+        self.share = RankShard(trajectories, student.device)
 
         readings = [
-            Reading.under(view, t, student)
+            ForwardInput.under(view, t, student)
             if view.reads(t)
-            else Reading([0], [0] * len(t.trained_positions))
+            else ForwardInput([0], [0] * len(t.trained_positions))
             for t in map(trajectories.__getitem__, self.share.rows)
         ]
-        readings = readings or [Reading([0], [])]  # gives no features, but of the right width
+        readings = readings or [ForwardInput([0], [])]  # gives no features, but of the right width
         self.features = _read_all(view.model, readings, micro_batch_tokens)
 
         # Where the view has no opinion it is given the student's own, which teaches nothing.
@@ -136,7 +138,7 @@ class Scores:
         self._unscored = torch.tensor(flags, dtype=torch.bool, device=student.device)
         self._student, self._student_features = student, self.features[:0]
         if stand_ins := [
-            Reading(trajectories[row].tokens[: own[-1]], [p - 1 for p in own])
+            ForwardInput(trajectories[row].tokens[: own[-1]], [p - 1 for p in own])
             for row in self.share.rows
             if (own := unscored[row])
         ]:

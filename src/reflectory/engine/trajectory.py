@@ -9,7 +9,7 @@ from typing import Self
 
 from reflectory.tasks.grading.graders import Fault
 from reflectory.tasks.problems import Problem
-from reflectory.tasks.wording import Context
+from reflectory.tasks.prompts import Context
 
 # The readers of private context that several methods share. A method may name more.
 POLICY = "policy"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reflectory.engine.chat import Chat
+from reflectory.engine.chat.encoding import Chat
 from reflectory.errors import ReflectoryError
 
 UNKNOWN = -1

@@ -7,11 +7,11 @@ from typing import Self
 
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
-from reflectory.engine.episodes import as_attempt, roll_out
+from reflectory.engine.generation.episodes import as_attempt, roll_out
+from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.generation.variants import Variant
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.sampler import Sampling
 from reflectory.engine.trajectory import Request
-from reflectory.engine.variants import Variant
 from reflectory.evaluation.reflections import with_reflections
 from reflectory.evaluation.statistics import pass_at_k
 from reflectory.mining.heuristics import Heuristics

@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
-from reflectory.engine.chat import Chat
+from reflectory.engine.chat.encoding import Chat
 from reflectory.tasks.grading.candidates import Candidate, candidates, reasoning_of
 from reflectory.tasks.grading.graders import grade
 from reflectory.tasks.problems import Attempt, Problem

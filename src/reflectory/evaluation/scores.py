@@ -15,7 +15,7 @@ from reflectory.evaluation.statistics import (
     accuracy,
     paired_gain,
 )
-from reflectory.tasks.overlap import near_duplicate_groups
+from reflectory.tasks.data.decontamination import near_duplicate_groups
 from reflectory.tasks.problems import Attempt, question_id
 
 

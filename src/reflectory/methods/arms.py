@@ -4,8 +4,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from reflectory.engine.adapters import Adapter
-from reflectory.engine.resources import Resources
+from reflectory.engine.loading.lora import Adapter
+from reflectory.engine.loading.resources import Resources
 from reflectory.errors import ReflectoryError
 from reflectory.methods.base import AnyMethod, Method, Untrained
 from reflectory.mining.golden_negatives import read_negatives
@@ -17,7 +17,7 @@ from reflectory.training.settings import Compute, Training, Validation
 
 
 class PhaseSettings(Settings):
-    """One of an arm's `phases`. Each has a fresh optimiser."""
+    """One of an arm's `phases`. Each has a fresh optimizer."""
 
     method: AnyMethod
     """A method's name, or a map with `name` and its keys."""
@@ -64,9 +64,9 @@ class Arm(Settings):
             raise ValueError("set either both `method` and `training`, or a list of `phases`")
         if self.adapter and self.compute.strategy == "fsdp2":
             raise ValueError("an adapter leaves next to nothing to shard: use `strategy: ddp`")
-        if any(p.shelving.ends_as_mean_of for p in self.expanded_phases()) and self.adapter:
+        if any(p.slots.ends_as_mean_of for p in self.expanded_phases()) and self.adapter:
             raise ValueError("adapters cannot be merged by a mean of their weights: drop `adapter`")
-        restarts = any(phase.shelving.starts_from for phase in self.expanded_phases())
+        restarts = any(phase.slots.starts_from for phase in self.expanded_phases())
         if restarts and self.validation and self.validation.keep == "best":
             raise ValueError(
                 f"{self.last_method} trains several models in turn, so the best step may belong "

@@ -8,11 +8,10 @@ from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
-from reflectory.engine.resources import Resources
-from reflectory.methods.base import AnyMethod, Method, find_method
-from reflectory.methods.hooks import Hook
+from reflectory.engine.loading.resources import Resources
+from reflectory.methods.base import AnyMethod, Hook, Method, find_method
 from reflectory.tasks.problems import Problem
-from reflectory.tasks.wording import ContextBank
+from reflectory.tasks.prompts import ContextBank
 from reflectory.training.objective import Objective, Phase, Setup
 from reflectory.training.settings import Training
 

@@ -1,22 +1,47 @@
 """What every method is, and how params name one."""
 
 from abc import abstractmethod
+from enum import Enum
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, SerializeAsAny, model_validator
 
+from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.resources import Resources
 from reflectory.errors import suggest
-from reflectory.methods.hooks import BASIC, Hook
 from reflectory.plugins import load_class
 from reflectory.settings import Settings
 from reflectory.tasks.problems import Problem
-from reflectory.tasks.wording import ContextBank
+from reflectory.tasks.prompts import ContextBank
 from reflectory.training.objective import Objective, Phase, Setup
 from reflectory.training.settings import Training
+
+
+class Hook(Enum):
+    """Each value ends the sentence "It needs a host that ..."."""
+
+    OBJECTIVE = "trains one model with one objective"
+    PROMPTS = "draws its prompts from the arm's problems"
+    SNAPSHOT = "keeps no snapshot of its own"
+    GROUPS = "samples each prompt's group in the plain way"
+    GRADES = "finishes its replies and has them graded"
+    UNFINISHED = "can learn from a reply that is not finished"
+    TOKEN_REWARDS = "turns a teacher into token rewards, as `opd` with `tokens: sampled` does"
+    WRITTEN_REWARDS = (
+        "has one teacher's reward for each written token, as `opd` with `tokens: sampled`"
+    )
+    TEACHER = "distils one teacher on each problem"
+    POLICY_GUIDANCE = "lets the policy be shown more than the question"
+    TEACHER_GUIDANCE = "lets its teacher be shown more than the question"
+
+
+BASIC = frozenset({Hook.OBJECTIVE, Hook.PROMPTS, Hook.SNAPSHOT})
+REINFORCING = BASIC | {Hook.GROUPS, Hook.GRADES}
+DISTILLING = REINFORCING | {Hook.UNFINISHED}
+FROM_A_TEACHER = frozenset({Hook.TEACHER, Hook.TEACHER_GUIDANCE})
+ON_WRITTEN_TOKENS = frozenset({Hook.TOKEN_REWARDS, Hook.WRITTEN_REWARDS})
 
 
 class Method(Settings):
@@ -68,15 +93,14 @@ class Untrained(Method):
         raise NotImplementedError("an arm of this method has no phases")
 
     @abstractmethod
-    def equip(
+    def write_decoding_assets(
         self, folder: Path, model: LanguageModel, problems: list[Problem], resources: Resources
     ) -> None:
         """Put what evaluation needs beside the model."""
 
 
 def method_files() -> list[Path]:
-    shared = {"__init__", "arms", "attachment", "base", "hooks"}
-    return sorted(path for path in Path(__file__).parent.glob("*.py") if path.stem not in shared)
+    return sorted(Path(__file__).parent.glob("*/[a-z]*.py"), key=lambda path: path.stem)
 
 
 def find_method(name: str) -> type[Method]:
@@ -85,9 +109,9 @@ def find_method(name: str) -> type[Method]:
         raise ValueError(f"name the class too, as in {name}:MyMethod")
     if ".py:" in name:
         return load_class(name, Method)  # type: ignore[type-abstract]
-    if name not in (names := [path.stem for path in method_files()]):
+    if name not in (names := {path.stem: path.parent.name for path in method_files()}):
         raise ValueError(f"there is no method '{name}'. {suggest(name, names)}")
-    module = import_module(f"{__package__}.{name}")
+    module = import_module(f"{__package__}.{names[name]}.{name}")
     classes = [value for value in vars(module).values() if isinstance(value, type)]
     return next(c for c in classes if issubclass(c, Method) and c.__module__ == module.__name__)
 

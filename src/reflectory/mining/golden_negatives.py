@@ -9,7 +9,7 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from reflectory.engine.resources import Resources
+from reflectory.engine.loading.resources import Resources
 from reflectory.errors import ReflectoryError
 from reflectory.mining.text import is_answer_only, is_degenerate
 from reflectory.mining.traces import TracesName, read_attempts

@@ -9,7 +9,7 @@ from typing import Self
 from reflectory.engine.trajectory import POLICY, Request
 from reflectory.storage import read_json, write_json
 from reflectory.tasks.bm25 import Index
-from reflectory.tasks.wording import in_context
+from reflectory.tasks.prompts import in_context
 
 HEURISTICS = "heuristics.json"
 

@@ -13,14 +13,14 @@ from reflectory.mining.stored import Stored, stored_attempts
 from reflectory.mining.traces import write_traces
 from reflectory.settings import require_one_of
 from reflectory.tables import write_table
-from reflectory.tasks.curation import Dropped
+from reflectory.tasks.data.curation import Dropped
+from reflectory.tasks.data.decontamination import TestProblems
+from reflectory.tasks.data.splits import DROPPED
 from reflectory.tasks.grading.graders import Grade, as_graded, grade
-from reflectory.tasks.overlap import TestProblems
 from reflectory.tasks.problems import Attempt, Problem, question_id
 from reflectory.tasks.reading.fields import Finder
 from reflectory.tasks.reading.files import DataFiles
 from reflectory.tasks.reading.layouts import Entry
-from reflectory.tasks.splits import DROPPED
 
 CONTAMINATED = (
     "every one of its questions is, or is close to, a test problem. Training on these attempts "

@@ -7,17 +7,17 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from reflectory.engine.episodes import roll_out
-from reflectory.engine.resources import Resources
-from reflectory.engine.sampler import Sampling
+from reflectory.engine.generation.episodes import roll_out
+from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.loading.resources import Resources
 from reflectory.engine.trajectory import POLICY, Request
 from reflectory.mining.skills import Analysis, Rejected, Skill
 from reflectory.mining.traces import TracesName, attempts_by_problem
-from reflectory.mining.writers import Writer, find_writer
+from reflectory.mining.writers import TextGenerator, find_text_generator
 from reflectory.settings import ModelName, Settings
 from reflectory.tables import write_table
 from reflectory.tasks.problems import Attempt
-from reflectory.tasks.wording import in_context, with_placeholders
+from reflectory.tasks.prompts import in_context, with_placeholders
 
 PAIRS = "pairs.parquet"
 
@@ -70,7 +70,7 @@ class HintedPairs(Settings):
     """The attempts that hold the failures."""
     model: ModelName
     """The one that was traced. It tries each failure again, with the hint."""
-    annotator: Writer
+    annotator: TextGenerator
     """The model or endpoint that writes the hints."""
     analysis: Analysis = Field(default_factory=Analysis)
     """How it is asked for one."""
@@ -87,7 +87,7 @@ class HintedPairs(Settings):
         traced = attempts_by_problem(resources.folder(self.traces))
         answered = [(problem, own) for problem, own in traced if problem.answer is not None]
         failed = [(p, a) for p, own in answered for a in _whole(own, False)[: self.per_problem]]
-        annotator = find_writer(self.annotator, resources)
+        annotator = find_text_generator(self.annotator, resources)
         hints = self.analysis.write_skills(annotator, [a for _, a in failed], self.seed, "Hinting")
         hinted = [
             (*one, h.text) for one, h in zip(failed, hints, strict=True) if isinstance(h, Skill)

@@ -9,7 +9,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from reflectory.engine.resources import Resources
+from reflectory.engine.loading.resources import Resources
 from reflectory.errors import ReflectoryError
 from reflectory.mining.traces import TracesName, read_attempts
 from reflectory.settings import Settings

@@ -12,20 +12,20 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, PositiveInt
 
+from reflectory.engine.generation.patterns import Follower, Pattern
+from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.patterns import Follower, Pattern
-from reflectory.engine.resources import Resources
-from reflectory.engine.sampler import Sampling
 from reflectory.engine.trajectory import Request
 from reflectory.mining.traces import TracesName, attempts_by_problem
-from reflectory.mining.writers import Brief, replies_of
+from reflectory.mining.writers import ShortSampling, replies_of
 from reflectory.progress import progress
 from reflectory.seeding import derive_seed, random_stream
 from reflectory.settings import ModelName, Settings
 from reflectory.storage import read_json, write_json
 from reflectory.tasks.grading.final_answer import visible_reply
 from reflectory.tasks.numbers import NUMBER
-from reflectory.tasks.wording import fill, with_placeholders
+from reflectory.tasks.prompts import fill, with_placeholders
 
 PATTERNS = "patterns.json"
 ACTIONS = (
@@ -58,7 +58,7 @@ class Guiding(Settings):
         found = {question: len(NUMBER.findall(question)) for question in questions}
         if self.judge_prompt:
             asked = [fill(self.judge_prompt, question=question) for question in found]
-            replies = replies_of(judge, asked, Brief(max_new_tokens=4), 0)
+            replies = replies_of(judge, asked, ShortSampling(max_new_tokens=4), 0)
             for question, reply in zip([*found], replies, strict=True):
                 if said := re.fullmatch(r"\s*(\d{1,2})\.?\s*", visible_reply(reply.text)):
                     found[question] = int(said[1])

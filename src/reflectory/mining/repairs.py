@@ -11,19 +11,25 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from reflectory.engine.episodes import graded, openings
+from reflectory.engine.generation.episodes import encode_prompts, graded
+from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.generation.thoughts import (
+    PASS_TOKENS,
+    Thoughts,
+    as_reply,
+    continue_generation,
+    shown,
+)
+from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.resources import Resources
-from reflectory.engine.sampler import Sampling
 from reflectory.engine.scorer import Scores, View
-from reflectory.engine.thoughts import PASS_TOKENS, Thoughts, as_reply, go_on, shown
 from reflectory.engine.trajectory import Request, Trajectory
 from reflectory.mining.traces import TracesName, attempts_by_problem
 from reflectory.seeding import derive_seed
 from reflectory.settings import ModelName, Settings
 from reflectory.tables import write_table
 from reflectory.tasks.problems import Problem
-from reflectory.tasks.wording import Context, fill, with_placeholders
+from reflectory.tasks.prompts import Context, fill, with_placeholders
 
 REPAIRS = "repairs.parquet"
 ORIGINS = ("unaided", "hinted", "repaired")
@@ -100,7 +106,7 @@ class Repairs(Settings):
                 continue
             rate = fmean(bool(attempt.correct) for attempt in judged)
             if rate < self.hinted_below:
-                [start] = openings(teacher, [Request(problem)], 0)
+                [start] = encode_prompts(teacher, [Request(problem)], 0)
                 starts.append((start, replace(blank, origin="hinted")))
             for text in [*wrong][: self.failures] if rate <= self.repaired_up_to else ():
                 start = self._before_doubt(teacher, as_reply(teacher, problem, text))
@@ -135,7 +141,9 @@ class Repairs(Settings):
 
         asked = [one for start, _ in starts for one in [hinted(start)] * self.continuations]
         seed = derive_seed(self.seed, "repairs")
-        for n, made in enumerate(graded(go_on(teacher, asked, self.sampling, seed, "Repairing"))):
+        for n, made in enumerate(
+            graded(continue_generation(teacher, asked, self.sampling, seed, "Repairing"))
+        ):
             if made.reward == 1:
                 row = starts[n // self.continuations][1]
                 yield made.request.problem, replace(row, response=made.text)

@@ -10,20 +10,25 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from reflectory.endpoints import Endpoint
+from reflectory.engine.generation.sampler import sample
+from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.resources import Resources
-from reflectory.engine.sampler import sample
 from reflectory.engine.trajectory import Ending
 from reflectory.mining.text import MIN_WORDS, content_words, is_degenerate
 from reflectory.mining.traces import DEMONSTRATIONS, TracesName, read_attempts
-from reflectory.mining.writers import Brief, Writer, find_writer, write_briefly
+from reflectory.mining.writers import (
+    ShortSampling,
+    TextGenerator,
+    find_text_generator,
+    write_briefly,
+)
 from reflectory.settings import Settings
 from reflectory.storage import read_json, write_json
 from reflectory.tables import read_table, write_table
 from reflectory.tasks.grading.final_answer import visible_reply
 from reflectory.tasks.numbers import NUMBER, parse_number
 from reflectory.tasks.problems import Attempt, Problem
-from reflectory.tasks.wording import Context, in_context, with_placeholders
+from reflectory.tasks.prompts import Context, in_context, with_placeholders
 
 SKILLS = "skills.parquet"
 ANALYSIS = "analysis.json"
@@ -60,7 +65,7 @@ class Analysis(Settings):
     """The request after a wrong one."""
     opening: str = "In problems like this,"
     """The first words of every skill, written for the model. They keep a small one on task."""
-    sampling: Brief = Brief()
+    sampling: ShortSampling = ShortSampling()
     """Of the skill."""
 
     def message(self, episode: Attempt) -> Context:
@@ -130,7 +135,7 @@ class Skills(Settings):
     kind: Literal["skills"]
     traces: TracesName
     """Episodes of the student's starting model."""
-    annotator: Writer
+    annotator: TextGenerator
     """The model or endpoint that writes them."""
     analysis: Analysis = Field(default_factory=Analysis)
     """How it is asked. `seed` asks its policy in the same way."""
@@ -140,7 +145,7 @@ class Skills(Settings):
     def run(self, resources: Resources, out: Path) -> Counter[str]:
         attempts = read_attempts(resources.folder(self.traces))
         episodes = [attempt for attempt in attempts if attempt.has_verdict]
-        annotator = find_writer(self.annotator, resources)
+        annotator = find_text_generator(self.annotator, resources)
         results = self.analysis.write_skills(annotator, episodes, self.seed, "Writing skills")
         kept = [(e, s) for e, s in zip(episodes, results, strict=True) if isinstance(s, Skill)]
         write_table(out / SKILLS, Skill, [skill for _, skill in kept])

@@ -10,10 +10,10 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from reflectory.engine.chat import END_THINK
+from reflectory.engine.chat.encoding import END_THINK
+from reflectory.engine.generation.thoughts import Thoughts, as_reply
+from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
-from reflectory.engine.resources import Resources
-from reflectory.engine.thoughts import Thoughts, as_reply
 from reflectory.engine.trajectory import Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.mining.traces import TracesName, attempts_by_problem

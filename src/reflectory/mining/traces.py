@@ -7,11 +7,11 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from reflectory.engine.episodes import attempt_problems
-from reflectory.engine.resources import Resources
-from reflectory.engine.sampler import Sampling
+from reflectory.engine.generation.episodes import attempt_problems
+from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.loading.resources import Resources
 from reflectory.errors import ReflectoryError
-from reflectory.mining.writers import Writer, as_request
+from reflectory.mining.writers import TextGenerator, as_request
 from reflectory.progress import note_counts
 from reflectory.settings import Domains, Names, Settings
 from reflectory.storage import write_json
@@ -30,7 +30,7 @@ TracesName = Annotated[str, Names("traces")]
 class Trace(Settings):
     """A model's graded attempts at training problems."""
 
-    model: Writer
+    model: TextGenerator
     """A model, a teacher or an endpoint."""
     problems: PositiveInt | None = None
     """How many training problems to attempt; all by default."""

@@ -7,27 +7,27 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, NonNegativeFloat, PositiveInt
 
 from reflectory.endpoints import Endpoint, Reply
-from reflectory.engine import team
+from reflectory.engine import distributed
+from reflectory.engine.generation.sampler import Sampling, sample
+from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.resources import Resources
-from reflectory.engine.sampler import Sampling, sample
 from reflectory.engine.trajectory import Ending
 from reflectory.settings import Names
-from reflectory.tasks.wording import Context
+from reflectory.tasks.prompts import Context
 
 
 def _of_its_kind(given: Any) -> Any:
     return Endpoint.model_validate(given) if isinstance(given, dict) else given
 
 
-Writer = Annotated[str | Endpoint, BeforeValidator(_of_its_kind), Names("model")]
+TextGenerator = Annotated[str | Endpoint, BeforeValidator(_of_its_kind), Names("model")]
 
 
-def find_writer(writer: str | Endpoint, resources: Resources) -> LanguageModel | Endpoint:
+def find_text_generator(writer: str | Endpoint, resources: Resources) -> LanguageModel | Endpoint:
     return resources.model(writer) if isinstance(writer, str) else writer
 
 
-class Brief(Sampling):
+class ShortSampling(Sampling):
     """How short replies, such as skills and grades, are drawn."""
 
     max_new_tokens: PositiveInt = 64
@@ -48,14 +48,14 @@ def ask(
     if isinstance(writer, str):
         return replies_of(resources.model(writer), messages, sampling, seed)
     # Every process of a run must see the same replies, and none be paid for twice.
-    texts, system = [] if team.rank() else [*map(str, messages)], resources.chat.system
+    texts, system = [] if distributed.rank() else [*map(str, messages)], resources.chat.system
 
     def write() -> list[Reply]:
-        if isinstance(sampling, Brief):
+        if isinstance(sampling, ShortSampling):
             return write_briefly(writer, texts, system, sampling, seed, usable=usable)
         return writer.write(texts, system, seed, **as_request(sampling))
 
-    return team.gather(team.once_per_machine(write))[0]
+    return distributed.all_gather_object(distributed.once_per_machine(write))[0]
 
 
 def write_briefly(

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reflectory.engine.distributed import RankShard
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.scorer import Scores, View
-from reflectory.engine.shares import Share
-from reflectory.engine.trajectory import Author, Ending, Trajectory
+from reflectory.engine.trajectory import POLICY, Author, Ending, Trajectory
 from reflectory.seeding import derive_seed, random_stream
 from reflectory.training.settings import Training
 
@@ -83,7 +83,7 @@ class Batch:
         self.mask = self.spread(
             [not (ignoring and t.ending is Ending.TRUNCATED) for t in trajectories]
         )
-        self.share = Share(trajectories, device)
+        self.share = RankShard(trajectories, device)
         self._scores: dict[View, Scores] = {}
 
     def spread(self, per_trajectory: Sequence[float]) -> Tensor:
@@ -124,3 +124,43 @@ class Batch:
                 training.micro_batch_tokens,
             )
         return self._scores[view]
+
+
+def turn_of_each_position(batch: Batch) -> Tensor:
+    """[positions]: turns are numbered through the whole batch."""
+    owners = [
+        (row, t.turns[p]) for row, t in enumerate(batch.trajectories) for p in t.trained_positions
+    ]
+    numbers = {owner: number for number, owner in enumerate(dict.fromkeys(owners))}
+    return batch.rows.new_tensor([numbers[owner] for owner in owners])
+
+
+def mean_within(labels: Tensor, values: Tensor, weights: Tensor | None = None) -> Tensor:
+    """[positions]: the mean of the values that share each position's label."""
+    weights = torch.ones_like(values) if weights is None else weights
+    zeros = values.new_zeros(int(labels.max()) + 1)
+    sums, counts = (zeros.index_add(0, labels, part) for part in (values * weights, weights))
+    return (sums / counts)[labels]
+
+
+def logprobs_under(view: View, step: Step, trajectories: Sequence[Trajectory]) -> Tensor:
+    """[positions] of trajectories that are not the step's batch."""
+    training = step.training
+    return Scores(
+        view, trajectories, step.policy, training.temperature, training.micro_batch_tokens
+    ).sampled
+
+
+def as_if_sampled(step: Step, others: Sequence[Trajectory]) -> list[Trajectory]:
+    """Another writer's tokens, with the policy's probabilities for a ratio to be taken to."""
+    if not others:
+        return []
+    lengths = [len(trajectory.trained_positions) for trajectory in others]
+    scores = logprobs_under(View(step.policy, POLICY), step, others).split(lengths)
+    return [_with_logprobs(t, own.tolist()) for t, own in zip(others, scores, strict=True)]
+
+
+def _with_logprobs(trajectory: Trajectory, logprobs: list[float]) -> Trajectory:
+    placed = dict(zip(trajectory.trained_positions, logprobs, strict=True))
+    every = enumerate(trajectory.sampler_logprobs)
+    return replace(trajectory, sampler_logprobs=tuple(placed.get(p, old) for p, old in every))

@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from reflectory.engine import team
+from reflectory.engine import distributed
 from reflectory.errors import ReflectoryError
-from reflectory.storage import read_json, write_json, written_aside
+from reflectory.storage import atomic_write, read_json, write_json
 
 KEPT = 2  # the older one is the way back if the newer turns out to be damaged
 
@@ -43,8 +43,10 @@ class Checkpoints:
 
     def latest(self) -> Progress:
         """The newest checkpoint that every machine has, verified; or an empty one."""
-        held = team.gather(team.once_per_machine(lambda: {path.name for path in self._manifests()}))
-        return team.once_per_machine(lambda: self._latest_of(set.intersection(*held)))
+        held = distributed.all_gather_object(
+            distributed.once_per_machine(lambda: {path.name for path in self._manifests()})
+        )
+        return distributed.once_per_machine(lambda: self._latest_of(set.intersection(*held)))
 
     def _latest_of(self, names: set[str]) -> Progress:
         for manifest in self._manifests():
@@ -62,12 +64,12 @@ class Checkpoints:
 
     def store(self, progress: Progress, role: str, tensors: dict[str, Any]) -> None:
         path = self.folder / f"{role}-{progress.step}.pt"
-        checksum = team.once_per_machine(lambda: self._write_tensors(path, tensors))
+        checksum = distributed.once_per_machine(lambda: self._write_tensors(path, tensors))
         progress.tensors[role] = [path.name, checksum]
 
     def _write_tensors(self, path: Path, tensors: dict[str, Any]) -> str:
         try:
-            with written_aside(path) as scratch, scratch.open("wb") as file:
+            with atomic_write(path) as scratch, scratch.open("wb") as file:
                 torch.save(tensors, file)
         except (OSError, RuntimeError) as error:  # torch wraps a failed write in RuntimeError
             self._cannot_write(error.__context__ or error)
@@ -76,11 +78,13 @@ class Checkpoints:
     def load(self, progress: Progress, role: str) -> dict[str, Any]:
         path = self.folder / progress.tensors[role][0]
         # Mapped, the processes of a machine share one copy in memory.
-        tensors: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=team.size() > 1)
+        tensors: dict[str, Any] = torch.load(
+            path, "cpu", weights_only=True, mmap=distributed.world_size() > 1
+        )
         return tensors
 
     def commit(self, progress: Progress) -> None:
-        team.once_per_machine(lambda: self._write_manifest(progress))
+        distributed.once_per_machine(lambda: self._write_manifest(progress))
         self.prune(progress)
 
     def _write_manifest(self, progress: Progress) -> None:
@@ -95,7 +99,7 @@ class Checkpoints:
 
     def prune(self, current: Progress) -> None:
         """Delete every file that neither the newest checkpoints nor the running loop needs."""
-        team.once_per_machine(lambda: self._delete_unneeded(current))
+        distributed.once_per_machine(lambda: self._delete_unneeded(current))
 
     def _delete_unneeded(self, current: Progress) -> None:
         manifests = self._manifests()[-KEPT:]

@@ -1,44 +1,46 @@
-"""From lessons to gradients, in memory that does not grow with the batch."""
+"""From loss_batches to gradients, in memory that does not grow with the batch."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from reflectory.engine import team
+from reflectory.engine import distributed
+from reflectory.engine.distributed import chunks
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
-from reflectory.engine.scorer import Distribution, Reading, micro_batches, read
-from reflectory.engine.shares import chunks
+from reflectory.engine.scorer import Distribution, ForwardInput, forward_hidden, micro_batches
+from reflectory.training.diagnostics import DistillationMetrics
 from reflectory.training.learner import Learner
-from reflectory.training.signals import Lesson, Signal
-from reflectory.training.warning_signs import WarningSigns
+from reflectory.training.losses.signals import LossBatch, Signal
 
 
-def accumulate_gradients(learner: Learner, lessons: Sequence[Lesson]) -> dict[str, float]:
-    """Add their gradient. Returns the loss, and the first lesson's terms and warning signs."""
-    passes = [_Pass(learner.model, lesson) for lesson in lessons]
-    with learner.accumulating(sum(len(one.pieces) for one in passes)), team.apart():
+def accumulate_gradients(learner: Learner, loss_batches: Sequence[LossBatch]) -> dict[str, float]:
+    """Add their gradient. Returns the loss, and the first loss_batch's terms and warning signs."""
+    passes = [_Pass(learner.model, loss_batch) for loss_batch in loss_batches]
+    with learner.accumulating(sum(len(one.pieces) for one in passes)), distributed.no_collectives():
         for one in passes:
             one.run()
     found = [one.values() for one in passes]
-    pairs = zip(lessons, found, strict=True)
-    return found[0] | {"loss": sum(lesson.weight * values["loss"] for lesson, values in pairs)}
+    pairs = zip(loss_batches, found, strict=True)
+    return found[0] | {
+        "loss": sum(loss_batch.weight * values["loss"] for loss_batch, values in pairs)
+    }
 
 
-def gradient_of(learner: Learner, lessons: Sequence[Lesson]) -> Tensor:
-    accumulate_gradients(learner, lessons)
+def gradient_of(learner: Learner, loss_batches: Sequence[LossBatch]) -> Tensor:
+    accumulate_gradients(learner, loss_batches)
     return learner.take_gradient()
 
 
 class _Pass:
-    """This process's work on one lesson."""
+    """This process's work on one loss_batch."""
 
-    def __init__(self, model: LanguageModel, lesson: Lesson) -> None:
-        self.model, self.lesson, batch = model, lesson, lesson.batch
-        in_update = torch.isin(batch.rows, batch.rows.new_tensor(lesson.rows))
+    def __init__(self, model: LanguageModel, loss_batch: LossBatch) -> None:
+        self.model, self.loss_batch, batch = model, loss_batch, loss_batch.batch
+        in_update = torch.isin(batch.rows, batch.rows.new_tensor(loss_batch.rows))
         # Denominators are fixed here, for the whole update, so neither micro-batches nor the
         # number of processes can change it.
-        self.terms = [(signal, self._weights(signal, in_update)) for signal in lesson.signals]
+        self.terms = [(signal, self._weights(signal, in_update)) for signal in loss_batch.signals]
         has_signal = torch.zeros_like(in_update)
         for signal, weights in self.terms:
             has_signal |= (weights != 0) & (signal.weight != 0)
@@ -46,30 +48,32 @@ class _Pass:
         TOKENS_SPENT["trained"] += sum(len(batch.trajectories[r].trained_positions) for r in needed)
 
         self.rows = [row for row in batch.share.rows if row in needed]
-        self.readings = [Reading.as_written(batch.trajectories[row]) for row in self.rows]
+        self.readings = [ForwardInput.as_written(batch.trajectories[row]) for row in self.rows]
         self.pieces = micro_batches(model, self.readings, batch.step.training.micro_batch_tokens)
         self.totals = torch.zeros(len(self.terms), device=model.device)
-        self.signs = WarningSigns(lesson)
+        self.signs = DistillationMetrics(loss_batch)
 
     def run(self) -> None:
-        rows = self.lesson.batch.rows
+        rows = self.loss_batch.batch.rows
         positions_of_row = torch.arange(len(rows)).split(rows.bincount().tolist())
         for chosen in self.pieces:
             positions = torch.cat([positions_of_row[self.rows[index]] for index in chosen])
-            features = read(self.model, [self.readings[index] for index in chosen])
+            features = forward_hidden(self.model, [self.readings[index] for index in chosen])
             self._backward(positions.to(self.model.device), features)
 
     def values(self) -> dict[str, float]:
-        values = list(zip(self.lesson.signals, team.add_up(self.totals).tolist(), strict=True))
+        values = list(
+            zip(self.loss_batch.signals, distributed.all_reduce(self.totals).tolist(), strict=True)
+        )
         loss = sum(signal.weight * value for signal, value in values)
         terms = {f"loss/{signal.name}": value for signal, value in values}
         return {"loss": loss, **terms, **self.signs.means()}
 
     def _backward(self, positions: Tensor, features: Tensor) -> None:
         """The head runs and is differentiated chunk by chunk; the trunk then goes backward once."""
-        batch, terms = self.lesson.batch, self.terms
+        batch, terms = self.loss_batch.batch, self.terms
         temperature = batch.step.training.temperature
-        term_weights = self.totals.new_tensor([self.lesson.weight * s.weight for s, _ in terms])
+        term_weights = self.totals.new_tensor([self.loss_batch.weight * s.weight for s, _ in terms])
         feature_gradients = torch.empty_like(features)
         for chunk in chunks(positions, self.model.chat.vocabulary_size):
             at, leaf = positions[chunk], features[chunk].detach().requires_grad_()
@@ -88,9 +92,9 @@ class _Pass:
 
     def _weights(self, signal: Signal, in_update: Tensor) -> Tensor:
         """Of each position."""
-        batch = self.lesson.batch
+        batch = self.loss_batch.batch
         limit = batch.step.training.max_new_tokens
         weights, denominator = signal.aggregation(signal.mask & in_update, batch.rows, limit)
-        if signal.silent is not None:
-            weights = weights * ~signal.silent
+        if signal.zero_gradient is not None:
+            weights = weights * ~signal.zero_gradient
         return weights / max(denominator, 1)

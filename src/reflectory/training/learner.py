@@ -1,4 +1,4 @@
-"""What owns the trained weights: their gradients, their optimiser and their saved state."""
+"""What owns the trained weights: their gradients, their optimizer and their saved state."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from reflectory.engine import team
-from reflectory.engine.linears import adding_gradients_in_place, replacing_forwards
+from reflectory.engine import distributed
+from reflectory.engine.cpu.activation_cache import ActivationCache, activation_cache_memory
+from reflectory.engine.cpu.linears import adding_gradients_in_place, replacing_forwards
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.tape import Tape, tape_memory
 from reflectory.errors import ReflectoryError
 from reflectory.training.settings import Training
 
@@ -20,7 +20,7 @@ from reflectory.training.settings import Training
 class Learner:
     """Each process holds the whole model, and gradients are summed before an update (DDP)."""
 
-    optimiser: torch.optim.Optimizer
+    optimizer: torch.optim.Optimizer
 
     def __init__(self, model: LanguageModel, activation_checkpointing: bool = False) -> None:
         self.model = model  # what gradients flow through
@@ -30,7 +30,7 @@ class Learner:
             raise ReflectoryError(f"{model.name} has no layers for activation_checkpointing.")
 
     def begin_phase(self, training: Training) -> None:
-        self.optimiser = torch.optim.AdamW(
+        self.optimizer = torch.optim.AdamW(
             self.parameters.values(),
             betas=training.betas,
             weight_decay=training.weight_decay,
@@ -42,11 +42,13 @@ class Learner:
         """Around a step. It trades memory for arithmetic, which pays on a CPU."""
         model = self.model
         if self._has_cpu_shortcuts:
-            model.tape = Tape(model.layers(), model.config.hidden_size, self._tape_memory)
+            model.activation_cache = ActivationCache(
+                model.layers(), model.config.hidden_size, self._tape_memory
+            )
         try:
             yield
         finally:
-            model.tape = None
+            model.activation_cache = None
 
     @property
     def _has_cpu_shortcuts(self) -> bool:
@@ -55,12 +57,12 @@ class Learner:
 
     @cached_property
     def _tape_memory(self) -> Tensor:
-        return tape_memory()
+        return activation_cache_memory()
 
     @contextmanager
     def accumulating(self, micro_batches: int) -> Iterator[None]:
         """Around an update's passes. Afterwards the gradients are those of the whole team."""
-        idle_passes = max(team.gather(micro_batches)) - micro_batches
+        idle_passes = max(distributed.all_gather_object(micro_batches)) - micro_batches
         # transformers checkpoints only in training mode, which would also turn dropout on.
         wrapped = {m: partial(checkpoint, m.forward, use_reentrant=False) for m in self.recomputed}
         in_place = adding_gradients_in_place(self.model.network)
@@ -71,11 +73,15 @@ class Learner:
     def _combine_gradients(self, idle_passes: int) -> None:
         # DistributedDataParallel expects one backward per forward, and the head has one per chunk.
         parameters = list(self.parameters.values())
-        reached = team.gather([parameter.grad is not None for parameter in parameters])
+        reached = distributed.all_gather_object(
+            [parameter.grad is not None for parameter in parameters]
+        )
         for parameter, *anywhere in zip(parameters, *reached, strict=True):
             if any(anywhere):
                 own = parameter.grad
-                parameter.grad = team.add_up(torch.zeros_like(parameter) if own is None else own)
+                parameter.grad = distributed.all_reduce(
+                    torch.zeros_like(parameter) if own is None else own
+                )
 
     def take_gradient(self) -> Tensor:
         """As one vector. It is gone from the weights, and so will not be applied."""
@@ -94,10 +100,10 @@ class Learner:
         return float(self._whole(torch.nn.utils.get_total_norm(self.parameters.values())))
 
     def update(self, learning_rate: float) -> None:
-        self.model.tape = None  # it holds the old weights' outputs
-        self.optimiser.param_groups[0]["lr"] = learning_rate
-        self.optimiser.step()  # with no signal there are no gradients, and nothing moves
-        self.optimiser.zero_grad()
+        self.model.activation_cache = None  # it holds the old weights' outputs
+        self.optimizer.param_groups[0]["lr"] = learning_rate
+        self.optimizer.step()  # with no signal there are no gradients, and nothing moves
+        self.optimizer.zero_grad()
 
     def weights(self) -> dict[str, Any]:
         return {name: self._to_store(weight) for name, weight in self.parameters.items()}
@@ -107,11 +113,11 @@ class Learner:
         for name, parameter in self.parameters.items():
             parameter.copy_(self._own_part(weights[name]))
 
-    def optimiser_state(self) -> dict[str, Any]:
-        return _with_moments(self.optimiser.state_dict(), self._to_store)
+    def optimizer_state(self) -> dict[str, Any]:
+        return _with_moments(self.optimizer.state_dict(), self._to_store)
 
-    def load_optimiser_state(self, state: dict[str, Any]) -> None:
-        self.optimiser.load_state_dict(_with_moments(state, self._own_part))
+    def load_optimizer_state(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(_with_moments(state, self._own_part))
 
     def finish(self) -> None:
         """Leave the trained weights in the policy, ready to be saved."""
@@ -124,7 +130,7 @@ class Learner:
 
     def _to_store(self, tensor: Tensor) -> Tensor | None:
         whole = self._whole(tensor.detach())
-        return None if team.rank_on_machine() else whole.cpu()
+        return None if distributed.local_rank() else whole.cpu()
 
 
 def _with_moments(state: dict[str, Any], convert: Any) -> dict[str, Any]:

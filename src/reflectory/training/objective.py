@@ -6,35 +6,35 @@ from functools import cached_property
 
 from torch import Tensor
 
+from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.resources import Resources
 from reflectory.engine.trajectory import Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Batch, Shaper, Step
-from reflectory.training.mixture import Mixture
+from reflectory.training.losses.distillation import TeacherOf
+from reflectory.training.losses.signals import LossBatch, Term
 from reflectory.training.rollouts import (
-    Draw,
     Guide,
+    PromptSampler,
+    Rollouts,
+    RolloutSource,
     Sampler,
-    Source,
+    generate_with_policy,
     on_policy,
-    policy_alone,
     without_faults,
 )
 from reflectory.training.settings import Training
-from reflectory.training.signals import Lesson, Term
-from reflectory.training.teachers import TeacherOf
 
 Review = Callable[[Step, list[Trajectory]], list[Trajectory]]
-# The gradient of some lessons as one vector. It is not applied.
-Gradient = Callable[[Sequence[Lesson]], Tensor]
-Plan = Callable[["Objective", Step, Gradient], list[Lesson]]
+# The gradient of some loss_batches as one vector. It is not applied.
+Gradient = Callable[[Sequence[LossBatch]], Tensor]
+Plan = Callable[["Objective", Step, Gradient], list[LossBatch]]
 
 
-def one_batch(objective: "Objective", step: Step, gradient: Gradient) -> list[Lesson]:
+def one_batch(objective: "Objective", step: Step, gradient: Gradient) -> list[LossBatch]:
     trajectories = objective.collect(step)
-    return [objective.lesson(step, trajectories)] if trajectories else []
+    return [objective.loss_batch(step, trajectories)] if trajectories else []
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class Objective:
     rollouts: int = 1  # per prompt
     _: KW_ONLY
     guides: tuple[Guide, ...] = ()  # add private context before the rollout
-    source: Source = on_policy
-    sampler: Sampler = policy_alone  # writes the replies that the source asks for
+    source: RolloutSource = on_policy
+    sampler: Sampler = generate_with_policy  # writes the replies that the source asks for
     reviews: tuple[Review, ...] = ()  # add hindsight after it
     shapers: tuple[Shaper, ...] = ()  # change a teacher's token rewards
     plan: Plan = one_batch
@@ -53,18 +53,18 @@ class Objective:
     teacher_of: TeacherOf | None = None  # for parts that consult it
 
     @cached_property
-    def mixture(self) -> Mixture:
-        return Mixture(self.problems)
+    def mixture(self) -> PromptSampler:
+        return PromptSampler(self.problems)
 
     def collect(self, step: Step) -> list[Trajectory]:
-        draw = Draw(step, self.mixture, self.rollouts, self.guides, self.sampler)
+        draw = Rollouts(step, self.mixture, self.rollouts, self.guides, self.sampler)
         trajectories = without_faults(self.source(step, draw))
         for review in self.reviews:
             trajectories = without_faults(review(step, trajectories)) if trajectories else []
         return trajectories
 
-    def lesson(self, step: Step, trajectories: Sequence[Trajectory]) -> Lesson:
-        return Lesson.of(Batch(step, trajectories, self.shapers), self.terms)
+    def loss_batch(self, step: Step, trajectories: Sequence[Trajectory]) -> LossBatch:
+        return LossBatch.of(Batch(step, trajectories, self.shapers), self.terms)
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Setup:
     resources: Resources
     # The entry that the policy is still equal to, which another role may need as well.
     start_name: str | None = None
-    shelved: Mapping[str, LanguageModel] = field(default_factory=dict)  # that the phase reads
+    saved_weights: Mapping[str, LanguageModel] = field(default_factory=dict)  # that the phase reads
     left_out: frozenset[str] = frozenset()  # ids of the training problems that the arm excludes
     _starts: list[LanguageModel] = field(default_factory=list)  # one, shared by all parts
 
@@ -116,7 +116,7 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
-class Shelving:
+class WeightSlots:
     """How a phase uses weights that are set aside by name, so that several models take turns."""
 
     start_kept_as: str | None = None  # the weights that it is handed
@@ -128,10 +128,10 @@ class Shelving:
 
 @dataclass(frozen=True)
 class Phase:
-    """A stretch of training with one objective and a fresh optimiser."""
+    """A stretch of training with one objective and a fresh optimizer."""
 
     method: str
     build: Callable[[Setup], Objective] = field(repr=False)
     training: Training
-    shelving: Shelving = Shelving()
+    slots: WeightSlots = WeightSlots()
     stream: str | None = None  # names its random numbers, in place of its place in the order

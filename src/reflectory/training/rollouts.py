@@ -1,28 +1,71 @@
 """The sources that turn requests into trajectories."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import lru_cache
 
-from reflectory.engine.episodes import asked_again, roll_out, scripted
+from reflectory.engine.attention.prefix_tree import Indices
+from reflectory.engine.generation.episodes import append_turns, roll_out, with_prompt
 from reflectory.engine.trajectory import Author, Ending, Request, Trajectory
+from reflectory.seeding import random_stream
 from reflectory.tasks.problems import UNFINISHED, Problem
 from reflectory.training.batch import Step, rows_by_group
-from reflectory.training.mixture import Mixture
+
+
+class PromptSampler:
+    """An endless run of shuffled epochs. Weighted sources each have their own, and take turns."""
+
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        pools = defaultdict(list)
+        for problem in problems:
+            pools[problem.source if problem.weight else ""].append(problem)
+        self.pools = sorted(pools.items())
+        self.weights = [Fraction(str(pool[0].weight or 1)) for _, pool in self.pools]
+
+    def choose(self, step: Step, round_number: int) -> list[Problem]:
+        """A step's slice of the run. Each round has a run of its own."""
+        count, chosen = step.training.prompts_per_step, []
+        for draw in range(step.number * count, (step.number + 1) * count):
+            source, earlier_draws = self._turn(draw)
+            name, pool = self.pools[source]
+            epoch, index = divmod(earlier_draws, len(pool))
+            labels = (step.phase_seed, round_number, epoch, *filter(None, [name]))
+            chosen.append(pool[_shuffled_epoch(len(pool), *labels)[index]])
+        return chosen
+
+    def _turn(self, draw: int) -> tuple[int, int]:
+        """Each source takes its share, evenly spaced, of the draws that earlier ones leave."""
+        for source, weight in enumerate(self.weights[:-1]):
+            share = weight / sum(self.weights[source:])
+            taken = math.floor(draw * share)
+            if math.floor((draw + 1) * share) > taken:
+                return source, taken
+            draw -= taken
+        return len(self.weights) - 1, draw
+
+
+@lru_cache(maxsize=64)
+def _shuffled_epoch(problems: int, *labels: int | str) -> Indices:
+    return random_stream(*labels).permutation(problems)
+
 
 Guide = Callable[[Step, list[Request]], list[Request]]
 Sampler = Callable[[Step, list[Request], int], list[Trajectory]]  # the last is a seed
 
 
-def policy_alone(step: Step, requests: list[Request], seed: int) -> list[Trajectory]:
+def generate_with_policy(step: Step, requests: list[Request], seed: int) -> list[Trajectory]:
     return roll_out(step.policy, requests, step.training.sampling, seed)
 
 
 @dataclass(frozen=True)
-class Draw:
+class Rollouts:
     """What a source works with."""
 
     step: Step
-    mixture: Mixture
+    mixture: PromptSampler
     rollouts: int
     guides: Sequence[Guide]
     sampler: Sampler
@@ -43,10 +86,10 @@ class Draw:
         return logged(self.step, self.sampler(self.step, requests, seed)) if requests else []
 
 
-Source = Callable[[Step, Draw], list[Trajectory]]
+RolloutSource = Callable[[Step, Rollouts], list[Trajectory]]
 
 
-def on_policy(step: Step, draw: Draw, round_number: int = 0) -> list[Trajectory]:
+def on_policy(step: Step, draw: Rollouts, round_number: int = 0) -> list[Trajectory]:
     return draw.sample(draw(round_number), round_number)
 
 
@@ -73,7 +116,7 @@ def without_faults(trajectories: list[Trajectory]) -> list[Trajectory]:
     return [trajectory for trajectory in trajectories if not trajectory.grading_fault]
 
 
-def demonstrations(step: Step, draw: Draw) -> list[Trajectory]:
+def demonstrations(step: Step, draw: Rollouts) -> list[Trajectory]:
     """Each problem's written solution, as if the policy had replied with it."""
     return [demonstrated(step, request, request.problem) for request in draw(0)]
 
@@ -81,30 +124,30 @@ def demonstrations(step: Step, draw: Draw) -> list[Trajectory]:
 def demonstrated(step: Step, request: Request, solved: Problem) -> Trajectory:
     assert solved.solution is not None
     turns = solved.dialogue[:-1] or [solved.solution]
-    body = scripted(Trajectory(request), step.policy.chat, turns, Author.DEMONSTRATION)
-    return asked_again(step.policy, replace(body, text=solved.solution, dialogue=solved.dialogue))
+    body = append_turns(Trajectory(request), step.policy.chat, turns, Author.DEMONSTRATION)
+    return with_prompt(step.policy, replace(body, text=solved.solution, dialogue=solved.dialogue))
 
 
 @dataclass(frozen=True)
-class Either:
+class MixedSource:
     """Take a whole step from `other` with probability `other_share`."""
 
-    usual: Source
-    other: Source
+    usual: RolloutSource
+    other: RolloutSource
     other_share: float
 
-    def __call__(self, step: Step, draw: Draw) -> list[Trajectory]:
+    def __call__(self, step: Step, draw: Rollouts) -> list[Trajectory]:
         use_other = step.random("source").random() < self.other_share
         return (self.other if use_other else self.usual)(step, draw)
 
 
 @dataclass(frozen=True)
-class UntiedGroups:
+class DynamicSampling:
     """Discard groups whose rewards are all equal, and sample more until the batch is full."""
 
     max_rounds: int
 
-    def __call__(self, step: Step, draw: Draw) -> list[Trajectory]:
+    def __call__(self, step: Step, draw: Rollouts) -> list[Trajectory]:
         wanted = step.training.prompts_per_step
         kept: list[list[Trajectory]] = []
         for round_number in range(self.max_rounds):

@@ -13,11 +13,11 @@ from pydantic import (
     model_validator,
 )
 
-from reflectory.engine.placement import Placement
-from reflectory.engine.sampler import Sampling
+from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.loading.placement import Placement
 from reflectory.settings import Settings
 
-Share = Annotated[float, Field(ge=0, le=1)]
+UnitInterval = Annotated[float, Field(ge=0, le=1)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 
 

@@ -1,4 +1,4 @@
-"""FSDP2: each process holds a slice of the master weights, their gradients and the optimiser."""
+"""FSDP2: each process holds a slice of the master weights, their gradients and the optimizer."""
 
 import copy
 from collections.abc import Callable
@@ -11,9 +11,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from reflectory.engine import team
+from reflectory.engine import distributed
+from reflectory.engine.loading.precision import lower_weights
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.precision import lower_weights
 from reflectory.training.learner import Learner
 
 
@@ -36,7 +36,7 @@ class ShardedLearner(Learner):
 
     def __init__(self, policy: LanguageModel, activation_checkpointing: bool = False) -> None:
         self.policy = policy
-        self.mesh = init_device_mesh(policy.device.type, (team.size(),))
+        self.mesh = init_device_mesh(policy.device.type, (distributed.world_size(),))
         model = copy.copy(policy)
         uncopied = {
             id(p): nn.Parameter(p.data, p.requires_grad) for p in policy.network.parameters()
@@ -56,7 +56,7 @@ class ShardedLearner(Learner):
             (0 * self.model.logits(self.model.features([[0]], [[0]])).sum()).backward()
         for parameter in self.parameters.values():
             if parameter.grad is not None:
-                parameter.grad *= team.size()  # FSDP takes the mean
+                parameter.grad *= distributed.world_size()  # FSDP takes the mean
 
     def update(self, learning_rate: float) -> None:
         super().update(learning_rate)
@@ -68,7 +68,7 @@ class ShardedLearner(Learner):
 
     def finish(self) -> None:
         weights = self.weights()
-        if not team.rank_on_machine():
+        if not distributed.local_rank():
             self.policy.network.cpu()
             for name, weight in weights.items():
                 self.policy.network.get_parameter(name).data = weight

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from reflectory.errors import ReflectoryError
-from reflectory.evaluation.verdict import Row, table, verdicts
+from reflectory.evaluation.report.verdict import Row, table, verdicts
 from reflectory.storage import read_json
 from reflectory.workspace import layout
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from reflectory.errors import ReflectoryError, suggest
-from reflectory.storage import write_json, written_aside
+from reflectory.storage import atomic_write, write_json
 from reflectory.workspace import layout
 from reflectory.workspace.template import (
     MACHINERY,
@@ -114,7 +114,7 @@ def _renew(path: Path, content: bytes, given: str | None, older: str | None = No
 
 
 def _write(path: Path, content: bytes) -> None:
-    with written_aside(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_bytes(content)
 
 

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from reflectory.errors import ReflectoryError
 from reflectory.redaction import without_secret
-from reflectory.workspace.params import read_params
+from reflectory.workspace.config.params import read_params
 
 HIDDEN = "[hidden]"
 _SECRET_VARIABLE = re.compile(r"(^|_)(API)?(KEY|TOKEN|SECRET|PASSWORD)(_\d+)?$", re.I)

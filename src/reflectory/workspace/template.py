@@ -7,7 +7,7 @@ from reflectory.errors import ReflectoryError
 from reflectory.progress import note
 from reflectory.storage import read_json
 from reflectory.workspace import layout
-from reflectory.workspace.fingerprints import PACKAGE
+from reflectory.workspace.dependencies.fingerprints import PACKAGE
 
 # A wheel carries these files inside the package; a checkout has them at its root.
 TEMPLATE = PACKAGE / "template" if (PACKAGE / "template").is_dir() else PACKAGE.parents[1]

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from reflectory.tasks.environments.interface import Outcome, Task, World
+from reflectory.tasks.environments.interface import Env, Outcome, Task
 from reflectory.tasks.environments.settings import environment_of
 
 # By episode: the world, and how many actions it has taken.
-_live: dict[int, tuple[World, int]] = {}
+_live: dict[int, tuple[Env, int]] = {}
 
 
 def serve(request: str, **arguments: Any) -> Any:
@@ -47,7 +47,7 @@ def _close(episode: int) -> None:
         _release(_live.pop(episode)[0])
 
 
-def _release(world: World) -> None:
+def _release(world: Env) -> None:
     with suppress(Exception):  # most have no `close`, and a failure there changes no outcome
         world.close()  # type: ignore[attr-defined]
 

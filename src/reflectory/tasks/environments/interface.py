@@ -28,7 +28,7 @@ class Outcome:
             object.__setattr__(self, "reward", reward)
 
 
-class World(Protocol):
+class Env(Protocol):
     """One is made for each episode. The same task and actions must give the same outcomes."""
 
     def reset(self, task: Task) -> str | None:

@@ -9,17 +9,17 @@ from pydantic import BeforeValidator, Field, JsonValue, PositiveFloat, PositiveI
 
 from reflectory.errors import suggest
 from reflectory.settings import Settings
-from reflectory.tasks.environments.adapters import (
+from reflectory.tasks.environments.calculator import calculator
+from reflectory.tasks.environments.crafting import Crafting, CraftingWorld
+from reflectory.tasks.environments.interface import Env
+from reflectory.tasks.environments.search import Search
+from reflectory.tasks.environments.tools import Toolbox
+from reflectory.tasks.environments.wrappers import (
     Gymnasium,
     GymnasiumWorld,
     TextWorld,
     TextWorldGame,
 )
-from reflectory.tasks.environments.calculator import calculator
-from reflectory.tasks.environments.crafting import Crafting, CraftingWorld
-from reflectory.tasks.environments.interface import World
-from reflectory.tasks.environments.search import Search
-from reflectory.tasks.environments.tools import Toolbox
 from reflectory.tasks.worker import load_target
 
 OPTIONS: dict[str, type[Settings]] = {
@@ -71,7 +71,7 @@ class Environment(Settings):
         """As a problem carries it."""
         return self.model_dump_json(exclude_defaults=True)
 
-    def new_world(self) -> World:
+    def new_world(self) -> Env:
         match self.own_settings:
             case Crafting() as crafting:
                 return CraftingWorld(crafting)
@@ -84,7 +84,7 @@ class Environment(Settings):
             case Settings():
                 return Toolbox(calculator)
         if inspect.isclass(named := load_target(self.name)):
-            return cast(World, named(**self.options))
+            return cast(Env, named(**self.options))
         if self.options:
             raise TypeError("a function that is used as a tool takes no `options`")
         return Toolbox(named)

@@ -22,7 +22,7 @@ from reflectory.tasks.grading.faults import GRADING_FAULTS, WATCHES
 from reflectory.tasks.grading.judge import JUDGE_PROMPT, verdict_of
 from reflectory.tasks.numbers import MAX_ANSWER_CHARACTERS, without_rounding_error
 from reflectory.tasks.problems import Attempt, Problem
-from reflectory.tasks.wording import fill, with_placeholders
+from reflectory.tasks.prompts import fill, with_placeholders
 from reflectory.tasks.worker import GradingFault, GradingTimeout, worker_for
 
 if TYPE_CHECKING:

@@ -13,10 +13,10 @@ from prefect.futures import PrefectFuture
 from prefect.states import Completed
 
 from reflectory.errors import ReflectoryError, suggest
-from reflectory.evaluation.verdict import table
+from reflectory.evaluation.report.verdict import table
 from reflectory.workspace import layout
-from reflectory.workspace.params import read_params
-from reflectory.workspace.pipeline import clear_stale_path_locks, stage_graph
+from reflectory.workspace.config.params import read_params
+from reflectory.workspace.dvc_repo import clear_stale_path_locks, stage_graph
 from reflectory.workspace.results import read_results, read_verdicts
 from reflectory.workspace.scheduling.devices import gpus_to_train, visible_gpus
 from reflectory.workspace.scheduling.runner import Runner

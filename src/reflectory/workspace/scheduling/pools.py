@@ -24,7 +24,7 @@ from prefect.types.entrypoint import EntrypointType
 from reflectory.errors import ReflectoryError
 from reflectory.storage import read_json, write_text
 from reflectory.workspace import layout
-from reflectory.workspace.pipeline import (
+from reflectory.workspace.dvc_repo import (
     clear_stale_path_locks,
     declared_outputs,
     open_repo,

@@ -12,7 +12,7 @@ from prefect import get_run_logger
 from reflectory.errors import ReflectoryError
 from reflectory.workspace.commands import tool, tool_environment
 from reflectory.workspace.scheduling.devices import reserved_gpus
-from reflectory.workspace.scheduling.lifeline import tethered
+from reflectory.workspace.scheduling.supervisor import supervised
 
 DVC_HINTS = ("To track the", "git add", "To enable auto", "dvc config core", "Use `dvc push`")
 
@@ -43,7 +43,7 @@ class Runner:
                 "PYTHONUNBUFFERED": "1",
             }
             with (
-                tethered(
+                supervised(
                     [*tool("dvc"), "--wait-for-lock", *arguments],
                     cwd=self.root,
                     env={**tool_environment(), **self.environment, **variables},

@@ -14,7 +14,7 @@ from urllib.request import ProxyHandler, build_opener
 from reflectory.errors import ReflectoryError
 from reflectory.workspace import layout
 from reflectory.workspace.commands import exit_when_terminated, tool, tool_environment
-from reflectory.workspace.scheduling.lifeline import tethered
+from reflectory.workspace.scheduling.supervisor import supervised
 from reflectory.workspace.secrets import scrubbed
 
 HOST = "127.0.0.1"
@@ -22,9 +22,9 @@ STARTUP_SECONDS = 180
 
 
 def serve_workspace(prefect_port: int, mlflow_port: int) -> NoReturn:
-    from reflectory.workspace.schedule import read_schedule
-    from reflectory.workspace.store import is_database, tracking_uri
-    from reflectory.workspace.tracking import Tracker, store_errors
+    from reflectory.workspace.config.schedule import read_schedule
+    from reflectory.workspace.tracking.store import is_database, tracking_uri
+    from reflectory.workspace.tracking.tracker import Tracker, store_errors
 
     read_schedule()
     own_mlflow = is_database(tracking_uri())
@@ -76,7 +76,7 @@ class _Servers:
         self.logs.mkdir(parents=True, exist_ok=True)
         log = self.stack.enter_context((self.logs / f"{name}.log").open("wb"))
         self.processes[name] = self.stack.enter_context(
-            tethered(command, env=self.environment, stdout=log, stderr=subprocess.STDOUT)
+            supervised(command, env=self.environment, stdout=log, stderr=subprocess.STDOUT)
         )
 
     def require_running(self) -> None:

@@ -14,12 +14,12 @@ from ruamel.yaml import YAML
 from reflectory.errors import ReflectoryError
 from reflectory.workspace import layout
 from reflectory.workspace.commands import tool, tool_environment
-from reflectory.workspace.fingerprints import digest
-from reflectory.workspace.params import read_params
-from reflectory.workspace.pipeline import open_repo
-from reflectory.workspace.recipe import validated_recipe
+from reflectory.workspace.config.params import read_params
+from reflectory.workspace.config.recipe import validated_recipe
+from reflectory.workspace.dependencies.fingerprints import digest
+from reflectory.workspace.dependencies.user_files import named_paths, user_files
+from reflectory.workspace.dvc_repo import open_repo
 from reflectory.workspace.scaffold import copy_machinery
-from reflectory.workspace.user_files import named_paths, user_files
 
 MAX_POINTS = 256
 

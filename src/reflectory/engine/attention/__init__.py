@@ -1,0 +1,1 @@
+"""Attention that computes a shared prefix once."""

@@ -1,0 +1,1 @@
+"""Chat templates: turning messages into token ids, and replies back into text."""

@@ -1,0 +1,298 @@
+"""The one place where text becomes token ids."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from reflectory.engine.chat.reply_format import (
+    ANSWER,
+    ANSWERED,
+    ASKED,
+    END_THINK,
+    QUESTION,
+    THINK,
+    ReplyFormat,
+)
+from reflectory.engine.chat.templates import CANNOT_RENDER, ChatSettings, Template
+from reflectory.engine.chat.tool_format import ToolFormat
+from reflectory.errors import ReflectoryError
+from reflectory.tasks.environments.calls import read_call
+from reflectory.tasks.environments.tools import instructions
+from reflectory.tasks.prompts import Context
+
+__all__ = ["END_THINK", "THINK", "Chat", "ChatSettings"]
+
+_ELLIPSIS = " [...] "
+
+
+@dataclass(frozen=True)
+class _Between:
+    """The template's text around an observation, from one reply's stop token to the next reply."""
+
+    before: str
+    after: str
+    as_json: bool = False
+
+
+class Chat:
+    """A tokenizer with a recipe's chat settings and every id that ends a reply."""
+
+    def __init__(self, tokenizer: Any, settings: ChatSettings, stop_ids: Iterable[int] = ()):
+        self.tokenizer = tokenizer
+        self.settings = settings
+        self.vocabulary_size: int = max(tokenizer.get_vocab().values()) + 1
+        self._special = {
+            token_id: token.content
+            for token_id, token in tokenizer.added_tokens_decoder.items()
+            if token.special
+        }
+        self._pieces: dict[int, str] = {}
+        self._results: dict[str, _Between | None] = {}
+        spellings = "|".join(map(re.escape, self._special.values()))
+        self._spells_special = re.compile(spellings or "(?!)").search
+        try:
+            self.template = Template(tokenizer, settings)
+            if QUESTION not in self.template.render([ASKED], True):
+                raise ValueError("it leaves out a message that is plain text")
+            self.format = ReplyFormat.of(self.template)
+        except CANNOT_RENDER as error:
+            raise ReflectoryError(
+                f"The chat template of {tokenizer.name_or_path} cannot be used: {error}. "
+                "Choose a model for text, or put another chat_template.jinja in its folder."
+            ) from error
+
+        # The first is the one that demonstrations end on.
+        declared = [i for i in (tokenizer.eos_token_id, *stop_ids) if i is not None]
+        self._ending, end_of_turn = self._end_of_turn(declared)
+        self.stop_ids = tuple(dict.fromkeys([*end_of_turn, *declared]))
+        if not self.stop_ids:
+            raise ReflectoryError(f"{tokenizer.name_or_path} has no token that ends a reply.")
+
+    def prompt(
+        self,
+        message: str | Context,
+        limit: int,
+        opening: str = "",
+        tools: str = "",
+        prefilled: str | None = None,
+    ) -> list[int]:
+        """The ids that ask `message`, ending in the `opening` words of an answer with no thought.
+
+        Past `limit` tokens, private context loses its middle. The question is never cut.
+        `tools` are the JSON schemas of those that the model may call. `prefilled` takes the place
+        of what the template writes after the assistant's role.
+        """
+        begun = self._joined(self.format.skip + self.format.header, opening) if opening else []
+        while len(tokens := self._asking(str(message), tools, prefilled) + begun) > limit:
+            if isinstance(message, str) or not message.private:
+                raise ReflectoryError(
+                    f"A prompt of {len(tokens)} tokens does not fit the {max(limit, 0)} that "
+                    f"{self.tokenizer.name_or_path} has left beside the reply. Lower "
+                    f"max_new_tokens, or shorten the prompt that starts {str(message)[:60]!r}."
+                )
+            message = replace(
+                message, private=self._shortened(message.private, len(tokens) - limit)
+            )
+        return tokens
+
+    def reply(self, text: str, tools: str = "") -> list[int]:
+        """A text with <think> tags, as this model would write it after its prompt."""
+        thought, answer = self.format.laid_out(text)
+        if answer is None:
+            return [*self._joined(*thought), self.stop_ids[0]]
+        *earlier, markup = thought
+        if call := self._own_call(answer, tools):
+            return self._through_stop(self._joined(*earlier, markup + call))
+        answer = answer.removeprefix(self.format.header).removesuffix(self._ending)
+        said = self._joined(*earlier, markup + self.format.header, answer, self._ending)
+        return [*said, self.stop_ids[0]]
+
+    def observation(self, text: str, tools: str = "", prefilled: str | None = None) -> list[int]:
+        """What follows a reply's stop token: this text as a turn, and the next reply's start."""
+        around = self._around_result(tools) or self._around_message
+        text = json.dumps(text, ensure_ascii=False)[1:-1] if around.as_json else text
+        after = self._prefilling(around.after, prefilled)
+        tokens = [*self._encode_markup(around.before), *self.encode(text)]
+        return [*tokens, *self._encode_markup(after)] or [self.stop_ids[0]]
+
+    def describes(self, tools: str) -> bool:
+        """Whether the template offers these tools. If not, the question does, in plain words."""
+        return self._around_result(tools) is not None
+
+    def text_of_reply(self, tokens: Sequence[int], tools: str = "") -> str:
+        """With its reasoning between <think> tags, whatever marks it and whoever opened it."""
+        if called := tools and self._parsed_call(tokens, tools):
+            return called
+        text, controls = self.decode(tokens), self._special.keys() & tokens
+        spelt = str(self.tokenizer.decode([t for t in tokens if t not in self.stop_ids]))
+        if (tagged := self.format.tagged(spelt)) != spelt or THINK in spelt or END_THINK in spelt:
+            dropped = {self._special[token] for token in controls} - {THINK, END_THINK}
+            text = re.sub("|".join(map(re.escape, dropped)), "", tagged)
+        return THINK * self.format.starts_open + text
+
+    def closing(self, reply: Sequence[int]) -> list[int]:
+        """The tokens that lead to the answer, if this unfinished reply has not got there."""
+        text, header = self.text_of_reply(reply), self.format.header
+        if THINK in text and END_THINK not in text:
+            return self._encode_markup(self.format.closing + header)
+        return [] if reply else self._encode_markup(self.format.skip + header)
+
+    def encode(self, text: str) -> list[int]:
+        """A control token that is spelt out in it stays text."""
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return list(self.tokenizer.encode(text, **options))
+
+    def count_tokens(self, text: str) -> int:
+        return len(self.encode(text))
+
+    def single_tokens(self, words: Iterable[str]) -> frozenset[int]:
+        """Those that spell one of these words whole, in any case, with or without a space."""
+        cases = (c for word in words for c in (word, word.lower(), word.capitalize(), word.upper()))
+        encoded = (self.encode(space + case) for case in cases for space in ("", " "))
+        return frozenset(ids[0] for ids in encoded if len(ids) == 1) - {self.tokenizer.unk_token_id}
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        kept = [token for token in tokens if token not in self.stop_ids]
+        return str(self.tokenizer.decode(kept, skip_special_tokens=True))
+
+    def piece(self, token: int) -> str:
+        """Its text when it stands alone."""
+        if token not in self._pieces:
+            # A control token has no text, but the one that ends a thought counts as its tag.
+            ends_thought = token in self._special and token in self._thought_end[:1]
+            self._pieces[token] = END_THINK if ends_thought else self.decode([token])
+        return self._pieces[token]
+
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """The text that each token adds. A character in several tokens goes to the last of them."""
+        pieces, shown = [], ""
+        for end in range(1, len(tokens) + 1):
+            text = str(self.tokenizer.decode(tokens[:end]))
+            whole = text if end == len(tokens) else text.rstrip("\ufffd")
+            pieces.append(whole[len(shown) :])
+            shown += pieces[-1]
+        return pieces
+
+    def _asking(self, message: str, tools: str, prefilled: str | None) -> list[int]:
+        if tools and not self.describes(tools):
+            message, tools = f"{instructions(tools)}\n\n{message}", ""
+        # The template may trim or escape a message, so it sees the real one wherever that is safe.
+        content = QUESTION if self._spells_special(message) else message
+        text = self.template.render([{"role": "user", "content": content}], True, tools)
+        before, found, after = self._prefilling(text, prefilled).partition(QUESTION)
+        return self._joined(before, message if found else "", after)
+
+    def _prefilling(self, prompt: str, prefilled: str | None) -> str:
+        return (
+            prompt if prefilled is None else prompt.removesuffix(self.format.prefilled) + prefilled
+        )
+
+    def _joined(self, *parts: str) -> list[int]:
+        """Markup and text in turn. Encoded apart, a control token spelt out in text stays text."""
+        if not any(map(self._spells_special, parts[1::2])):
+            return self._encode_markup("".join(parts))
+        encoders = self._encode_markup, self.encode
+        return [token for n, part in enumerate(parts) for token in encoders[n % 2](part)]
+
+    def _end_of_turn(self, declared: Sequence[int]) -> tuple[str, list[int]]:
+        """The text that follows an answer, and the control token after that, if there is one."""
+        last = self.template.render([ASKED, ANSWERED], False).partition(ANSWER)[2]
+        ends = (self._special.keys() - self._thought_end) | {*declared}
+        # Some templates write nothing after a reply, and the model stops on the next role's token.
+        text = last if last.strip() else self._after_earlier_reply().partition(QUESTION)[0]
+        for token in self._encode_markup(text):
+            if token in ends:
+                return text.partition(self.tokenizer.convert_ids_to_tokens(token))[0], [token]
+        return "", []
+
+    @cached_property
+    def _thought_end(self) -> list[int]:
+        return self._encode_markup(self.format.closing.strip())
+
+    def _after_earlier_reply(self) -> str:
+        with suppress(*CANNOT_RENDER):
+            return self.template.render([ASKED, ANSWERED, ASKED], True).partition(ANSWER)[2]
+        return ""
+
+    @cached_property
+    def _around_message(self) -> _Between:
+        between, found, after = self._after_earlier_reply().partition(QUESTION)
+        if not found:
+            raise ReflectoryError(
+                f"The chat template of {self.tokenizer.name_or_path} does not take a second turn."
+            )
+        # Some templates end an earlier reply on another token than the one that the model wrote.
+        tokens = self._encode_markup(between)
+        ends = [t for t in tokens if t in self.stop_ids] or [
+            t for t in tokens if t in self._special
+        ]
+        return _Between(self._after(ends[0], between) if ends else between, after)
+
+    def _around_result(self, tools: str) -> _Between | None:
+        if tools and tools not in self._results:
+            self._results[tools] = None
+            with suppress(*CANNOT_RENDER):
+                self._results[tools] = self._tried(ToolFormat(self.template, self.format, tools))
+        return self._results.get(tools)
+
+    def _tried(self, form: ToolFormat) -> _Between | None:
+        """Only if the template offers the tool, and its own call ends a turn and is read back."""
+        offered = form.tool["name"] in self.template.render([ASKED], True, form.tools)
+        call, found, after = form.exchange(arguments := form.trial_arguments()).partition(ANSWER)
+        written = self._through_stop(self._encode_markup(call))
+        reopens = after.rstrip().endswith(self.format.opening.strip())
+        if not (offered and found and written) or reopens != self.format.starts_open:
+            return None
+        skipped = self._encode_markup(self.format.skip)
+        if read_call(self.text_of_reply(skipped + written, form.tools), form.tool) != arguments:
+            return None
+        return _Between(self._after(written[-1], call), after, form.escapes_results())
+
+    def _own_call(self, answer: str, tools: str) -> str:
+        """The template's text for the call in an answer, unless the answer has that form."""
+        if self.describes(tools) and not self._spells_special(answer):
+            form = ToolFormat(self.template, self.format, tools)
+            with suppress(*CANNOT_RENDER):
+                if (arguments := read_call(answer, form.tool)) is not None:
+                    own = form.exchange(arguments)
+                    marker = own.partition(form.tool["name"])[0].strip()
+                    # A reply's text has lost its control tokens, so only the template has them.
+                    controls = self._special.keys() & self._through_stop(self._encode_markup(own))
+                    is_own = marker and marker in answer and controls <= {self.stop_ids[0]}
+                    return "" if is_own else own
+        return ""
+
+    def _parsed_call(self, tokens: Sequence[int], tools: str) -> str:
+        """A reply with its call in JSON, if the tokenizer has a parser and that finds a call."""
+        if not getattr(self.tokenizer, "response_template", None):
+            return ""
+        prompt, schemas = self.template.render([ASKED], True), json.loads(tools)
+        try:
+            message = self.tokenizer.parse_response(list(tokens), prefix=prompt, tools=schemas)
+            call = json.dumps(message["tool_calls"][0]["function"], ensure_ascii=False)
+        except (LookupError, *CANNOT_RENDER):
+            return ""
+        thought, closed, _ = self.text_of_reply(tokens).rpartition(END_THINK)
+        return thought + closed + call
+
+    def _through_stop(self, tokens: list[int]) -> list[int]:
+        """None, if no token among them ends a reply."""
+        return tokens[: next((n + 1 for n, t in enumerate(tokens) if t in self.stop_ids), 0)]
+
+    def _after(self, token: int, text: str) -> str:
+        return text.partition(self.tokenizer.convert_ids_to_tokens(token))[2]
+
+    def _shortened(self, text: str, excess: int) -> str:
+        tokens = self.encode(text)
+        half = (len(tokens) - excess - len(self.encode(_ELLIPSIS))) // 2
+        if half <= 0:
+            return ""
+        shorter = self.decode(tokens[:half]) + _ELLIPSIS + self.decode(tokens[-half:])
+        return shorter[: len(text) - 1]  # always shrinks, even where decoding adds characters
+
+    def _encode_markup(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))

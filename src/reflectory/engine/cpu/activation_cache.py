@@ -1,0 +1,158 @@
+"""Reusing the sampler's work in training.
+
+Until the weights change, training's forward pass would repeat what sampling has just computed. So
+each layer's output is kept, and the forward pass looks it up. The backward pass then runs one
+layer at a time, on as many kept matrix products as there was room for.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from reflectory.engine.attention.prefix_tree import Indices, PrefixTree, Tokens
+from reflectory.engine.attention.tree_attention import TreeAttention
+from reflectory.engine.cpu.linears import Product, plain_linears, replacing_forwards
+
+MAX_BYTES = 1_200_000_000
+NOT_KEPT = -1
+
+
+def activation_cache_memory() -> Tensor:
+    """For tape after activation_cache. Only what gets written is ever taken from the system."""
+    return torch.from_numpy(np.empty(MAX_BYTES // 4, np.float32))  # numpy asks for huge pages
+
+
+class ActivationCache:
+    """The outputs of a trunk's layers and linear maps, one row for each token that it has read."""
+
+    def __init__(self, layers: Sequence[nn.Module], width: int, memory: Tensor) -> None:
+        self.layers, self.memory = layers, memory
+        # For each number kept, a wider input saves more arithmetic.
+        linears = sorted(plain_linears(nn.ModuleList(layers)), key=lambda m: -m.in_features)
+        self.widths = dict.fromkeys(layers, width) | {m: m.out_features for m in linears}
+        self.outputs: dict[nn.Module, Tensor] = {}  # each [room, its width]
+        self.rows_of: dict[tuple[int, ...], Sequence[int]] = {}  # for each finished sequence
+        self.room = self.length = self._expected = 0
+        self._written: Counter[nn.Module] = Counter()
+
+    @contextmanager
+    def recording(self, most_tokens: int) -> Iterator[None]:
+        """The first sampling decides the room. Tokens beyond it are computed again."""
+        if not self.room:
+            self.room, free = most_tokens, self.memory
+            for module, width in self.widths.items():
+                if (size := most_tokens * width) <= len(free):
+                    self.outputs[module], free = free[:size].view(most_tokens, width), free[size:]
+        with replacing_forwards({m: partial(self._record, m, m.forward) for m in self.outputs}):
+            yield
+
+    def next_rows(self, tokens: int) -> Indices:
+        """Announce a forward pass over this many tokens, and say where each will be kept."""
+        self._expected = tokens if self.length + tokens <= self.room else 0
+        self.length += self._expected
+        return np.arange(-tokens, 0) + self.length if self._expected else np.full(tokens, NOT_KEPT)
+
+    def _record(self, module: nn.Module, run: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        output, kept = run(*given, **named), self.outputs[module]
+        # An expert sees only its share of the tokens.
+        if isinstance(output, Tensor) and output.shape == (1, self._expected, kept.shape[1]):
+            kept[self.length - self._expected : self.length] = output[0]
+            self._written[module] += self._expected
+        return output
+
+    def _is_whole(self, module: nn.Module) -> bool:
+        return self._written[module] == self.length > 0
+
+    def _covers(self, sequences: Sequence[Tokens]) -> bool:
+        """Whether a forward pass over these is all looked up, and so holds next to no memory."""
+        rows = (self.rows_of.get(tuple(tokens), [NOT_KEPT]) for tokens in sequences)
+        whole = bool(self.layers) and all(map(self._is_whole, self.layers))
+        return whole and all(NOT_KEPT not in found for found in rows)
+
+    @contextmanager
+    def replaying(self, sequences: Sequence[Tokens], tree: PrefixTree) -> Iterator[None]:
+        """Around a forward pass over the tree of these sequences."""
+        found = np.full(len(tree.tokens), NOT_KEPT)
+        for tokens, path in zip(sequences, tree.paths, strict=True):
+            found[path] = np.maximum(found[path], self.rows_of.get(tuple(tokens), NOT_KEPT))
+        rows, missing = map(torch.from_numpy, (found.clip(0), np.flatnonzero(found == NOT_KEPT)))
+        forwards: dict[nn.Module, Callable[..., Any]] = {
+            module: partial(self._product, module, rows, missing)
+            for module in self.outputs
+            if isinstance(module, nn.Linear) and self._is_whole(module) and len(missing) < len(rows)
+        }
+        for layer in self.layers if self._covers(sequences) else ():
+            inner = {module: forwards[module] for module in layer.modules() if module in forwards}
+            forwards[layer] = partial(self._layer, layer, layer.forward, inner, rows)
+        with replacing_forwards(forwards):
+            yield
+
+    def _rows(self, module: nn.Module, rows: Tensor) -> Tensor:
+        return self.outputs[module][None].index_select(1, rows)
+
+    def _product(self, linear: nn.Linear, rows: Tensor, missing: Tensor, input: Tensor) -> Any:
+        def look_up() -> Tensor:
+            output = self._rows(linear, rows)
+            if len(missing):
+                fresh = nn.functional.linear(input[:, missing], linear.weight, linear.bias)
+                output[:, missing] = fresh
+            return output
+
+        return Product.apply(input, linear.weight, linear.bias, look_up)
+
+    def _layer(
+        self,
+        layer: nn.Module,
+        forward: Callable[..., Tensor],
+        products: dict[nn.Module, Callable[..., Any]],
+        rows: Tensor,
+        *given: Any,
+        **named: Any,
+    ) -> Any:
+        if not given or not all(map(_is_constant, [*given[1:], *named.values()])):
+            return forward(*given, **named)  # it shares more with other layers than its input
+
+        def run(input: Tensor) -> Tensor:
+            with replacing_forwards(products):
+                return forward(input, *given[1:], **named)
+
+        weights = [weight for weight in layer.parameters() if weight.requires_grad]
+        return _KnownLayer.apply(partial(self._rows, layer, rows), run, given[0], *weights)
+
+
+def _is_constant(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_constant, value))
+    if isinstance(value, Tensor):
+        return not value.requires_grad
+    return isinstance(value, int | TreeAttention | None)
+
+
+class _KnownLayer(torch.autograd.Function):
+    """A layer whose output was looked up. It runs only when its gradient is due."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        look_up: Callable[[], Tensor],
+        run: Callable[[Tensor], Tensor],
+        input: Tensor,
+        *weights: Tensor,
+    ) -> Tensor:
+        context.run, context.weights = run, weights
+        context.save_for_backward(input)
+        return look_up()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        input = context.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            output = context.run(input.view_as(input))  # module hooks cannot take a leaf here
+        wanted = input, *context.weights
+        return None, None, *torch.autograd.grad(output, wanted, gradient, allow_unused=True)

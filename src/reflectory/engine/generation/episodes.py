@@ -1,0 +1,263 @@
+"""From requests to graded trajectories, of one turn or of many."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, groupby
+
+from reflectory.engine import distributed
+from reflectory.engine.attention.prefix_tree import Tokens
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.generation.sampler import (
+    Completion,
+    DecodingHook,
+    Sampling,
+    TurnHandler,
+    sample,
+)
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.trajectory import POLICY, Author, Ending, Request, Trajectory
+from reflectory.errors import ReflectoryError
+from reflectory.progress import note
+from reflectory.tasks.environments.interface import transcript
+from reflectory.tasks.environments.sessions import Session
+from reflectory.tasks.grading.faults import GRADING_FAULTS, WATCHES
+from reflectory.tasks.grading.graders import Fault, Grade, as_graded, grade_replies
+from reflectory.tasks.problems import Attempt, Problem
+from reflectory.tasks.prompts import Context
+from reflectory.tasks.worker import GradingFault, GradingTimeout
+
+
+def encode_prompts(
+    model: LanguageModel, requests: Sequence[Request], room: int
+) -> list[Trajectory]:
+    """Each request's prompt, which leaves this many tokens free."""
+    asked = [(request.message_for(POLICY), request.problem.tools) for request in requests]
+    limit = model.max_length - room
+    encoded = {key: model.chat.prompt(key[0], limit, tools=key[1]) for key in set(asked)}
+    pairs = zip(requests, asked, strict=True)
+    return [Trajectory(request).extended(encoded[key], Author.PROMPT) for request, key in pairs]
+
+
+def append_turns(
+    start: Trajectory, chat: Chat, dialogue: Sequence[str], author: Author
+) -> Trajectory:
+    """Go on with actions and observations that are given as text."""
+    tools = start.request.problem.tools
+    for place, text in enumerate(dialogue, len(start.dialogue)):
+        tokens = chat.observation(text, tools) if place % 2 else chat.reply(text, tools)
+        start = start.extended(tokens, Author.ENVIRONMENT if place % 2 else author, turn=place // 2)
+    return replace(start, dialogue=(*start.dialogue, *dialogue))
+
+
+def with_prompt(
+    model: LanguageModel,
+    written: Trajectory,
+    contexts: Mapping[str, Context] | None = None,
+    room: int = 0,
+) -> Trajectory:
+    """The same turns after another prompt, by default the bare question."""
+    skipped = written.prompt_length
+    request = replace(written.request, contexts=contexts or {})
+    [start] = encode_prompts(model, [request], len(written.tokens) - skipped + room)
+    arrays = ("tokens", "authors", "turns", "sampler_logprobs")
+    joined = {name: getattr(start, name) + getattr(written, name)[skipped:] for name in arrays}
+    return replace(written, request=request, **joined)
+
+
+def roll_out(
+    model: LanguageModel,
+    requests: Sequence[Request],
+    sampling: Sampling,
+    seed: int,
+    label: str | None = None,
+    hook: DecodingHook | None = None,
+) -> list[Trajectory]:
+    if hook and any(request.problem.environment for request in requests):
+        raise ReflectoryError("A decoding variant is for single answers, and cannot play episodes.")
+    starts = encode_prompts(model, requests, sampling.max_new_tokens)
+    return play(model, starts, sampling, seed, label, hook=hook)
+
+
+def play(
+    model: LanguageModel,
+    starts: Sequence[Trajectory],
+    sampling: Sampling,
+    seed: int,
+    label: str | None = None,
+    turns: float = math.inf,
+    hook: DecodingHook | None = None,
+) -> list[Trajectory]:
+    """Go on from each start, for at most so many turns, and grade it. Cut off, it earns nothing."""
+    games = {
+        row: _EpisodeState(start, model, sampling.max_new_tokens, turns)
+        for row, start in enumerate(starts)
+        if start.request.problem.environment
+    }
+    room = max((game.room for game in games.values()), default=0)
+    turn_handler = TurnHandler(
+        lambda row, said: games[row].hear(said) if row in games else (), room
+    )
+    try:
+        prompts = [start.tokens for start in starts]
+        extras = model.activation_cache, turn_handler if games else None, hook
+        made = sample(model, prompts, sampling, seed, label, *extras)
+    finally:
+        for game in games.values():
+            game.session.close()
+    # Each is graded once: a time limit could make two processes disagree about it.
+    own = distributed.rank_range(len(starts))
+    written = [_with(starts[row], made[row], model.chat) for row in own]
+    ended = [games[row].end(t) if row in games else t for row, t in zip(own, written, strict=True)]
+    distributed.run_on_every_rank(lambda: _watch([games[row] for row in own if row in games]))
+    return list(chain(*distributed.run_on_every_rank(lambda: graded(ended))))
+
+
+def propose(
+    model: LanguageModel, starts: Sequence[Trajectory], sampling: Sampling, seed: int
+) -> list[Trajectory]:
+    """One more turn for each start. It is not carried out, and has no reward."""
+    made = sample(
+        model,
+        [start.tokens for start in starts],
+        sampling,
+        seed,
+        activation_cache=model.activation_cache,
+    )
+    return [_with(start, one, model.chat) for start, one in zip(starts, made, strict=True)]
+
+
+@dataclass
+class _EpisodeState:
+    """An episode's dealings with its environment."""
+
+    start: Trajectory
+    model: LanguageModel
+    turn_tokens: int
+    turns: float
+    dialogue: list[str] = field(default_factory=list)
+    invalid_turns: list[int] = field(default_factory=list)
+    ending: Ending = Ending.TRUNCATED  # unless the environment ends it first
+    reward: float | None = None
+    fault: Fault | None = None
+    cause: str | None = None  # of the fault, in words
+
+    def __post_init__(self) -> None:
+        self.dialogue = list(self.start.dialogue)
+        self.session = Session(self.start.request.problem, self.dialogue[::2])
+        limits, used = self.session.environment, len(self.start.tokens)
+        self.turns = min(len(self.dialogue) // 2 + self.turns, limits.max_turns)
+        longest = min(self.start.prompt_length + limits.max_episode_tokens, self.model.max_length)
+        self.room = longest - used
+
+    def hear(self, said: Tokens) -> Tokens:
+        """The tokens that answer a turn, or none if the episode is over."""
+        chat, turn = self.model.chat, len(self.dialogue) // 2
+        tools = self.start.request.problem.tools
+        self.dialogue += [action := chat.text_of_reply(said, tools), ""]
+        try:
+            outcome = self.session.step(action)
+        except GradingFault as fault:
+            self._fail("timeout" if isinstance(fault, GradingTimeout) else "error", str(fault))
+            return ()
+        self.dialogue[-1] = outcome.observation
+        self.invalid_turns += [turn] * bool(outcome.invalid)
+        self.reward = self.reward if outcome.reward is None else outcome.reward
+        if outcome.done or turn + 1 >= self.turns:
+            self.ending = Ending.STOPPED if outcome.done else Ending.OUT_OF_TURNS
+            return ()
+        heard = chat.observation(outcome.observation, tools)
+        self.room -= len(said) + len(heard)
+        if self.room < self.turn_tokens:
+            self.ending = Ending.CONTEXT_FULL
+            return ()
+        return heard
+
+    def _fail(self, fault: Fault, cause: str) -> None:
+        if not GRADING_FAULTS[f"{fault}s"]:
+            note(f"An environment failed, and its episode is left out: {cause}.")
+        GRADING_FAULTS[f"{fault}s"] += 1
+        self.ending, self.reward = Ending.ENVIRONMENT_FAILED, 0.0
+        self.fault, self.cause = fault, cause
+
+    def end(self, written: Trajectory) -> Trajectory:
+        if self.ending is Ending.TRUNCATED:
+            self.dialogue += [written.text, ""]
+        reward = 0.0 if self.ending is Ending.TRUNCATED else self.reward
+        return replace(
+            written,
+            dialogue=tuple(self.dialogue),
+            invalid_turns=(*self.start.invalid_turns, *self.invalid_turns),
+            ending=self.ending,
+            reward=reward,
+            grading_fault=self.fault,
+        )
+
+
+def _watch(games: Sequence[_EpisodeState]) -> None:
+    """An episode that was cut off says nothing about its environment."""
+    by_environment = defaultdict(list)
+    for game in games:
+        if game.ending is not Ending.TRUNCATED:
+            by_environment[game.start.request.problem.environment].append(game)
+    for stored, played in by_environment.items():
+        subject = f"The environment {played[0].session.environment.name}"
+        ids = [game.start.request.problem.id for game in played]
+        WATCHES[stored].record([game.cause for game in played], subject, ids)
+
+
+def _with(start: Trajectory, completion: Completion, chat: Chat) -> Trajectory:
+    """Its text is that of the last turn."""
+    turn, pairs = len(start.dialogue) // 2, zip(completion.tokens, completion.logprobs, strict=True)
+    for was_heard, run in groupby(pairs, key=lambda pair: math.isnan(pair[1])):
+        tokens, logprobs = zip(*run, strict=True)
+        author = Author.ENVIRONMENT if was_heard else Author.POLICY
+        start, turn = start.extended(tokens, author, logprobs, turn), turn + was_heard
+    return replace(start, ending=completion.ending, text=chat.text_of_reply(tokens))
+
+
+def graded_once(trajectories: list[Trajectory]) -> list[Trajectory]:
+    """For those that every process has. Each grades its share."""
+    own = [trajectories[row] for row in distributed.rank_range(len(trajectories))]
+    return list(chain(*distributed.run_on_every_rank(lambda: graded(own))))
+
+
+def graded(trajectories: list[Trajectory]) -> list[Trajectory]:
+    """Where no environment has given a reward, the problem's grader reads the last turn."""
+    rows = [
+        row
+        for row, t in enumerate(trajectories)
+        if t.reward is None and t.ending is not Ending.PAUSED
+    ]
+    pending = [trajectories[row] for row in rows]
+    replies = [t.text if t.ending is Ending.STOPPED else None for t in pending]
+    grades = grade_replies([t.request.problem for t in pending], replies)
+    for row, t, grade in zip(rows, pending, grades, strict=True):
+        trajectories[row] = (
+            replace(t, reward=grade.score, grading_fault=grade.fault) if grade else t
+        )
+    return [replace(t, text=transcript(t.dialogue)) if t.dialogue else t for t in trajectories]
+
+
+def attempt_problems(
+    model: LanguageModel,
+    problems: Sequence[Problem],
+    sampling: Sampling,
+    seed: int,
+    label: str | None = None,
+) -> list[Attempt]:
+    """A graded attempt at each problem, on the direct prompt alone."""
+    requests = [Request(problem) for problem in problems]
+    return [as_attempt(made) for made in roll_out(model, requests, sampling, seed, label)]
+
+
+def as_attempt(trajectory: Trajectory) -> Attempt:
+    reward, tokens = trajectory.reward, len(trajectory.trained_positions)
+    grade = None if reward is None else Grade(reward, trajectory.grading_fault)
+    truncated = trajectory.ending is Ending.TRUNCATED
+    attempt = as_graded(trajectory.request.problem, trajectory.text, truncated, tokens, grade)
+    if not trajectory.dialogue:
+        return attempt
+    ending, invalid = trajectory.ending.value, len(trajectory.invalid_turns)
+    return replace(attempt, dialogue=trajectory.dialogue, ending=ending, invalid_actions=invalid)

@@ -1,0 +1,132 @@
+"""Ways of decoding that spend reflection differently. They are stored beside a model."""
+
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reflectory.engine.attention.prefix_tree import Tokens
+from reflectory.engine.chat.encoding import END_THINK
+from reflectory.engine.generation.sampler import DecodingHook, Replies
+from reflectory.engine.generation.thoughts import just_wrote
+from reflectory.engine.model import LanguageModel
+from reflectory.errors import ReflectoryError
+from reflectory.storage import read_json, write_json
+from reflectory.tasks.grading.candidates import candidates
+
+DECODING = "decoding.json"
+_ENDS_SENTENCE = re.compile(r"\n|[.!?]\s*$")
+
+Variant = Callable[[LanguageModel], DecodingHook]
+
+
+@dataclass
+class WhileThinking(DecodingHook):
+    """A reply with no thinking block counts as thinking throughout."""
+
+    model: LanguageModel
+    finished: set[int] = field(default_factory=set, init=False)
+
+    def thinking(self, replies: Replies) -> list[bool]:
+        chat = self.model.chat
+        self.finished |= {n for n, reply in replies.items() if just_wrote(chat, reply, [END_THINK])}
+        return [index not in self.finished for index in replies]
+
+
+def triangle(position: int, amplitude: float, period: int) -> float:
+    """It starts at 0, and rises first."""
+    return 4 * amplitude / period * abs((position - period / 4) % period - period / 2) - amplitude
+
+
+@dataclass
+class Wave(WhileThinking):
+    tokens: Sequence[int]
+    amplitude: float
+    period: int
+
+    def adjust(self, logits: Tensor, replies: Replies) -> Tensor:
+        shifts = [triangle(len(reply), self.amplitude, self.period) for reply in replies.values()]
+        shifted = logits.new_tensor(shifts) * logits.new_tensor(self.thinking(replies))
+        logits[:, list(self.tokens)] += shifted[:, None]
+        return logits
+
+
+@dataclass
+class Steer(WhileThinking):
+    shift: Sequence[float]  # [hidden size]
+    layer: int  # from 1
+    step_ends: Sequence[str]
+
+    def __post_init__(self) -> None:
+        self.model.can_be_recorded = False  # a CUDA graph would replay one step's shifts for ever
+
+    @contextmanager
+    def reading(self, replies: Replies) -> Iterator[None]:
+        ends = (just_wrote(self.model.chat, reply, self.step_ends) for reply in replies.values())
+        waiting = [end and on for end, on in zip(ends, self.thinking(replies), strict=True)]
+
+        def steer(_layer: object, _inputs: object, output: Any) -> None:
+            # [rows, hidden size]. The plain path comes here once for each row.
+            hidden = (output[0] if isinstance(output, tuple) else output)[0]
+            if len(hidden) > 1 and not self.model.shares_prefixes:
+                raise ReflectoryError(f"{self.model.name} keeps no cache, so it cannot be steered.")
+            rows = [row for row, steered in enumerate(waiting[: len(hidden)]) if steered]
+            hidden[rows] += hidden.new_tensor(self.shift)
+            del waiting[: len(hidden)]
+
+        with self.model.layers()[self.layer - 1].register_forward_hook(steer):
+            yield
+
+
+@dataclass
+class StopEarly(WhileThinking):
+    max_candidates: int
+    found: Counter[int] = field(default_factory=Counter, init=False)
+    read: Counter[int] = field(default_factory=Counter, init=False)  # tokens that were searched
+    dictated: dict[int, deque[int]] = field(default_factory=dict, init=False)
+
+    def adjust(self, logits: Tensor, replies: Replies) -> Tensor:
+        chat, thinking = self.model.chat, self.thinking(replies)
+        for row, (index, reply) in enumerate(replies.items()):
+            is_searched = thinking[row] and index not in self.dictated
+            if is_searched and self._ends_sentence(reply, logits[row]):
+                self.found[index] += len(candidates(chat.decode(reply[self.read[index] :])))
+                self.read[index] = len(reply)
+                if self.found[index] >= self.max_candidates:
+                    self.dictated[index] = deque(chat.closing(reply) or chat.stop_ids[:1])
+            if self.dictated.get(index):
+                logits[row] = -torch.inf
+                logits[row, self.dictated[index].popleft()] = 0
+        return logits
+
+    def _ends_sentence(self, reply: Tokens, next_logits: Tensor) -> bool:
+        piece = self.model.chat.piece
+        if not reply or not _ENDS_SENTENCE.search(last := piece(reply[-1])):
+            return False
+        is_decimal_point = last.endswith(".") and piece(int(next_logits.argmax()))[:1].isdigit()
+        return not is_decimal_point
+
+
+_KINDS: dict[str, Callable[..., DecodingHook]] = {
+    "wave": Wave,
+    "steer": Steer,
+    "early_stop": StopEarly,
+}
+
+
+def save_variant(folder: Path, kind: str, **settings: object) -> None:
+    write_json(folder / DECODING, {"kind": kind, "settings": settings})
+
+
+def variant_beside(folder: Path) -> Variant | None:
+    if not (folder / DECODING).exists():
+        return None
+    stored = read_json(folder / DECODING)
+    return partial(_KINDS[stored["kind"]], **stored["settings"])

@@ -1,0 +1,1 @@
+"""Finding, loading, placing and saving models."""

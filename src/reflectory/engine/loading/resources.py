@@ -1,0 +1,63 @@
+"""The models and mined data that a piece of work may read, by name."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.loading.placement import Placement, home, place
+from reflectory.engine.loading.precision import DTYPES, Precision, lower_weights
+from reflectory.engine.loading.pretrained import load_network, load_tokenizer, wrap
+from reflectory.engine.model import LanguageModel
+from reflectory.errors import ReflectoryError, suggest
+
+
+def before(pair: str) -> str:
+    """The name of a pair's earlier model. The pair's own name means its later one."""
+    return f"{pair}.before"
+
+
+class Resources:
+    def __init__(
+        self, folders: Mapping[str, Path], chat: ChatSettings, precision: Precision = "fp32"
+    ) -> None:
+        self.folders, self.chat, self.dtype = folders, chat, DTYPES[precision]
+        self.placement: Placement = "with_policy"  # of frozen models
+        self._models: dict[Path, LanguageModel] = {}
+
+    def folder(self, name: str) -> Path:
+        if name not in self.folders:
+            raise ReflectoryError(f"Nothing is named '{name}'. {suggest(name, self.folders)}")
+        return self.folders[name]
+
+    def model(self, name: str) -> LanguageModel:
+        """A frozen model, loaded once however many roles it plays."""
+        folder = self.folder(name)
+        if folder not in self._models:
+            self._models[folder] = self.frozen(folder, name)
+        return self._models[folder]
+
+    def frozen(self, folder: Path, name: str) -> LanguageModel:
+        network, tokenizer = load_network(folder, self.dtype), load_tokenizer(folder)
+        network.requires_grad_(False)
+        model = wrap(network, tokenizer, self.chat, name, self.dtype, home(self.placement))
+        return place(model, self.placement)
+
+    def trainable(self, name: str) -> LanguageModel:
+        folder = self.folder(name)
+        network, tokenizer = load_network(folder, torch.float32), load_tokenizer(folder)
+        return wrap(network, tokenizer, self.chat, name, self.dtype)
+
+    def snapshot(self, policy: LanguageModel) -> LanguageModel:
+        """The policy as it is now. With an adapter it stays on the weights that it shares."""
+        twin = policy.frozen_copy()
+        lower_weights(twin.network, twin.dtype)
+        return twin if policy.adapter else place(twin, self.placement)
+
+    def provide(self, name: str, model: LanguageModel) -> None:
+        """Use a model that is in memory already, rather than load it."""
+        self._models[self.folder(name)] = model
+
+    def release_models(self) -> None:
+        self._models.clear()

@@ -1,0 +1,151 @@
+"""Where a starting model comes from: the hub, a folder, or a config to train from scratch."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from pydantic import Field, model_validator
+
+from reflectory.engine.loading.multimodal import network_class
+from reflectory.engine.loading.new_tokenizers import learn_tokenizer
+from reflectory.engine.loading.pretrained import load_network, load_tokenizer
+from reflectory.errors import ReflectoryError, suggest
+from reflectory.progress import note
+from reflectory.settings import Settings, require_one_of
+from reflectory.tasks.problems import Problem
+
+_DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+class ModelSource(Settings):
+    hub: str | None = None
+    """A Hugging Face name."""
+    revision: str | None = None
+    """A commit of the hub model. Without one, the latest is taken and recorded."""
+    shape: dict[str, Any] | None = None
+    """With `hub`: the sizes in its config. `reflectory check` then needs no network."""
+    folder: str | None = None
+    """A model on this machine. Changing its files makes the stage stale."""
+    config: dict[str, Any] | None = None
+    """A transformers config with its `model_type`, to be given random weights."""
+    vocabulary: int = Field(default=512, ge=261)
+    """With `config`: the most tokens for the tokenizer, which is learnt from the training set."""
+    seed: int = 0
+    """Of the random weights and of the warm start."""
+
+    @model_validator(mode="after")
+    def _is_one_origin(self) -> Self:
+        require_one_of(self, "hub", "folder", "config")
+        if not self.hub:
+            self.refuse_unused("without `hub`", "revision", "shape")
+        if not self.config:
+            self.refuse_unused("without `config`", "vocabulary")
+        return self
+
+    def files(self, weights: bool) -> Path:
+        """The folder of a model that already exists, downloaded if need be."""
+        if self.hub is None:
+            return Path(str(self.folder)).expanduser()
+        from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+        with disable_progress_bars():  # these are small, and asked for several times
+            folder = download(self.hub, self.revision, _DESCRIPTION_FILES)
+        for pattern in ("model*.safetensors", "pytorch_model*.bin") if weights else ():
+            if any(download(self.hub, folder.name, [pattern]).glob(pattern)):
+                break
+        return folder
+
+    def architecture(self) -> Any:
+        """The model's transformers config, found without reading any weights."""
+        from transformers import CONFIG_MAPPING, AutoConfig
+
+        try:
+            if (given := self.shape or self.config) is None:
+                return AutoConfig.from_pretrained(
+                    self.files(weights=False), trust_remote_code=False
+                )
+            options = dict(given)
+            if (kind := str(options.pop("model_type", ""))) not in CONFIG_MAPPING:
+                raise ValueError("it needs a `model_type` that transformers knows, such as llama")
+            blank = CONFIG_MAPPING[kind]()
+            # transformers would accept a misspelt size in silence, and build the default one.
+            for key in options:
+                if not hasattr(blank, key):
+                    raise ValueError(f"{kind} has no '{key}'. {suggest(key, blank.to_dict())}")
+            return CONFIG_MAPPING[kind](
+                **options | ({} if self.hub else {"vocab_size": self.vocabulary})
+            )
+        except ReflectoryError:
+            raise
+        except Exception as error:  # config classes validate with error types of their own
+            raise ReflectoryError(f"its config cannot be used: {error}") from error
+
+    def parameter_count(self) -> int:
+        config = self.architecture()
+        try:
+            with torch.device("meta"):
+                return int(network_class(config).from_config(config).num_parameters())
+        except Exception as error:  # each architecture fails in its own way
+            reason = repr(error).partition("\\n")[0][:200]
+            raise ReflectoryError(f"its config makes no causal language model: {reason}") from error
+
+    def load(self, problems: Sequence[Problem]) -> tuple[Any, Any, dict[str, str]]:
+        """The network, its tokenizer, and what identifies them."""
+        if self.config is None:
+            folder = self.files(weights=True)
+            source = {"hub": self.hub, "revision": folder.name} if self.hub else {}
+            network = load_network(folder, "auto")
+            if self.shape and (found := network.num_parameters()) != self.parameter_count():
+                note(f"{self.hub} has {found:,} parameters, so its `shape` gives wrong estimates.")
+            return network, load_tokenizer(folder), source
+        from transformers import AutoModelForCausalLM
+
+        tokenizer, config = self.new_tokenizer(problems), self.architecture()
+        config.vocab_size = len(tokenizer)
+        for role in ("bos_token_id", "eos_token_id", "pad_token_id"):
+            setattr(config, role, getattr(tokenizer, role))
+        torch.manual_seed(self.seed)
+        return AutoModelForCausalLM.from_config(config), tokenizer, {}
+
+    def tokenizer(self, problems: Sequence[Problem]) -> Any:
+        """The one that `load` gives, found without reading any weights."""
+        if self.config is None:
+            return load_tokenizer(self.files(weights=False))
+        return self.new_tokenizer(problems)
+
+    def new_tokenizer(self, problems: Sequence[Problem]) -> Any:
+        texts = [text for p in problems for text in (p.question, p.solution or "")]
+        return learn_tokenizer(texts, self.vocabulary)
+
+    @property
+    def new_tokenizer_kind(self) -> object:
+        """Equal for models from `config` that get the same tokenizer, and None for all others."""
+        return self.config and self.vocabulary
+
+
+def download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """A snapshot of the hub model's top-level files. The folder is named after its commit."""
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+        )
+    except errors.GatedRepoError as error:
+        raise ReflectoryError(
+            f"'{name}' is a gated model. Accept its terms at https://huggingface.co/{name}, "
+            "then run `hf auth login` or set HF_TOKEN."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise ReflectoryError(f"The hub model '{name}' has no revision '{revision}'.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ReflectoryError(
+            f"The hub has no model '{name}'. Check the spelling; for a private one, run "
+            "`hf auth login`; for a model on this machine, use `folder` in place of `hub`."
+        ) from error
+    except OSError as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ReflectoryError(f"Cannot download '{name}' from the hub: {reason}") from error

@@ -1,0 +1,1 @@
+"""Checking an arm's signal before training on it."""

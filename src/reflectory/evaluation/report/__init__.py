@@ -1,0 +1,1 @@
+"""The report: its tables, charts and verdict."""

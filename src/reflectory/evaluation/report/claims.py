@@ -1,0 +1,101 @@
+"""Comparisons that a recipe names beforehand, and its probes' record, as Markdown tables."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from pydantic import Field
+
+from reflectory.evaluation.report.summary import EvaluatedModel
+from reflectory.evaluation.report.verdict import Row, gain, points
+from reflectory.settings import Settings
+
+EACH_ALONE = (
+    "Each claim was named before the run and is tested on its own, with 95% intervals. They are "
+    "narrower than the report's, and a claim with no effect behind it passes about 1 time in 40."
+)
+
+
+class Claim(Settings):
+    """A comparison that is named beforehand."""
+
+    says: str
+    """The claim, in words."""
+    benchmark: str
+    """Where it is measured."""
+    beats: tuple[str, ...] = Field(min_length=1)
+    """Models or arms. The control is compared with the first."""
+    control: str
+    """An arm that is the same but for what should make the method work."""
+    control_has: str
+    """What the control has instead, in words."""
+
+
+def claims_table(
+    claims: Mapping[str, Claim], subjects: Sequence[EvaluatedModel], rows: Sequence[Row]
+) -> str:
+    by_name = {subject.name: subject for subject in subjects}
+    costs = {row["name"]: row["cost"] for row in rows if "cost" in row}
+
+    def cells(arm: str, claim: Claim) -> list[str]:
+        scores = {n: by_name[n].scores[claim.benchmark] for n in (arm, claim.control, *claim.beats)}
+
+        def lead(name: str, other: str) -> str:
+            found = scores[name].gain_over(scores[other])
+            return f"{points(found.value, found.low, found.high)} over `{other}`"
+
+        own = costs[arm]
+        spent = (
+            f"{own[f'tokens/{kind}'] / 1000:,.0f}k {kind}"
+            for kind in ("sampled", "scored", "trained")
+        )
+        replies = (
+            fmean(a.tokens for a in by_name[n].attempts(claim.benchmark))
+            for n in (arm, claim.beats[0])
+        )
+        untrained = "none; {:.1f} in a reply, against {:.1f}".format(*replies)
+        return [
+            f"`{by_name[arm].method}`",
+            claim.says,
+            f"`{arm}`: {scores[arm].value:.1%} on `{claim.benchmark}`",
+            "; ".join(lead(arm, baseline) for baseline in claim.beats),
+            f"{claim.control_has}: {lead(claim.control, claim.beats[0])}",
+            ", ".join(part for part in spent if part[0] != "0") or untrained,
+        ]
+
+    heads = ["Method", "Claim", "Arm", "Difference", "Control", "Tokens of a run"]
+    table = _markdown(heads, [cells(arm, claim) for arm, claim in claims.items()])
+    return f"{table}\n\n{EACH_ALONE}"
+
+
+def probes_table(probes: Mapping[str, Row], rows: Sequence[Row]) -> str:
+    """A verdict is right if it is `promising` just when the arm clearly gained on a benchmark."""
+    cells, shares = [], []
+    for arm, probed in probes.items():
+        if probed["verdict"] != "not_probed":
+            best = max((row for row in rows if row["name"] == arm), key=lambda row: row["gain_low"])
+            is_right = (probed["verdict"] == "promising") == (best["gain_low"] > 0)
+            outcome = f"{gain(best)} on `{best['benchmark']}`"
+            verdict = probed["verdict"].replace("_", " ")
+            cells.append(
+                [f"{arm} ({best['method']})", verdict, outcome, "yes" if is_right else "no"]
+            )
+            if sampled := best["cost"]["tokens/sampled"]:
+                shares.append(probed["cost"]["tokens/sampled"] / sampled)
+    if not cells:
+        return ""
+    right = sum(row[-1] == "yes" for row in cells)
+    record = f"{right} of {len(cells)} arms ({right / len(cells):.0%})"
+    text = f"The probe's verdict was right on {record}."
+    if shares:
+        spread = f"{min(shares):.0%} to {max(shares):.0%}"
+        text += f" It sampled {spread} as many tokens as one run of the arm."
+    heads = ["Arm", "Verdict", "Surest gain over its start", "Right"]
+    return f"{text}\n\n{_markdown(heads, cells)}"
+
+
+def _markdown(heads: list[str], rows: list[list[str]]) -> str:
+    def line(cells: list[str]) -> str:
+        plain = (" ".join(c.split()).replace("|", "\\|").replace("<", "&lt;") for c in cells)
+        return f"| {' | '.join(plain)} |"
+
+    return "\n".join([line(heads), "|---" * len(heads) + "|", *map(line, rows)])

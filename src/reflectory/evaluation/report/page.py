@@ -1,0 +1,98 @@
+"""The report: one self-contained page, and the same figures for DVC and for scripts."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from reflectory.evaluation.report import charts, verdict
+from reflectory.evaluation.report.changes import changes
+from reflectory.evaluation.report.summary import EvaluatedModel, pair_rows, result_rows
+from reflectory.evaluation.report.verdict import Row
+from reflectory.storage import FORMAT, write_json, write_text
+
+EXAMPLES = 3  # of problems fixed, and of problems broken, for each arm and benchmark
+FAINT = 0.1  # a signal smaller than this never gets the deepest colour
+
+
+def write_report(
+    folder: Path,
+    subjects: Sequence[EvaluatedModel],
+    probes: Mapping[str, Row],
+    counts: Mapping[str, Mapping[str, float]],
+) -> list[Row]:
+    """`probes` are by arm; `counts` say what each stage that filters data kept and dropped."""
+    rows, comparisons = result_rows(subjects), pair_rows(subjects)
+    write_json(folder / "summary.json", {"results": rows, "comparisons": comparisons})
+    _write_for_dvc(folder, rows, subjects)
+
+    benchmarks = {
+        row["benchmark"]: [r for r in rows if r["benchmark"] == row["benchmark"]] for row in rows
+    }
+    template = jinja2.Template(
+        Path(__file__).with_name("report.html").read_text(encoding="utf-8"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    page = template.render(
+        format=FORMAT,
+        verdict=verdict,
+        sentences=verdict.verdicts(rows, comparisons),
+        comparisons=comparisons,
+        changes=_changes(subjects),
+        benchmarks=benchmarks,
+        charts=charts,
+        curves=charts.curves_chart(subjects),
+        costs={row["name"]: row["cost"] for row in rows if "cost" in row},
+        probes=probes,
+        shown=[subject for subject in subjects if subject.specimens],
+        shades=shades,
+        counts=counts,
+    )
+    write_text(folder / "index.html", page)
+    return rows
+
+
+def shades(values: Sequence[float]) -> list[str]:
+    """A class for each token: `up` or `down`, from 1 to 5 by its share of the largest signal."""
+    largest = max(FAINT, *map(abs, values))
+    levels = (round(5 * value / largest) for value in values)
+    return [f"{'up' if level > 0 else 'down'}{abs(level)}" if level else "" for level in levels]
+
+
+def _changes(subjects: Sequence[EvaluatedModel]) -> list[dict[str, Any]]:
+    by_name, found = {subject.name: subject for subject in subjects}, []
+    for subject in (subject for subject in subjects if subject.start):
+        start = by_name[subject.start or ""]
+        for benchmark in subject.responses[0]:
+            changed = changes(start.attempts(benchmark), subject.attempts(benchmark))
+            kinds = {kind: (len(cases), cases[:EXAMPLES]) for kind, cases in changed.items()}
+            found.append({"subject": subject, "benchmark": benchmark, "kinds": kinds})
+    return found
+
+
+def _write_for_dvc(folder: Path, rows: Sequence[Row], subjects: Sequence[EvaluatedModel]) -> None:
+    metrics: dict[str, dict[str, Any]] = {}
+    for row in rows:
+        shown = {key: row[key] for key in ("accuracy", "gain", "truncated") if key in row}
+        metrics.setdefault(row["name"], {})[row["benchmark"]] = shown
+    plots = {
+        "accuracy": [
+            {"model": f"{row['name']} on {row['benchmark']}", "accuracy": row["accuracy"]}
+            for row in rows
+        ],
+        "training": [
+            {"run": run, "step": step, "metric": name, "value": metrics_of_step[name]}
+            for subject in subjects
+            for run, history in subject.histories.items()
+            for step, metrics_of_step in enumerate(history, 1)
+            for name in charts.CURVES
+            if name in metrics_of_step
+        ],
+    }
+    # DVC would show a format version as one more metric; these files only repeat summary.json.
+    write_text(folder / "metrics.json", json.dumps(metrics, indent=2))
+    for name, points in plots.items():
+        write_text(folder / "plots" / f"{name}.json", json.dumps(points))

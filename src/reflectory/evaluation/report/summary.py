@@ -1,0 +1,161 @@
+"""From every model's responses to rows of results."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+from reflectory.engine.model import TOKEN_COSTS
+from reflectory.evaluation.benchmarks import figures, graded, pass_at_each_k
+from reflectory.evaluation.comparisons import Comparisons
+from reflectory.evaluation.reflections import summarise_reflections
+from reflectory.evaluation.report.changes import gain_where, misses_format
+from reflectory.evaluation.report.symptoms import History, symptoms
+from reflectory.evaluation.scores import Scores
+from reflectory.evaluation.statistics import Standard, problems_needed
+from reflectory.tasks.problems import UNFINISHED, Attempt
+
+# Differences below a point are not worth a larger test set, so none is sized for them.
+SMALLEST_OF_INTEREST = 0.01
+
+
+@dataclass(frozen=True)
+class EvaluatedModel:
+    """A model, or an arm with all of its seeds."""
+
+    name: str
+    role: str  # "start", "teacher" or "student"
+    responses: Sequence[Mapping[str, Sequence[Attempt]]]  # per seed, by benchmark
+    method: str | None = None
+    start: str | None = None
+    histories: Mapping[str, History] = field(default_factory=dict)  # by run
+    teachers_seconds: float = 0  # to make the teachers, traces and mined data that it reads
+    tested_as: str | None = None  # the starting model that a named teacher is
+    specimens: Sequence[Mapping[str, Any]] = ()  # a few rollouts of its first run
+    extra_context: bool = False  # it is tested with more than the question in its prompt
+
+    @cached_property
+    def scores(self) -> dict[str, Scores]:
+        """By benchmark."""
+        return {
+            benchmark: Scores.of(*(run[benchmark] for run in self.responses))
+            for benchmark in self.responses[0]
+        }
+
+    def attempts(self, benchmark: str) -> list[Attempt]:
+        return [attempt for run in self.responses for attempt in run[benchmark]]
+
+
+def comparisons_of(subjects: Sequence[EvaluatedModel]) -> Comparisons:
+    starts = {subject.name: subject.start for subject in subjects if subject.start}
+    return Comparisons({subject.name: subject.scores for subject in subjects}, starts)
+
+
+def result_rows(subjects: Sequence[EvaluatedModel]) -> list[dict[str, Any]]:
+    by_name, comparisons = {subject.name: subject for subject in subjects}, comparisons_of(subjects)
+    return [
+        _row(subject, benchmark, by_name.get(subject.start or ""), comparisons)
+        for subject in subjects
+        for benchmark in subject.responses[0]
+    ]
+
+
+def pair_rows(subjects: Sequence[EvaluatedModel]) -> list[dict[str, Any]]:
+    """Each pair of trained ones on each benchmark, the better first."""
+    by_name, comparisons = {subject.name: subject for subject in subjects}, comparisons_of(subjects)
+    return [
+        pair_row(
+            by_name[first],
+            by_name[second],
+            benchmark,
+            comparisons.standard(first, second, benchmark),
+            comparisons.count,
+        )
+        for first, second, benchmark in comparisons.pairs()
+    ]
+
+
+def pair_row(
+    first: EvaluatedModel, second: EvaluatedModel, benchmark: str, standard: Standard, count: int
+) -> dict[str, Any]:
+    """One of `count` comparisons. Both must have answered the same problems."""
+    ours, theirs = first.scores[benchmark], second.scores[benchmark]
+    found = ours.gain_over(theirs, standard)
+    row = {
+        "first": first.name,
+        "second": second.name,
+        "benchmark": benchmark,
+        "problems": ours.problems,
+        "difference": found.value,
+        "low": found.low,
+        "high": found.high,
+        "corrected_for": count,
+        "corrected_low": found.low,
+        "corrected_high": found.high,
+        "single_seed": [s.name for s in (first, second) if s.start and len(s.responses) == 1],
+    }
+    if found.low <= 0 <= found.high:
+        size = max(abs(found.value), SMALLEST_OF_INTEREST)
+        needed = problems_needed(ours.least, theirs.least, size, standard)
+        row |= {"sought": size, "problems_needed": needed}
+    return row
+
+
+def _row(
+    subject: EvaluatedModel, benchmark: str, start: EvaluatedModel | None, comparisons: Comparisons
+) -> dict[str, Any]:
+    runs = [responses[benchmark] for responses in subject.responses]
+    scores = subject.scores[benchmark]
+    estimate, overall = scores.accuracy(), figures(subject.attempts(benchmark))
+    rates = [pass_at_each_k(attempts) for attempts in runs]
+    row = {
+        "name": subject.name,
+        "role": subject.role,
+        "benchmark": benchmark,
+        "accuracy": estimate.value,
+        "low": estimate.low,
+        "high": estimate.high,
+        "score": overall["score"],
+        "grading_faults": overall["grading_faults"],
+        "truncated": overall["truncated"],
+        "length": overall["length"],
+        "seeds": len(runs),
+        "runs": list(subject.histories) or [subject.tested_as or subject.name],
+        "problems": scores.problems,
+        "distinct_problems": scores.distinct_problems,
+        "samples": max(rates[0]),
+        "pass_at": {str(k): fmean(rate[k] for rate in rates) for k in rates[0]},
+    }
+    if any(attempt.candidates for attempt in subject.attempts(benchmark)):
+        row["reflection"] = summarise_reflections(graded(subject.attempts(benchmark)))
+    if "turns" in overall:
+        row["episodes"] = {key: overall[key] for key in ("turns", "invalid_actions", *UNFINISHED)}
+    if start is None:
+        return row
+    gain = comparisons.difference(subject.name, start.name, benchmark)
+    faults = [
+        step["grading_faults"]
+        for run in subject.histories.values()
+        for step in run
+        if "grading_faults" in step
+    ]
+    both = start.attempts(benchmark), subject.attempts(benchmark)
+    cost = {
+        name: fmean(sum(step.get(name, 0) for step in run) for run in subject.histories.values())
+        for name in ("seconds", *TOKEN_COSTS)
+    }
+    return row | {
+        "method": subject.method,
+        "start": start.name,
+        "extra_context": subject.extra_context,
+        "gain": gain.value,
+        "gain_low": gain.low,
+        "gain_high": gain.high,
+        "corrected_for": comparisons.count,
+        "training_faults": fmean(faults or [0]),
+        "gain_where_truncated": gain_where(lambda attempt: attempt.truncated, *both),
+        "gain_where_format_missed": gain_where(misses_format, *both),
+        "symptoms": symptoms([*subject.histories.values()]),
+        "cost": cost | {"teachers_seconds": subject.teachers_seconds},
+    }

@@ -1,0 +1,1 @@
+"""Methods that change one part of another method."""

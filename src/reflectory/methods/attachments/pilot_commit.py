@@ -1,0 +1,83 @@
+from dataclasses import replace
+from statistics import fmean
+from typing import ClassVar, Self
+
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, TypeAdapter, model_validator
+
+from reflectory.engine.trajectory import Trajectory
+from reflectory.methods.attachment import Attachment
+from reflectory.methods.base import Hook
+from reflectory.tasks.problems import Problem
+from reflectory.training.batch import Step, as_if_sampled, rows_by_group
+from reflectory.training.objective import Objective, Setup
+from reflectory.training.rollouts import Rollouts
+from reflectory.training.settings import UnitInterval
+
+Group = list[Trajectory]
+_AS_JSON = TypeAdapter(Group, config=ConfigDict(ser_json_inf_nan="strings", defer_build=True))
+
+
+class PilotCommit(Attachment):
+    """Try each prompt a few times, and spend the rest only on those of middling difficulty."""
+
+    paper: ClassVar[str] = "github.com/databricks/pilot-commit"
+    needs: ClassVar[tuple[Hook, ...]] = (Hook.GROUPS, Hook.GRADES)
+    removes: ClassVar[tuple[Hook, ...]] = (Hook.GROUPS, Hook.UNFINISHED)
+
+    name: str = "pilot_commit"
+    pilots: int = Field(default=4, ge=2)
+    """Rollouts for each prompt that is tried. An accepted one also gets the host's `rollouts`."""
+    at_least: UnitInterval = 0.125
+    """The lowest share of right pilots at which a prompt is accepted."""
+    at_most: UnitInterval = 0.75
+    """The highest such share."""
+    max_rounds: PositiveInt = 3
+    """The most batches of prompts to pilot in a step."""
+    max_wait: NonNegativeInt = 4
+    """Steps for which an accepted prompt that found no room is kept."""
+
+    @model_validator(mode="after")
+    def _can_accept(self) -> Self:
+        if not any(self.accepts(right / self.pilots) for right in range(self.pilots + 1)):
+            raise ValueError("no share of right `pilots` lies between `at_least` and `at_most`")
+        return self
+
+    def accepts(self, success: float) -> bool:
+        return self.at_least <= success <= self.at_most
+
+    def problems(self, setup: Setup) -> list[Problem]:
+        return setup.answered_problems(self.name)
+
+    def attach(self, host: Objective, setup: Setup) -> Objective:
+        return replace(host, source=self.pilot_then_commit)
+
+    def pilot_then_commit(self, step: Step, draw: Rollouts) -> list[Trajectory]:
+        wanted, now = step.training.prompts_per_step, step.number
+        waiting = [one for one in step.memory.get("waiting", []) if now - one[0] <= self.max_wait]
+        # The weights have changed since these were sampled.
+        groups = [as_if_sampled(step, _AS_JSON.validate_json(text)) for _, text in waiting[:wanted]]
+        for round_number in range(self.max_rounds):
+            groups += self._accepted(step, draw, round_number) if len(groups) < wanted else []
+        surplus = [[now, _AS_JSON.dump_json(group).decode()] for group in groups[wanted:]]
+        step.memory["waiting"] = waiting[wanted:] + surplus
+
+        chosen = dict(enumerate(groups[:wanted]))
+        step.log("batch_filled", len(chosen) / wanted)
+        more = draw.ask({n: group[0].request.problem for n, group in chosen.items()}, draw.rollouts)
+        piloted = [
+            replace(t, request=replace(t.request, group=n)) for n in chosen for t in chosen[n]
+        ]
+        return [*piloted, *draw.sample(more, self.max_rounds)]
+
+    def _accepted(self, step: Step, draw: Rollouts, round_number: int) -> list[Group]:
+        solved = step.memory.setdefault("solved", {})
+        drawn = draw.mixture.choose(step, round_number)
+        tried = {n: p for n, p in enumerate(drawn, round_number * len(drawn)) if p.id not in solved}
+        sampled, accepted = draw.sample(draw.ask(tried, self.pilots), round_number), []
+        for rows in rows_by_group(t.request.group for t in sampled):
+            group = [sampled[row] for row in rows]
+            if self.accepts(success := fmean(t.reward == 1 for t in group)):
+                accepted.append(group)
+            elif success == 1:
+                solved[group[0].request.problem.id] = step.number
+        return accepted

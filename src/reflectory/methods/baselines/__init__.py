@@ -1,0 +1,1 @@
+"""Supervised fine-tuning, and GRPO with its variants."""

@@ -1,0 +1,36 @@
+from pathlib import Path
+from typing import Annotated, ClassVar
+
+from reflectory.engine.generation.variants import save_variant
+from reflectory.engine.loading.resources import Resources
+from reflectory.engine.model import LanguageModel
+from reflectory.errors import ReflectoryError
+from reflectory.methods.base import Untrained
+from reflectory.mining.steering import STEERING
+from reflectory.settings import Names
+from reflectory.storage import read_json
+from reflectory.tasks.problems import Problem
+
+
+class Seal(Untrained):
+    """No training: between two thoughts, nudge a hidden state away from reflecting."""
+
+    paper: ClassVar[str] = "arXiv:2504.07986"
+    plays_episodes: ClassVar[bool] = False
+
+    name: str = "seal"
+    steering: Annotated[str, Names("steering")]
+    """Mined `steering`, from a model of the same shape."""
+    strength: float = 1.0
+    """Multiplies the vector."""
+
+    def write_decoding_assets(
+        self, folder: Path, model: LanguageModel, problems: list[Problem], resources: Resources
+    ) -> None:
+        mined = read_json(resources.folder(self.steering) / STEERING)
+        shift = [self.strength * value for value in mined.pop("vector")]
+        if len(shift) != model.config.hidden_size or mined["layer"] > len(model.layers()):
+            raise ReflectoryError(
+                f"'{self.steering}' was mined from a model of another shape than {model.name}."
+            )
+        save_variant(folder, "steer", shift=shift, **mined)

@@ -1,0 +1,52 @@
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar
+
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from reflectory.engine.scorer import Distribution, View
+from reflectory.methods.baselines.grpo import Grpo
+from reflectory.settings import ScorerName
+from reflectory.training.batch import Batch
+from reflectory.training.losses.signals import AggregationName, Signal
+from reflectory.training.objective import Objective, Setup
+
+
+class Tgpo(Grpo):
+    """GRPO, plus a fading pull towards the teacher's likeliest token at each position."""
+
+    paper: ClassVar[str] = "arXiv:2605.13230"
+
+    name: str = "tgpo"
+    teacher: ScorerName
+    """The model whose likeliest tokens are learnt."""
+    weight: NonNegativeFloat = 0.002
+    """Of that pull, at the first step."""
+    weight_decrement: NonNegativeFloat = 1e-5
+    """What the weight loses at each step."""
+    aggregation: AggregationName = "token_mean"
+    entropy_bonus: NonNegativeFloat = 0.001
+
+    def weight_at(self, step: int) -> float:
+        return max(self.weight - step * self.weight_decrement, 0)
+
+    def objective(self, setup: Setup) -> Objective:
+        host, teacher = super().objective(setup), View(setup.resources.model(self.teacher))
+        return replace(host, terms=(*host.terms, partial(self.guidance, teacher)))
+
+    def guidance(self, teacher: View, batch: Batch) -> Signal:
+        if not (weight := self.weight_at(batch.step.number)):  # the teacher is not even run
+            return Signal("guidance", lambda policy, _: 0 * policy.sampled, batch.mask, weight=0)
+        scores = batch.scores(teacher)
+        [best] = batch.share.map(lambda at: [scores.at(at).top(1)], scores.vocabulary_size)
+
+        def loss(policy: Distribution, at: Tensor) -> Tensor:
+            return -policy.logprobs.gather(-1, best[at])[:, 0]
+
+        def agrees() -> Tensor:
+            return 2.0 * (best[:, 0] == batch.tokens) - 1
+
+        return Signal(
+            "guidance", loss, batch.mask, weight=weight, rewards=agrees, teacher=scores.at
+        )

@@ -1,0 +1,1 @@
+"""Learning from repaired traces, preferences and patterns of thought."""

@@ -1,0 +1,114 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from reflectory.engine.attention.prefix_tree import Tokens
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.generation.thoughts import Thoughts
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.trajectory import Ending, Trajectory
+from reflectory.methods.base import BASIC, Hook
+from reflectory.methods.baselines.grpo import Grpo
+from reflectory.tasks.grading.candidates import answer_in
+from reflectory.tasks.grading.final_answer import visible_reply
+from reflectory.training.batch import Batch
+from reflectory.training.losses.advantages import Advantage, Deviation, outcome, standardised
+from reflectory.training.objective import Setup
+
+LONGEST_HYPOTHESIS = 20  # characters of a wrong answer
+
+
+class BarlThoughts(Thoughts):
+    """How `barl` splits a reply into steps, and ends it after one of them."""
+
+    step_ends: tuple[str, ...] = ()
+    step_tokens: PositiveInt = 128
+    """A step also ends after so many tokens."""
+
+    def steps(self, chat: Chat, reply: Tokens) -> list[slice]:
+        return [
+            slice(start, min(start + self.step_tokens, whole.stop))
+            for whole in super().steps(chat, reply)
+            for start in range(whole.start, whole.stop, self.step_tokens)
+        ]
+
+    def log_beliefs(
+        self, model: LanguageModel, reply: Trajectory, ends: Sequence[int], answers: Sequence[str]
+    ) -> Tensor:
+        """[ends, answers]: a mean over an answer's tokens, so that its length does not count."""
+        asked = [(reply, end, answer) for end in ends for answer in answers]
+        sums = self.answer_logprobs(model, asked).view(len(ends), len(answers))
+        stated = (self._concluded(model.chat, reply, 0, answer) for answer in answers)
+        return sums / sums.new_tensor([len(one.trained_positions) for one in stated])
+
+
+class Barl(Grpo):
+    """Add to a reply's reward each step's progress towards the answers that still seem possible."""
+
+    paper: ClassVar[str] = "arXiv:2505.20561"
+    offers: ClassVar[frozenset[Hook]] = BASIC
+    plays_episodes: ClassVar[bool] = False
+
+    name: str = "barl"
+    rollouts: int = Field(default=5, ge=2)
+    std: Deviation = "population"
+    beta: NonNegativeFloat = 1.0
+    """How fast an answer loses weight where its progress differs from the right one's."""
+    thoughts: BarlThoughts = BarlThoughts()
+    """How a reply is split into steps."""
+
+    def advantage(self, setup: Setup) -> Advantage:
+        return OverHypotheses(self.thoughts, self.beta, self.std)
+
+
+def log_consistency(beliefs: Tensor, beta: float) -> Tensor:
+    """[steps + 1, answers], with the right one first -> [steps, answers]."""
+    progress = beliefs.diff(dim=0)
+    mismatch = (progress - progress[:, :1]).abs()
+    return -beta * (mismatch.cumsum(0) - mismatch)
+
+
+def step_values(log_beliefs: Tensor, reward: float, beta: float) -> Tensor:
+    """[steps + 1, answers] -> [steps]: the reward, plus the weighted progress that remains."""
+    beliefs = log_beliefs.exp()
+    weights = (log_beliefs[:-1] + log_consistency(beliefs, beta)).softmax(-1)
+    return reward + (weights * (beliefs[-1] - beliefs[:-1])).sum(-1)
+
+
+def hypotheses(group: Sequence[Trajectory]) -> list[str]:
+    """The right answer, and then the wrong ones that the group's replies end on."""
+    wrong = [t for t in group if t.reward != 1 and t.ending is Ending.STOPPED]
+    given = (answer_in(visible_reply(t.text)) for t in wrong)
+    short = (answer for answer in given if answer and len(answer) <= LONGEST_HYPOTHESIS)
+    return [*dict.fromkeys([group[0].request.problem.answer or "", *short])]
+
+
+@dataclass(frozen=True)
+class OverHypotheses:
+    """Each token has its step's value, standardised among all the tokens of the batch."""
+
+    thoughts: BarlThoughts
+    beta: float
+    std: Deviation
+
+    def __call__(self, batch: Batch) -> Tensor:
+        values: dict[int, Tensor] = {}
+        for rows in batch.groups:
+            answers = hypotheses([batch.trajectories[row] for row in rows])
+            values |= {row: self._values(batch, batch.trajectories[row], answers) for row in rows}
+            batch.step.log("hypotheses", len(answers))
+        joined = torch.cat([values[row] for row in sorted(values)])
+        return joined.new_tensor(standardised(joined.tolist(), self.std))
+
+    def _values(self, batch: Batch, reply: Trajectory, answers: Sequence[str]) -> Tensor:
+        """[tokens of the reply]"""
+        policy = batch.step.policy
+        steps = self.thoughts.steps(policy.chat, reply.reply)
+        ends = [0, *(step.stop for step in steps)]
+        log_beliefs = self.thoughts.log_beliefs(policy, reply, ends, answers)
+        values = step_values(log_beliefs, outcome(batch, reply), self.beta)
+        return values.repeat_interleave(batch.rows.new_tensor(ends).diff())

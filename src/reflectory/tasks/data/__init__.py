@@ -1,0 +1,1 @@
+"""From sources of problems to clean train, validation and test sets."""

@@ -1,0 +1,275 @@
+"""From sources of problems to clean train, validation and test sets."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeInt, model_validator
+
+from reflectory.errors import ReflectoryError
+from reflectory.progress import note
+from reflectory.seeding import derive_seed
+from reflectory.settings import Settings
+from reflectory.storage import write_json
+from reflectory.tables import read_table, write_table
+from reflectory.tasks.data.decontamination import TestProblems
+from reflectory.tasks.data.sources import Name, Source
+from reflectory.tasks.data.splits import DROPPED, HELD_OUT, RESERVED
+from reflectory.tasks.grading.equality import Equality
+from reflectory.tasks.problems import Problem, question_id
+from reflectory.tasks.reading.layouts import Entry
+
+EXAMPLES_PER_REASON = 20
+TOO_LONG = "too_long"
+
+# The splits, by name -> the split and index of each problem that a model cannot take, and why
+FindTooLong = Callable[[Mapping[str, Sequence[Problem]]], Iterable[tuple[str, int, str]]]
+
+
+class DataSettings(Settings):
+    """The problems to train and to test on."""
+
+    train: dict[Name, Source] = Field(default_factory=dict)
+    """Sources, by name."""
+    test: dict[Name, Source] = Field(default_factory=dict)
+    """Sources, by name. Each is a benchmark."""
+    validation_problems: NonNegativeInt = 0
+    """Training problems to set aside for validation."""
+    held_out_problems: NonNegativeInt = 0
+    """Training problems to set aside as a further benchmark, named `held_out`."""
+    seed: int = 0
+    """Of generating and splitting."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if not self.test and not self.held_out_problems:
+            raise ValueError("there is nothing to test on: set `test` or `held_out_problems`")
+        if self.held_out_problems and HELD_OUT in self.test:
+            raise ValueError(f"the benchmark name '{HELD_OUT}' is taken by `held_out_problems`")
+        if len({source.weight is None for source in self.train.values()}) > 1:
+            raise ValueError("give a `weight` to every training source, or to none")
+        if any(source.weight for source in self.test.values()):
+            raise ValueError("only training sources have a `weight`")
+        return self
+
+
+@dataclass(frozen=True, slots=True)
+class Dropped:
+    source: str
+    reason: str
+    place: str
+    question: str
+    answer: str | None = None
+    other: str | None = None  # the kept copy's place, the test question, or the lengths
+
+
+@dataclass(slots=True)
+class _Candidate:
+    source: str
+    entry: Entry
+    id: str
+
+    def as_reserved(self) -> Problem:
+        return Problem(self.entry.question, source=self.source, seed=self.entry.seed)
+
+
+def read_reserved(folder: Path) -> TestProblems:
+    return TestProblems(read_table(folder / RESERVED, Problem))
+
+
+def curate(
+    settings: DataSettings, folder: Path, too_long: FindTooLong = lambda _: ()
+) -> dict[str, int]:
+    """Write the splits and a list of every dropped row; return the counts."""
+    curation = _Curation(settings)
+    tests = {f"test/{name}": curation.benchmark(name) for name in settings.test}
+    splits = curation.that_fit(curation.training_splits() | tests, too_long)
+    for name, problems in splits.items():
+        write_table(folder / f"{name}.parquet", Problem, problems)
+    write_table(folder / RESERVED, Problem, curation.reserved)
+    write_table(folder / DROPPED, Dropped, curation.dropped)
+
+    counts, examples = Counter({name: len(problems) for name, problems in splits.items()}), []
+    for row in curation.dropped:
+        counts[reason := f"dropped/{row.reason}"] += 1
+        examples += [asdict(row)] if counts[reason] <= EXAMPLES_PER_REASON else []
+        if counts[reason] == 1:
+            first = f"{row.place} ({row.other})" if row.reason == TOO_LONG else row.place
+            note(f"Dropped as {row.reason}, first: {first}. All are in {folder / DROPPED}.")
+    counts.update(+Counter(not_chosen=curation.not_chosen))
+    write_json(folder / "curation.json", {"counts": counts, "dropped": examples})
+    return dict(counts)
+
+
+@dataclass
+class _Curation:
+    settings: DataSettings
+    dropped: list[Dropped] = field(default_factory=list)
+    reserved: list[Problem] = field(default_factory=list)
+    not_chosen: int = 0  # usable, but beyond a source's `problems`
+
+    def benchmark(self, name: str) -> list[_Candidate]:
+        source = self.settings.test[name]
+        loaded = self._load(name, source, for_test=True)
+        # The whole benchmark stays out of training, also the part that is not evaluated.
+        self.reserved += [c.as_reserved() for c in loaded if c.entry.question]
+        usable = self._distinct(loaded if source.generator else self._shuffled(loaded))
+        usable = [c for c in usable if c.entry.answer is not None or self._drop(c, "no_answer")]
+        if not usable:
+            raise ReflectoryError(f"data.test.{name} has no usable problem: {self._why(name)}.")
+        return [*self._chosen(usable, {name: source})]
+
+    def training_splits(self) -> dict[str, list[_Candidate]]:
+        settings, sources = self.settings, self.settings.train
+        loaded = [c for name, s in sources.items() for c in self._load(name, s, for_test=False)]
+        tested, wanted = settings.held_out_problems, settings.validation_problems
+        guard = TestProblems(self.reserved)
+        distinct = self._distinct(self._shuffled(loaded))
+        for name in sources:
+            guard.expect([c.entry.question for c in distinct if c.source == name], name)
+        clean = self._apart_from(guard, distinct)
+        pool, unanswered = self._chosen(clean, sources), list[_Candidate]()
+
+        def set_aside(count: int) -> list[_Candidate]:
+            taken: list[_Candidate] = []
+            while len(taken) < count and (candidate := next(pool, None)):
+                (unanswered if candidate.entry.answer is None else taken).append(candidate)
+            return taken
+
+        # The pool is lazy, so the rest of it is also checked against what is held out here.
+        held_out = set_aside(tested)
+        guard.add(c.as_reserved() for c in held_out)
+        validation = set_aside(wanted)
+        train = [*self._apart_from(guard, unanswered), *pool]
+        self.reserved += [c.as_reserved() for c in held_out + validation]
+
+        left = Counter(c.source for split in (held_out, validation, train) for c in split)
+        for name in sources.keys() - left.keys():
+            if not left or sources[name].weight:
+                raise ReflectoryError(f"data.train.{name} has no problem left: {self._why(name)}.")
+        if len(held_out + validation) < tested + wanted or (sources and not train):
+            raise ReflectoryError(
+                f"data: {left.total()} training problems are left after removing duplicates and "
+                f"test problems. Those with answers are too few to set aside {tested + wanted} "
+                "(validation_problems + held_out_problems) and still train."
+            )
+        splits = {"train": train, "validation": validation}
+        return splits | ({f"test/{HELD_OUT}": held_out} if tested else {})
+
+    def that_fit(
+        self, splits: dict[str, list[_Candidate]], too_long: FindTooLong
+    ) -> dict[str, list[Problem]]:
+        """This comes last, so that a problem which is too long moves no other between splits."""
+        settings = self.settings
+        benchmarks = {f"test/{name}": {name: source} for name, source in settings.test.items()}
+        problems = {
+            name: self._problems(split, benchmarks.get(name, settings.train))
+            for name, split in splits.items()
+        }
+        reasons: dict[str, dict[int, str]] = defaultdict(dict)
+        for name, index, why in too_long(problems):
+            reasons[name][index] = why
+            self._drop(splits[name][index], TOO_LONG, why)
+        for name, dropped in reasons.items():
+            problems[name] = [p for index, p in enumerate(problems[name]) if index not in dropped]
+            left = {problem.source for problem in problems[name]}
+            for index, why in dropped.items():
+                lost = splits[name][index]
+                is_needed = name == "train" and settings.train[lost.source].weight
+                if not left or (is_needed and lost.source not in left):
+                    raise ReflectoryError(
+                        f"data: every problem of '{lost.source}' in the {name} split is too long, "
+                        f"such as {lost.entry.place}: {why}. Lower max_new_tokens, shorten the "
+                        "problems, or use a model with a longer context."
+                    )
+        return problems
+
+    def _load(self, name: str, source: Source, for_test: bool) -> list[_Candidate]:
+        entries, grader = source.load(self.settings.seed, for_test), source.chosen_grader
+        for entry in entries:
+            if entry.answer and not entry.fault and not grader.can_use(entry.answer):
+                entry.fault = "unreadable_answer"
+        return [
+            _Candidate(name, entry, question_id(entry.question, entry.seed)) for entry in entries
+        ]
+
+    def _shuffled(self, candidates: list[_Candidate]) -> list[_Candidate]:
+        # Ordering by a hash keeps most problems in their split when rows are added or reordered.
+        seed = self.settings.seed
+        return sorted(candidates, key=lambda c: 2 * derive_seed(seed, c.id) + (not c.entry.answer))
+
+    def _distinct(self, candidates: list[_Candidate]) -> list[_Candidate]:
+        """The first sound copy of each question, unless the copies disagree on its answer."""
+        first: dict[str, _Candidate] = {}
+        copies = []
+        for candidate in candidates:
+            if candidate.entry.fault:
+                self._drop(candidate, candidate.entry.fault)
+            elif first.setdefault(candidate.id, candidate) is not candidate:
+                copies.append((candidate, first[candidate.id].entry))
+        disputed = {copy.id: copy for copy, kept in copies if _disagree(copy.entry, kept)}
+        for copy, kept in copies:
+            self._drop(
+                copy, "conflicting_answers" if copy.id in disputed else "duplicate", kept.place
+            )
+        for key, copy in disputed.items():
+            self._drop(first.pop(key), "conflicting_answers", copy.entry.place)
+        return list(first.values())
+
+    def _apart_from(
+        self, guard: TestProblems, candidates: list[_Candidate]
+    ) -> Iterator[_Candidate]:
+        for candidate in candidates:
+            if objection := guard.objection(
+                candidate.id, candidate.entry.question, candidate.source
+            ):
+                self._drop(candidate, objection[0], objection[1].question)
+            else:
+                yield candidate
+
+    def _chosen(
+        self, candidates: Iterable[_Candidate], sources: dict[str, Source]
+    ) -> Iterator[_Candidate]:
+        room = {name: source.problems or math.inf for name, source in sources.items()}
+        for candidate in candidates:
+            room[candidate.source] -= 1
+            if room[candidate.source] >= 0:
+                yield candidate
+            else:
+                self.not_chosen += 1
+
+    def _problems(
+        self, candidates: Iterable[_Candidate], sources: dict[str, Source]
+    ) -> list[Problem]:
+        graders = {name: source.chosen_grader.stored for name, source in sources.items()}
+        worlds = {n: s.environment.stored if s.environment else "" for n, s in sources.items()}
+
+        def problem(name: str, entry: Entry) -> Problem:
+            source = sources[name]
+            domain = entry.domain or source.domain or name
+            written = entry.question, entry.answer, entry.solution, domain, entry.aliases
+            played = worlds[name], source.tools, entry.seed, entry.dialogue
+            return Problem(*written, graders[name], entry.row, name, source.weight, *played)
+
+        return [problem(candidate.source, candidate.entry) for candidate in candidates]
+
+    def _drop(self, candidate: _Candidate, reason: str, other: str | None = None) -> Literal[False]:
+        entry = candidate.entry
+        row = Dropped(candidate.source, reason, entry.place, entry.question, entry.answer, other)
+        self.dropped.append(row)
+        return False
+
+    def _why(self, source: str) -> str:
+        reasons = Counter(row.reason for row in self.dropped if row.source == source)
+        return ", ".join(f"{count:,} dropped as {reason}" for reason, count in reasons.items())
+
+
+def _disagree(one: Entry, other: Entry) -> bool:
+    if not one.answer or not other.answer or one.answer == other.answer:
+        return False
+    same = Equality(algebra=lambda *_: False)
+    pairs = ((a, b) for a in (one.answer, *one.aliases) for b in (other.answer, *other.aliases))
+    return not any(same(a, b) or same(b, a) for a, b in pairs)

@@ -1,0 +1,150 @@
+"""Finding near-duplicates among many questions, and keeping test problems out of training."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import chain, pairwise
+
+from reflectory.tasks.data.likeness import (
+    Copy,
+    differ_by_additions,
+    is_reworded_in,
+    is_whole_in,
+    options_agree,
+)
+from reflectory.tasks.data.questions import Question, Tokens, numbers_in
+from reflectory.tasks.data.styles import Pair, Style
+from reflectory.tasks.problems import Problem
+
+MOST_COPIES = 40  # a sentence that more questions have leads to none of them
+SAMPLE = 20_000  # training questions are enough to learn their standard wording from
+KEY_NUMBERS = 3  # so many of a question's numbers are its key in the index
+EDGE = 5  # tokens
+
+
+class _Index:
+    """Finds a question's copies among those that were added, without looking at them all."""
+
+    def __init__(self) -> None:
+        self.by_text: dict[object, list[Copy]] = defaultdict(list)
+        self.by_passage: dict[object, list[Copy]] = defaultdict(list)
+        self.by_numbers: dict[Tokens, dict[Pair, list[Copy]]] = defaultdict(dict)
+
+    def add(self, copy: Copy) -> None:
+        for text in {copy.whole.tokens, copy.tokens, copy.core}:
+            self.by_text[text, copy.question.options if copy.has_open_stem else None].append(copy)
+        for passage in self._passages(copy.question) | self._edges(copy.question):
+            self.by_passage[passage].append(copy)
+        # Whatever has enough of its pairs must have one of the rarest.
+        rarest = sorted(copy.telling, key=lambda pair: (copy.style.pairs[pair], pair))
+        by_pair = self.by_numbers[numbers_in(copy.core)[:KEY_NUMBERS]]
+        for pair in rarest[: len(rarest) - copy.needed + 1]:
+            by_pair.setdefault(pair, []).append(copy)
+
+    def copies_of(self, copy: Copy) -> list[Copy]:
+        same = [
+            known
+            for options in (None, copy.question.options)
+            for text in {copy.whole.tokens, copy.tokens}
+            for known in self.by_text.get((text, options), ())
+        ]
+        with_passage = _few(map(self.by_passage.get, self._passages(copy.question)))
+        numbers = copy.numbers
+        runs = {numbers[i : i + n] for i in range(len(numbers)) for n in range(1, KEY_NUMBERS + 1)}
+        with_pair = _few(
+            by_pair.get(pair)
+            for by_pair in filter(None, map(self.by_numbers.get, [(), *runs]))
+            for pair in by_pair.keys() & copy.pairs
+        )
+        with_edge = _few(map(self.by_passage.get, self._edges(copy.question)))
+        found = chain(
+            same,
+            (k for k in with_edge | with_pair if is_whole_in(k, copy) or is_whole_in(copy, k)),
+            (known for known in with_passage - {copy} if differ_by_additions(known, copy)),
+            (known for known in with_pair - {copy} if is_reworded_in(known, copy)),
+        )
+        return [known for known in found if options_agree(known, copy)]
+
+    @staticmethod
+    def _passages(question: Question) -> set[object]:
+        """Common sentences are still rare side by side, or beside an option."""
+        sentences = question.sentences
+        with_options = ((s, option) for option in question.options for s in sentences)
+        return {*sentences, *pairwise(sentences), *with_options}
+
+    @staticmethod
+    def _edges(question: Question) -> set[object]:
+        """Words that run into a sentence leave its other end as it was."""
+        return {edge for s in question.sentences for edge in ((0, s[:EDGE]), (1, s[-EDGE:]))}
+
+
+def _few(lists: Iterable[list[Copy] | None]) -> set[Copy]:
+    return {copy for found in lists if found and len(found) <= MOST_COPIES for copy in found}
+
+
+def near_duplicate_groups(questions: Sequence[str]) -> list[int]:
+    """A group number for each question, from 0 in order of appearance. Copies share one."""
+    parsed = [*map(Question.of, questions)]
+    style, index = Style(parsed), _Index()
+    copies = {question: Copy(question, style) for question in dict.fromkeys(parsed)}
+    leaders = {copy: copy for copy in copies.values()}
+
+    def leader(copy: Copy) -> Copy:
+        while leaders[copy] is not copy:
+            leaders[copy] = leaders[leaders[copy]]
+            copy = leaders[copy]
+        return copy
+
+    for copy in leaders:
+        index.add(copy)
+    for copy in leaders:
+        for other in index.copies_of(copy):
+            leaders[leader(other)] = leader(copy)
+    numbers: dict[object, int] = {}
+    groups = (
+        leader(copies[q]) if q.sentences else t for q, t in zip(parsed, questions, strict=True)
+    )
+    return [numbers.setdefault(group, len(numbers)) for group in groups]
+
+
+class TestProblems:
+    """The problems that nothing may be trained on."""
+
+    __test__ = False
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self.by_id: dict[str, Problem] = {}
+        self._problems: dict[Copy, Problem] = {}
+        self._index, self._styles = _Index(), defaultdict[str, Style](lambda: Style([]))
+        self.add(problems)
+
+    def add(self, problems: Iterable[Problem]) -> None:
+        benchmarks: dict[str, dict[Question, Problem]] = defaultdict(dict)
+        for problem in problems:
+            # Worlds of different seeds differ, however alike their first messages are.
+            if self.by_id.setdefault(problem.id, problem) is problem and problem.seed is None:
+                benchmarks[problem.source].setdefault(Question.of(problem.question), problem)
+        for benchmark in benchmarks.values():
+            style = Style(benchmark)
+            for question, problem in benchmark.items():
+                if question.sentences:
+                    self._problems[copy := Copy(question, style)] = problem
+                    self._index.add(copy)
+
+    def expect(self, questions: Sequence[str], source: str = "") -> None:
+        """Learn the standard wording of a source whose questions are about to be checked."""
+        sample = questions[:: len(questions) // SAMPLE + 1]
+        self._styles[source] = Style(map(Question.of, sample))
+
+    def near(self, text: str, source: str = "") -> Problem | None:
+        """A test problem that this text is a copy of."""
+        found = self._index.copies_of(Copy(Question.of(text), self._styles[source]))
+        return min(map(self._problems.__getitem__, found), key=lambda p: p.id, default=None)
+
+    def objection(
+        self, question_id: str, question: str, source: str = ""
+    ) -> tuple[str, Problem] | None:
+        """Why this question may not be trained on, and the test problem at stake."""
+        if same := self.by_id.get(question_id):
+            return "in_test_set", same
+        near = self.near(question, source)
+        return ("near_test_problem", near) if near else None

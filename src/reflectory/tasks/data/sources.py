@@ -1,0 +1,130 @@
+"""Where problems come from: files, the Hub or a generator."""
+
+import json
+from functools import cached_property
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    JsonValue,
+    PositiveFloat,
+    PositiveInt,
+    StringConstraints,
+    model_validator,
+)
+
+from reflectory.settings import require_one_of
+from reflectory.tasks import gym
+from reflectory.tasks.environments.calculator import demonstration
+from reflectory.tasks.environments.interface import transcript
+from reflectory.tasks.environments.sessions import describe
+from reflectory.tasks.environments.settings import AnyEnvironment
+from reflectory.tasks.environments.task_generation import posed_by
+from reflectory.tasks.grading.graders import Grader
+from reflectory.tasks.reading.files import DataFiles
+from reflectory.tasks.reading.layouts import Entry
+from reflectory.tasks.synthetic.arithmetic import generate_problems
+from reflectory.tasks.synthetic.chains import Chains
+
+MAX_GENERATED = 200_000
+_ORIGINS = ("generator", "chains", "reasoning_gym", "file", "hub")
+
+# DVC cannot address an entry whose name has a dot or an @, and a hyphen separates arm from seed.
+Name = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]{0,63}$")]
+
+
+class Source(DataFiles):
+    """Has one of `file`, `hub`, `reasoning_gym`, `generator` and `chains`, or an environment."""
+
+    generator: Literal["arithmetic"] | None = None
+    """Word problems with worked solutions."""
+    chains: Chains | None = None
+    """The lab's task."""
+    reasoning_gym: str | None = None
+    """The name of one of its tasks."""
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """That task's settings."""
+    environment: AnyEnvironment | None = None
+    """Makes its problems episodes of several turns. Some also pose the problems."""
+    problems: PositiveInt | None = None
+    """How many to generate, or to take at random from the data."""
+    max_operations: Literal[1, 2] = 2
+    """The most arithmetic steps that a generated problem takes."""
+    domain: str | None = None
+    """The tag of its problems; by default, its name."""
+    weight: PositiveFloat | None = None
+    """Its share of the training prompts. Give all training sources one, or none."""
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        name = self.environment.name if self.environment else ""
+        if name in ("crafting", "gymnasium", "textworld") and self._origins:
+            raise ValueError(f"{name} poses its own problems, so `{self._origins[0]}` has no use")
+        if self._origins or name in ("", "calculator", "search"):
+            require_one_of(self, *_ORIGINS)
+        is_counted = not (self.file or self.hub or name == "textworld")
+        if is_counted and not 0 < (self.problems or 0) <= MAX_GENERATED:
+            raise ValueError(f"a generator needs `problems`, at most {MAX_GENERATED:,}")
+        if not self.reasoning_gym and (self.options or self.grader.name == "reasoning_gym"):
+            raise ValueError("`options` and that grader are for a task of `reasoning_gym`")
+        if not self.generator:
+            self.refuse_unused("without `generator`", "max_operations")
+        if not (self.file or self.hub):
+            of_files = "columns", "encoding", "decimal", "choice_answers"
+            self.refuse_unused("without `file` or `hub`", *of_files)
+        return self
+
+    @property
+    def _origins(self) -> list[str]:
+        return [origin for origin in _ORIGINS if getattr(self, origin) is not None]
+
+    @property
+    def keeps_rows(self) -> bool:
+        return super().keeps_rows or bool(self.environment and not self.environment.is_ours)
+
+    @cached_property
+    def tools(self) -> str:
+        """As a problem carries them."""
+        found = describe(self.environment)["tools"] if self.environment else []
+        return json.dumps(found) if found else ""
+
+    @property
+    def chosen_grader(self) -> Grader:
+        if "grader" in self.model_fields_set or not (self.reasoning_gym or self.chains):
+            return self.grader
+        return Grader(name="reasoning_gym" if self.reasoning_gym else "exact")
+
+    def load(self, seed: int, for_test: bool) -> list[Entry]:
+        if self.environment and not self._origins:
+            return posed_by(self.environment, self.problems or 0, seed, for_test)
+        entries = self._questions(seed, for_test)
+        for entry in entries if self.environment else ():
+            self._fit_to_environment(entry)
+        return entries
+
+    def _fit_to_environment(self, entry: Entry) -> None:
+        """A written solution is no episode, unless its calculations can be made into calls."""
+        assert self.environment
+        if self.environment.name == "calculator" and entry.solution and entry.answer:
+            entry.dialogue = demonstration(entry.solution, entry.answer)
+        entry.solution = transcript(entry.dialogue) or None
+        if entry.answer is None and not self.tools:
+            entry.answer = ""  # the environment gives the reward
+
+    def _questions(self, seed: int, for_test: bool) -> list[Entry]:
+        count = self.problems or 0
+        if self.reasoning_gym:
+            if self.chosen_grader.name == "reasoning_gym":
+                gym.require_harmless_scoring(self.reasoning_gym)
+            return gym.generate(self.reasoning_gym, self.options, count, seed, for_test)
+        if self.chains:
+            made = self.chains.generate(count, seed, for_test)
+        elif self.generator:
+            made = generate_problems(count, seed, for_test, self.max_operations)
+        else:
+            return self.entries("test" if for_test else "train")
+        numbered = enumerate(made, 1)
+        return [
+            Entry(f"problem {n}", p.question, p.answer, p.solution, aliases=p.aliases)
+            for n, p in numbered
+        ]

@@ -1,0 +1,207 @@
+"""How a student compares with what it distils, measured on the way through an update."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain, groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reflectory.engine import distributed
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.scorer import Distribution, ForwardInput, forward_hidden
+from reflectory.engine.trajectory import Trajectory
+from reflectory.errors import ReflectoryError
+from reflectory.training.batch import Batch, Step
+from reflectory.training.learner import Learner
+from reflectory.training.losses.signals import LossBatch, Signal
+
+MOST_TOKENS = 400
+MOST_CHARACTERS = 2000
+
+
+def select_samples(batch: Batch, signals: Sequence[Signal]) -> list[dict[str, Any]]:
+    """The right and the wrong one with the strongest signal, with and without private context."""
+    rewards = {s.name: (s.rewards() * s.mask).cpu() for s in signals if s.rewards}
+    if not rewards:
+        return []
+    lengths = [len(trajectory.trained_positions) for trajectory in batch.trajectories]
+    by_row = {name: values.split(lengths) for name, values in rewards.items()}
+    strengths = [
+        sum(float(rows[row].abs().mean()) for rows in by_row.values())
+        for row in range(len(lengths))
+    ]
+    chosen: dict[tuple[bool, bool], int] = {}
+    for row in sorted(range(len(lengths)), key=lambda row: -strengths[row]):
+        trajectory = batch.trajectories[row]
+        chosen.setdefault((bool(trajectory.request.contexts), trajectory.reward == 1), row)
+
+    specimens = []
+    for row in chosen.values():
+        trajectory = batch.trajectories[row]
+        pieces, observations = _turn_by_turn(trajectory, batch.step.policy.chat)
+        contexts = trajectory.request.contexts.items()
+        specimens.append(
+            {
+                "question": trajectory.request.problem.question[:MOST_CHARACTERS],
+                "contexts": {reader: text.private[:MOST_CHARACTERS] for reader, text in contexts},
+                "reward": trajectory.reward,
+                "length": lengths[row],
+                "pieces": pieces,
+                "observations": observations,
+                "signals": {
+                    name: [round(value, 3) for value in rows[row][:MOST_TOKENS].tolist()]
+                    for name, rows in by_row.items()
+                },
+            }
+        )
+    return specimens
+
+
+def _turn_by_turn(trajectory: Trajectory, chat: Chat) -> tuple[list[str], dict[str, str]]:
+    """The text of each token, and each observation by the number of tokens before it."""
+    pieces: list[str] = []
+    observations, heard = {}, trajectory.dialogue[1::2]
+    shown = trajectory.trained_positions[:MOST_TOKENS]
+    for turn, positions in groupby(shown, trajectory.turns.__getitem__):
+        pieces += chat.pieces([trajectory.tokens[position] for position in positions])
+        if turn < len(heard) and heard[turn]:
+            observations[str(len(pieces))] = heard[turn][:MOST_CHARACTERS]
+    return pieces, observations
+
+
+TOP_K = 16
+POSITIONS = 128  # about so many of a batch are looked at, which bounds the cost
+NAMES = (
+    "overlap",
+    "entropy",
+    "teacher_entropy",
+    "entropy_gap",
+    "teacher_reward/right",
+    "teacher_reward/wrong",
+)
+
+
+class DistillationMetrics:
+    def __init__(self, loss_batch: LossBatch) -> None:
+        batch = loss_batch.batch
+        self.signals = [signal for signal in loss_batch.signals if signal.teacher]
+        self.stride = max(len(batch.rows) // POSITIONS, 1)
+        grades = [(t.reward == 1, t.reward not in (1, None)) for t in batch.trajectories]
+        # [trajectories, names]: whether its positions count towards each
+        self.counted = batch.sampler_logprobs.new_tensor([(1, 1, 1, 1, *own) for own in grades])
+        self.rows = batch.rows
+        self.totals = self.counted.new_zeros(2, len(NAMES))  # sums, and counts
+
+    @torch.no_grad()
+    def look_at(self, policy: Distribution, at: Tensor) -> None:
+        if not self.signals or not (chosen := at % self.stride == 0).any():
+            return
+        ours, at = Distribution(policy.logprobs[chosen], policy.tokens[chosen]), at[chosen]
+        counted, entropy = self.counted[self.rows[at]], ours.entropy()
+        for signal in self.signals:
+            assert signal.teacher
+            theirs = signal.teacher(at)
+            baseline = signal.baseline(at) if signal.baseline else ours
+            reward, their_entropy = theirs.sampled - baseline.sampled, theirs.entropy()
+            for known in (view.known for view in (theirs, baseline) if view.known is not None):
+                reward *= known[ours.tokens]
+            closeness = ours.overlap(theirs, TOP_K), entropy, their_entropy
+            found = torch.stack([*closeness, (their_entropy - entropy).abs(), reward, reward], -1)
+            self.totals += torch.stack([(found * counted).sum(0), counted.sum(0)])
+
+    def means(self) -> dict[str, float]:
+        """Over all processes."""
+        sums, counts = distributed.all_reduce(self.totals).tolist()
+        return {name: s / n for name, s, n in zip(NAMES, sums, counts, strict=True) if n}
+
+
+TOKENS, MOST_REPLIES = 64, 4  # that are asked for again
+LEAST_RISE, LEAST_FACTOR = 3.0, 3  # of a loss that has exploded, in nats for each token
+MOST_GROWTH = 3  # of the weights' norm, in one update
+# Losses in nats for each token, which are also watched for a rise that takes several steps.
+CURVES, STEPS_IN_A_ROW = ("loss/likelihood", "loss/divergence"), 3
+# AdamW moves a weight by about the learning rate. Below this, only the last step is checked.
+GENTLE_RATE = 1e-4
+
+
+class Diverged(ReflectoryError):
+    def __init__(self, step: Step, sign: str) -> None:
+        super().__init__(
+            f"Training diverged at step {step.number + 1}: {sign}. Nothing from that step was "
+            f"saved. The likely fix is a learning_rate well below {step.training.learning_rate:g}, "
+            "or more warmup_steps."
+        )
+
+
+def require_finite(step: Step, values: Mapping[str, float]) -> None:
+    for name, value in values.items():
+        if not math.isfinite(value):
+            raise Diverged(step, f"{name} is {value}")
+
+
+@contextmanager
+def checking_stability(learner: Learner, step: Step, batch: Batch) -> Iterator[None]:
+    """Around a step's updates."""
+    training, updates = step.training, step.training.updates_per_step
+    reach = training.learning_rate * updates * (1 + training.weight_decay)
+    if reach < GENTLE_RATE and step.number < training.steps - 1:
+        yield
+        return
+    sample = _sample(batch.trajectories)
+    loss, norm = _measure(learner, step.policy, sample)
+    yield
+    new_loss, new_norm = _measure(learner, step.policy, sample)
+    if not math.isfinite(new_norm) or new_norm > MOST_GROWTH * updates * max(norm, 1):
+        raise Diverged(step, f"the norm of the weights went from {norm:.3g} to {new_norm:.3g}")
+    if _has_exploded(step, loss, new_loss):
+        rise = f"from {loss:.3g} to {new_loss:.3g}"
+        raise Diverged(step, f"the cross-entropy of the step's own replies went {rise}")
+
+
+def require_steady_loss(step: Step, earlier: Sequence[Mapping[str, float]]) -> None:
+    """`earlier` holds the metrics of the phase's steps before this one."""
+    recent = [*earlier[1 - STEPS_IN_A_ROW :], step.metrics()]
+    for name in CURVES:
+        # A term that had no tokens at a step is 0 there.
+        if lowest := min(row.get(name, 0) for row in recent):
+            first = next(row[name] for row in chain(earlier, recent) if row.get(name))
+            if _has_exploded(step, first, lowest):
+                raise Diverged(step, f"{name} has risen from {first:.3g} to over {lowest:.3g}")
+
+
+def _has_exploded(step: Step, before: float, after: float) -> bool:
+    """A model that knows little has a high loss that swings widely, so the factor counts too."""
+    blind_guess = math.log(step.policy.chat.vocabulary_size)
+    limit = max(before + max(blind_guess / 2, LEAST_RISE), LEAST_FACTOR * before)
+    return not after <= limit  # NaN too
+
+
+def _sample(trajectories: Sequence[Trajectory]) -> list[ForwardInput]:
+    """The first trained tokens of replies from all over the batch."""
+    readings, wanted = [], TOKENS
+    for trajectory in trajectories[:: math.ceil(len(trajectories) / MOST_REPLIES)]:
+        if positions := trajectory.trained_positions[:wanted]:
+            tokens = trajectory.tokens[: positions[-1] + 1]
+            readings.append(ForwardInput(tokens, [position - 1 for position in positions]))
+            wanted -= len(positions)
+    return readings
+
+
+@torch.no_grad()
+def _measure(
+    learner: Learner, policy: LanguageModel, sample: list[ForwardInput]
+) -> tuple[float, float]:
+    """The sample's cross-entropy, and the weights' norm. All processes get the first one's."""
+    losses = []
+    for reading in sample:  # one at a time, to need no more memory than a micro-batch
+        logprobs = policy.logits(forward_hidden(policy, [reading])).log_softmax(-1)
+        written = [reading.tokens[position + 1] for position in reading.logit_positions]
+        found = Distribution(logprobs, torch.tensor(written, device=logprobs.device))
+        losses += (-found.sampled).tolist()
+    return distributed.all_gather_object(
+        (sum(losses) / max(len(losses), 1), learner.weight_norm())
+    )[0]

@@ -1,0 +1,1 @@
+"""Loss terms that several methods share, and the advantages and targets that they use."""

@@ -1,0 +1,221 @@
+"""The `reflectory` command. Each subcommand imports what it needs, so that help is instant."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reflectory.workspace import layout
+from reflectory.workspace.commands import collect_garbage_rarely, user_errors
+
+app = typer.Typer(
+    help="Post-train language models from failed attempts, policy shifts and hindsight.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+def init(
+    folder: Annotated[
+        Path | None, typer.Argument(help="With --update, by default this one.")
+    ] = None,
+    recipe: Annotated[
+        str | None,
+        typer.Option(
+            help="The params to start from. With --update, to renew unedited params from."
+        ),
+    ] = None,
+    update: Annotated[
+        bool,
+        typer.Option(
+            "--update", help="Renew dvc.yaml, stages/, flows/ and the schema, but for your edits."
+        ),
+    ] = False,
+) -> None:
+    """Make a workspace in which `dvc repro` works at once."""
+    from reflectory.workspace.scaffold import create_workspace, update_workspace
+
+    if update:
+        told = update_workspace(folder or Path(), recipe)
+        print(*told, f"The workspace {folder or Path.cwd()} is ready.", sep="\n")
+        return
+    if folder is None:
+        raise typer.BadParameter("name the folder to make, as in `reflectory init my-experiment`.")
+    create_workspace(folder, recipe or "default")
+    print(f"The workspace {folder} is ready.")
+    print("In it, edit params.yaml, then run `reflectory check` and `dvc repro`.")
+
+
+@app.command()
+def check() -> None:
+    """Validate params.yaml, and estimate tokens, memory and disk. It loads no weights."""
+    from reflectory.workspace.cli.estimates import describe_demands, describe_disk_need
+    from reflectory.workspace.config.checks import check_recipe, require_readable_data
+
+    require_readable_data(recipe := check_recipe())
+    print(f"{layout.PARAMS} is valid.")
+    print(describe_demands(recipe), describe_disk_need(recipe), sep="\n")
+
+
+@app.command()
+def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """List the training methods."""
+    from reflectory.methods.base import all_methods
+
+    listed = [
+        {"name": name, "summary": method.__doc__, "paper": method.paper}
+        for name, method in all_methods().items()
+    ]
+    lines = (f"{method['name']:<21}{method['summary']}" for method in listed)
+    print(json.dumps(listed, indent=2) if as_json else "\n".join(lines))
+
+
+@app.command()
+def problems(
+    file: Annotated[str, typer.Argument(help="A file, or a pattern in quotes.")],
+    column: Annotated[
+        list[str] | None, typer.Option(help="As in question=Frage. It can be repeated.")
+    ] = None,
+    encoding: Annotated[str | None, typer.Option(help="If it cannot be told.")] = None,
+    decimal: Annotated[str | None, typer.Option(help="point or comma.")] = None,
+    choice_answers: Annotated[str | None, typer.Option(help="text, from_0 or from_1.")] = None,
+) -> None:
+    """Print the problems that curation reads from a file, as JSON Lines."""
+    from reflectory.workspace.cli.previews import print_problems
+
+    options = {"encoding": encoding, "decimal": decimal, "choice_answers": choice_answers}
+    print_problems(file, column or [], options)
+
+
+@app.command()
+def grade(
+    file: Path,
+    grader: Annotated[
+        str, typer.Option(help="A grader's name, FILE.py:FUNCTION, or its settings as JSON.")
+    ] = "auto",
+) -> None:
+    """Grade JSON Lines that hold `answer` and `response`."""
+    from reflectory.workspace.cli.previews import print_grades
+
+    print_grades(file, grader)
+
+
+@app.command()
+def probe(
+    arms: Annotated[list[str] | None, typer.Argument(help="By default, all.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Say, before training, whether an arm's signal is worth training on."""
+    from reflectory.workspace.cli.probing import print_probes
+
+    print_probes(arms or [], as_json)
+
+
+@app.command()
+def results() -> None:
+    """Print the verdict of the last run."""
+    from reflectory.workspace.results import print_results
+
+    print_results()
+
+
+@app.command()
+def compare(
+    first: Annotated[str, typer.Argument(help="[WORKSPACE:]NAME[@COMMIT] of a model or an arm.")],
+    second: Annotated[str, typer.Argument(help="Likewise.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Say whether one model or arm beats another, also across workspaces and commits."""
+    from reflectory.workspace.cli.comparing import print_comparison
+
+    print_comparison(first, second, as_json)
+
+
+@app.command()
+def claims(
+    into: Annotated[Path | None, typer.Option(help="A Markdown file with marks for them.")] = None,
+) -> None:
+    """Print tables of the recipe's claims, and of how often its probes were right."""
+    from reflectory.workspace.cli.publishing import publish_claims
+
+    publish_claims(into)
+
+
+@app.command()
+def lineage(
+    model: Annotated[str, typer.Argument(help="A model, a teacher, an arm, or ARM-SEED.")],
+) -> None:
+    """Show the data, teachers, mined files and code that made a model."""
+    from reflectory.workspace.tracking.lineage import print_lineage
+
+    print_lineage(model)
+
+
+@app.command()
+def sync() -> None:
+    """Send MLflow whatever it has missed."""
+    from reflectory.workspace.tracking.registry import sync_records
+
+    print(sync_records())
+
+
+@app.command()
+def register(
+    model: Annotated[str, typer.Argument(help="A model, a teacher, or ARM-SEED.")],
+    name: Annotated[
+        str | None, typer.Option(help="The registry's name; by default the arm's.")
+    ] = None,
+) -> None:
+    """Put a model in MLflow's model registry."""
+    from reflectory.workspace.tracking.registry import register_model
+
+    print(register_model(model, name))
+
+
+@app.command()
+def fetch(
+    uri: Annotated[str, typer.Argument(help="As in models:/NAME/VERSION.")], folder: Path
+) -> None:
+    """Copy a registered model into a folder that transformers loads."""
+    from reflectory.workspace.tracking.registry import fetch_model
+
+    fetch_model(uri, folder)
+    print(f"{uri} is in {folder}.")
+
+
+@app.command()
+def clean(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
+) -> None:
+    """Free old checkpoints, and results that no recipe uses."""
+    from reflectory.workspace.cli.cleaning import clean_workspace
+
+    clean_workspace(dry_run)
+
+
+@app.command()
+def serve(
+    prefect_port: int = 4200,
+    mlflow_port: int = 5000,
+) -> None:
+    """Start the Prefect server, its deployments and the MLflow UI on this machine."""
+    from reflectory.workspace.scheduling.servers import serve_workspace
+
+    serve_workspace(prefect_port, mlflow_port)
+
+
+@app.command()
+def worker(pool: Annotated[str, typer.Argument(help="A Prefect work pool.")]) -> None:
+    """Run a pool's stages in this clone. Its params.yaml and dvc.lock get overwritten."""
+    from reflectory.workspace.scheduling.servers import become_worker
+
+    become_worker(pool)
+
+
+def main() -> None:
+    collect_garbage_rarely()
+    with user_errors():
+        app()

@@ -1,0 +1,89 @@
+"""Trying a file or a grader from the command line, before a run depends on it."""
+
+import json
+from collections import Counter, defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from reflectory.errors import ReflectoryError
+from reflectory.progress import note
+from reflectory.tasks.grading.graders import AnyGrader, Grader
+from reflectory.tasks.problems import Problem
+from reflectory.tasks.reading.fields import Columns, Finder, Row, inside, plain_key
+from reflectory.tasks.reading.files import DataFiles
+from reflectory.tasks.reading.layouts import Layout
+from reflectory.tasks.reading.options import read_options
+from reflectory.tasks.reading.references import answer_within, answers_in, answers_of_list
+from reflectory.tasks.reading.rows import RowFile
+from reflectory.tasks.reading.values import Unusable, as_text, unpacked
+from reflectory.workspace.config.params import parse
+
+MOST_NOTES = 20
+OPTIONS = "The command"
+GRADED = ("answer", "response")
+
+
+def print_problems(file: str, mappings: list[str], options: dict[str, Any]) -> None:
+    columns = defaultdict(list)
+    for role, _, name in (mapping.partition("=") for mapping in mappings):
+        if not name:
+            raise ReflectoryError(
+                f"Write --column as ROLE=NAME, like question=Frage, not '{role}'."
+            )
+        columns[role].append(name)
+    data = parse(DataFiles, {"file": file, "columns": dict(columns), **options}, given_in=OPTIONS)
+    counts: Counter[str] = Counter()
+    for entry in data.entries():
+        if entry.question and entry.fault != "total_row":
+            answer = None if entry.fault else entry.answer
+            shown = {"question": entry.question, "answer": answer or ""}
+            print(json.dumps(shown | ({"aliases": entry.aliases} if entry.aliases else {})))
+            counts.update(read=1, unanswered=not answer)
+        if entry.fault:
+            counts["faulty"] += 1
+            if counts["faulty"] <= MOST_NOTES:
+                found = f" (the answer is {entry.answer!r:.60})" if entry.answer else ""
+                note(f"{entry.place} is dropped by curation: {entry.fault}{found}.")
+    dropped = f" Curation drops {counts['faulty']:,} rows as unusable." if counts["faulty"] else ""
+    note(f"Read {counts['read']:,} problems, {counts['unanswered']:,} without an answer.{dropped}")
+
+
+def print_grades(file: Path, named: str) -> None:
+    try:
+        given = json.loads(named) if named.startswith("{") else named
+    except ValueError as error:
+        raise ReflectoryError(f"--grader is not valid JSON: {error}.") from None
+    grader: Grader = parse(AnyGrader, given, "--grader", given_in=OPTIONS)
+    needs_answer, problems, responses = grader.needs_answer, [], []
+    layout = Layout(Columns())
+    for place, row in RowFile(file, Columns().known(*GRADED)):
+        response = inside(row, "response")
+        asked = {key: value for key, value in row.items() if plain_key(key) not in GRADED}
+        question = layout.entry(place, asked | {"answer": None}).question  # with its options
+        try:
+            found = (*_references(row, question), *answers_in(inside(row, "aliases")))
+            responses.append(as_text("" if response is None else response, "response"))
+        except (TypeError, UnicodeError) as error:
+            raise ReflectoryError(f"{place}: {error}.") from None
+        if response is None or (needs_answer and not found):
+            raise ReflectoryError(
+                f"{place} has no '{'response' if response is None else 'answer'}'."
+            )
+        answer, *aliases = found or [""]
+        answer, stored = answer_within(answer) or answer, json.dumps(row, default=str)
+        problems.append(Problem(question, answer, aliases=tuple(aliases), row=stored))
+    for grade in grader.grade(problems, responses):
+        shown: dict[str, object] = {"correct": grade.score >= 1}
+        shown |= {"score": grade.score} if 0 < grade.score < 1 else {}
+        print(json.dumps(shown | ({"grading_fault": grade.fault} if grade.fault else {})))
+
+
+def _references(row: Row, question: str) -> tuple[str, ...]:
+    """A list is read as curation reads it. One that curation finds ambiguous holds aliases."""
+    given = inside(row, "answer")
+    if isinstance(unpacked(given), list):
+        with suppress(TypeError, Unusable):
+            options = read_options(Finder(Columns()), row)
+            return answers_of_list("answer", given, question, options, {})
+    return answers_in(given, "answer")

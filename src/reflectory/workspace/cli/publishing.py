@@ -1,0 +1,48 @@
+"""A recipe's claims as tables, printed or put in their place in a document."""
+
+import re
+from pathlib import Path
+
+from reflectory.errors import ReflectoryError
+from reflectory.evaluation.report.claims import claims_table, probes_table
+from reflectory.evaluation.report.summary import result_rows
+from reflectory.storage import write_text
+from reflectory.workspace.config.recipe import load_recipe
+from reflectory.workspace.dvc_repo import stale_stages
+from reflectory.workspace.stages.report_inputs import gather_probes, gather_subjects
+
+END = "<!-- end -->"
+
+
+def publish_claims(document: Path | None) -> None:
+    recipe = load_recipe()
+    if not recipe.claims:
+        raise ReflectoryError("params.yaml has no `claims`.")
+    if stale := stale_stages():
+        raise ReflectoryError(f"{stale[0]} is not up to date. Run `dvc repro` first.")
+    subjects = gather_subjects(recipe)
+    rows = result_rows(subjects)
+    tables = {
+        "claims": claims_table(recipe.claims, subjects, rows),
+        "probes": probes_table(gather_probes(recipe), rows),
+    }
+    if document is None:
+        print(*tables.values(), sep="\n\n")
+    else:
+        sections = {f"<!-- {kind}: {Path.cwd().name} -->": text for kind, text in tables.items()}
+        write_text(document, filled(document.read_text(encoding="utf-8"), sections))
+
+
+def filled(document: str, sections: dict[str, str]) -> str:
+    """Each text replaces what is between its mark and the end mark that follows."""
+    places = {
+        mark: re.search(f"{re.escape(mark)}((?:(?!<!--).)*){END}", document, re.S)
+        for mark in sections
+    }
+    found = {mark: place for mark, place in places.items() if place}
+    for mark in sections:
+        if mark not in found and (mark in document or not found):
+            raise ReflectoryError(f"The document needs a line {mark} and after it a line {END}.")
+    for mark, place in sorted(found.items(), key=lambda item: -item[1].start()):
+        document = f"{document[: place.start(1)]}\n{sections[mark]}\n{document[place.end(1) :]}"
+    return document

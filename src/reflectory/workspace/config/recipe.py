@@ -1,0 +1,224 @@
+"""The whole of params.yaml, and how its entries name each other."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+
+from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.loading.precision import Precision
+from reflectory.engine.loading.resources import before
+from reflectory.errors import suggest
+from reflectory.evaluation.benchmarks import Evaluation
+from reflectory.evaluation.probes.probe import Probe
+from reflectory.evaluation.report.claims import Claim
+from reflectory.methods.arms import Arm, NamedTeacher, Student, Teacher
+from reflectory.mining.importing import ImportedTraces
+from reflectory.mining.kinds import Miner, Traces
+from reflectory.mining.traces import Trace
+from reflectory.settings import EntryKind, NamesDomains, Reference, Settings
+from reflectory.tasks.data.curation import DataSettings
+from reflectory.tasks.data.sources import Name
+from reflectory.tasks.data.splits import HELD_OUT, RESERVED
+from reflectory.tasks.reading.files import DataFiles
+from reflectory.training.settings import Checkpointing
+from reflectory.workspace import layout
+from reflectory.workspace.config.params import mistakes, parse, read_params
+from reflectory.workspace.config.schedule import Schedule
+from reflectory.workspace.config.starting_models import StartingModel
+
+ORDER = (*layout.LAYERS, "students")
+_WANTED: dict[EntryKind, str] = {
+    "start": "entry of `models`",
+    "model": "model or teacher",
+    "pair": "teacher",
+    "traces": "entry of `traces`",
+    "pairs": "`mined` entry of kind pairs or hinted_pairs",
+    "demonstrations": "entry of `traces` or mined skills",
+}
+
+
+class Recipe(Settings):
+    """The whole of params.yaml."""
+
+    format: int = 1
+    """The version of this file's layout."""
+    # DVC needs each of these keys to exist, even if it is empty.
+    seeds: tuple[Annotated[int, Field(strict=True, ge=0)], ...] = Field(min_length=1)
+    """Each arm is trained once for each."""
+    chat: ChatSettings
+    """How every model is prompted."""
+    data: DataSettings
+    """The problems to train and to test on."""
+    models: dict[Name, StartingModel] = Field(min_length=1)
+    """Starting models, by name."""
+    teachers: dict[Name, Teacher]
+    """Pairs of models from before and after RL, by name."""
+    traces: dict[Name, Traces]
+    """Graded attempts, by name."""
+    mined: dict[Name, Miner]
+    """What is mined from traces, by name. Each entry has a `kind`."""
+    students: dict[Name, Student]
+    """The arms, by name."""
+    probe: Probe
+    """What is measured of each arm before it is trained."""
+    evaluation: Evaluation
+    """How every model is tested."""
+    precision: Precision = "fp32"
+    """Of computing, in every stage. Trained weights stay in float32."""
+    # No stage depends on these.
+    checkpoints: Checkpointing = Field(default_factory=Checkpointing)
+    """When to save unfinished training."""
+    claims: dict[Name, Claim] = Field(default_factory=dict)
+    """Comparisons that are named beforehand, by arm. No stage depends on them."""
+    schedule: Schedule | None = None
+    """When Prefect runs the recipe."""
+    shared: Any = None
+    """A place to define YAML anchors."""
+
+    @field_validator("seeds")
+    @classmethod
+    def _seeds_differ(cls, seeds: tuple[int, ...]) -> tuple[int, ...]:
+        if len(set(seeds)) < len(seeds):
+            raise ValueError("each seed may appear only once")
+        return seeds
+
+    def layer(self, name: str) -> Mapping[str, Settings]:
+        entries: Mapping[str, Settings] = getattr(self, name)
+        return entries
+
+    def arms(self) -> dict[str, Arm]:
+        """Every teacher and student that is trained here, by its key in params.yaml."""
+        return {
+            f"{layer}.{name}": entry
+            for layer in ("teachers", "students")
+            for name, entry in self.layer(layer).items()
+            if isinstance(entry, Arm)
+        }
+
+    def data_files(self) -> dict[str, DataFiles]:
+        """Every source of problems or of imported traces, by its key in params.yaml."""
+        maps: dict[str, Mapping[str, Settings]] = {
+            "data.train": self.data.train,
+            "data.test": self.data.test,
+            "traces": self.traces,
+        }
+        return {
+            f"{key}.{name}": entry
+            for key, entries in maps.items()
+            for name, entry in entries.items()
+            if isinstance(entry, DataFiles)
+        }
+
+    def pair(self, teacher: str) -> tuple[str, str]:
+        """The names of a teacher's models before and after."""
+        entry = self.teachers[teacher]
+        return (
+            (entry.before, entry.after)
+            if isinstance(entry, NamedTeacher)
+            else (entry.start, teacher)
+        )
+
+    def folder(self, name: str) -> Path:
+        if name in self.teachers:
+            name = self.pair(name)[1]
+        return next(
+            path / name for layer, path in layout.LAYERS.items() if name in self.layer(layer)
+        )
+
+    def origin(self, name: str) -> str:
+        """The entry of `models` that a model or teacher has its tokenizer from."""
+        if name in self.models:
+            return name
+        earlier, later = self.pair(name)
+        return earlier if later == name else later
+
+    def reads(self, entry: Settings) -> dict[str, Path]:
+        """The folders that an entry's stage reads, by the names that it knows them by."""
+        # Other traces are of training problems, so a change of test set need not rerun them.
+        folders = {RESERVED: layout.CURATED / RESERVED} if isinstance(entry, ImportedTraces) else {}
+        for reference in entry.references():
+            folders[reference.name] = self.folder(reference.name)
+            if reference.target.kind == "pair":
+                folders[before(reference.name)] = self.folder(self.pair(reference.name)[0])
+        return folders
+
+    def find_mistakes(self) -> Iterator[str]:
+        seen: dict[str, str] = {}
+        for layer in ORDER:
+            for name, entry in self.layer(layer).items():
+                if seen.setdefault(name, layer) != layer:
+                    yield f"{layer}.{name}: the name is also used in `{seen[name]}`. Rename one."
+                for reference in entry.references(f"{layer}.{name}."):
+                    yield from self._reference_mistakes(reference, layer)
+                yield from self._domain_mistakes(f"{layer}.{name}", entry)
+        if not self.data.train and (self.arms() or Trace in map(type, self.traces.values())):
+            yield "data.train: it is empty, but the recipe trains or traces a model."
+        for key, arm in self.arms().items():
+            if arm.validation and not self.data.validation_problems:
+                yield f"{key}.validation: there are no problems; set data.validation_problems."
+            if self.data.train and all(source.environment for source in self.data.train.values()):
+                for name in arm.single_turn_methods:
+                    yield f"{key}: {name} is for single answers, and cannot play episodes."
+        yield from self._claim_mistakes()
+
+    def _claim_mistakes(self) -> Iterator[str]:
+        tested = [*self.models, *self.teachers, *self.students]
+        benchmarks = [*self.data.test, *([HELD_OUT] if self.data.held_out_problems else [])]
+        for arm, claim in self.claims.items():
+            wanted = [("arm", arm, [*self.students]), ("benchmark", claim.benchmark, benchmarks)]
+            wanted += [("model or arm", name, tested) for name in (*claim.beats, claim.control)]
+            for kind, name, known in wanted:
+                if name not in known:
+                    yield f"claims.{arm}: there is no {kind} '{name}'. {suggest(name, known)}"
+
+    def _domain_mistakes(self, key: str, entry: Settings) -> Iterator[str]:
+        if any(source.columns.domain for source in self.data.train.values()):
+            return  # the rows name their domains, and the stage checks those
+        known = {source.domain or name for name, source in self.data.train.items()}
+        for place, domains, _ in entry.marked(NamesDomains, f"{key}."):
+            for domain in sorted(set(domains) - known):
+                advice = suggest(domain, known)
+                yield f"{place}: no training source has the domain '{domain}'. {advice}"
+
+    def _reference_mistakes(self, reference: Reference, layer: str) -> Iterator[str]:
+        key, name, kind = reference.key, reference.name, reference.target.kind
+        available = self._names_of(kind)
+        if name not in available:
+            wanted = _WANTED.get(kind, f"`mined` entry of kind {kind}")
+            advice = suggest(name, available)
+            if kind == "pair" and name in self.models:
+                advice = "It takes an entry of `teachers`: a pair from before and after RL."
+            elif kind == "model" and name in self.students:
+                advice = "That is a student. To train it further, give it more `phases`."
+            yield f"{key}: there is no {wanted} named '{name}'. {advice}"
+        elif not any(name in self.layer(above) for above in ORDER[: ORDER.index(layer)]):
+            yield (
+                f"{key}: `{layer}` can read only the layers above it, and '{name}' is not in one. "
+                "To chain training, use `phases` in a student."
+            )
+
+    def _names_of(self, kind: EntryKind) -> list[str]:
+        def mined(*kinds: str) -> list[str]:
+            return [name for name, miner in self.mined.items() if miner.kind in kinds]
+
+        return {
+            "start": [*self.models],
+            "model": [*self.models, *self.teachers],
+            "pair": [*self.teachers],
+            "traces": [*self.traces],
+            "demonstrations": [*self.traces, *mined("skills")],
+            "pairs": mined("pairs", "hinted_pairs"),
+        }.get(kind, mined(kind))
+
+
+def load_recipe(path: Path = layout.PARAMS) -> Recipe:
+    return validated_recipe(read_params(path))
+
+
+def validated_recipe(params: dict[str, Any]) -> Recipe:
+    recipe: Recipe = parse(Recipe, params)
+    if found := list(recipe.find_mistakes()):
+        raise mistakes(found)
+    return recipe

@@ -1,0 +1,51 @@
+"""An entry of `models`: where it comes from, and its warm start."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from reflectory.engine.loading.new_tokenizers import word_tokenizer
+from reflectory.engine.loading.sources import ModelSource
+from reflectory.tasks.data.sources import MAX_GENERATED
+from reflectory.tasks.problems import Problem
+from reflectory.tasks.synthetic.chain_corpus import ChainCorpus
+from reflectory.tasks.synthetic.crafting_corpus import CraftingCorpus
+from reflectory.tasks.synthetic.rethinking_corpus import RethinkingCorpus
+from reflectory.tasks.synthetic.tutoring_corpus import TutoringCorpus
+from reflectory.training.settings import Training
+
+Corpus = Annotated[
+    ChainCorpus | CraftingCorpus | TutoringCorpus | RethinkingCorpus, Field(discriminator="task")
+]
+
+
+class StartingModel(ModelSource):
+    """Has exactly one of `hub`, `folder` and `config`. Code that ships with it is never run."""
+
+    warm_start: Training | None = None
+    """Supervised training on the training problems' solutions."""
+    corpus: Corpus | None = None
+    """The lab's examples, for the warm start to train on instead."""
+
+    @model_validator(mode="after")
+    def _can_use_its_corpus(self) -> Self:
+        if self.corpus and not (self.config and self.warm_start):
+            raise ValueError("a `corpus` is for the `warm_start` of a model made from `config`")
+        if self.corpus and "vocabulary" in self.model_fields_set:
+            raise ValueError("a `corpus` brings its own words, so `vocabulary` has no effect")
+        return self
+
+    def lessons(self, problems: list[Problem]) -> list[Problem]:
+        """What the warm start imitates."""
+        if not (self.corpus and self.warm_start):
+            return problems
+        count = self.warm_start.steps * self.warm_start.prompts_per_step
+        return self.corpus.examples(min(count, MAX_GENERATED), self.seed)
+
+    def new_tokenizer(self, problems: Sequence[Problem]) -> Any:
+        return word_tokenizer(self.corpus.words) if self.corpus else super().new_tokenizer(problems)
+
+    @property
+    def new_tokenizer_kind(self) -> object:
+        return self.corpus.words if self.corpus else super().new_tokenizer_kind

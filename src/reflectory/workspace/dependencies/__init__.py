@@ -1,0 +1,1 @@
+"""Telling DVC exactly what each stage depends on."""

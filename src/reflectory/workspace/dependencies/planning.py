@@ -1,0 +1,108 @@
+"""Small files that tell DVC exactly when a stage is stale.
+
+dvc.yaml cannot follow a name from one entry to another, nor see into an installed library. So
+`inputs` writes down what each stage uses, and a layer's `plan` adds the hashes of what its
+entries read. A stage depends on those files, and they change only when its own inputs do.
+"""
+
+import subprocess
+import sys
+from contextlib import suppress
+from importlib.util import cache_from_source
+from pathlib import Path
+from typing import Any
+
+from reflectory.storage import read_json, write_json
+from reflectory.workspace import layout
+from reflectory.workspace.config.params import read_params
+from reflectory.workspace.dependencies.fingerprints import GYM, PACKAGE, SEARCH, code_hashes, digest
+from reflectory.workspace.dependencies.stage_inputs import essential
+from reflectory.workspace.dependencies.user_files import (
+    Uses,
+    file_uses,
+    hashes_of,
+    method_code,
+    optional_code,
+)
+from reflectory.workspace.dvc_repo import dvc_hash, stage_definitions
+from reflectory.workspace.outputs.additions import protect_additions
+from reflectory.workspace.stages.checkpoint_cleanup import delete_spent_checkpoints
+from reflectory.workspace.template import require_current_pipeline
+
+WIRING = "reflectory.workspace.dependencies.wiring"
+
+
+def write_inputs() -> None:
+    params = read_params()
+    require_current_pipeline()
+    delete_spent_checkpoints()
+    checked = _checked(params)
+    protect_additions(stage_definitions())
+    for layer, entries in checked["wiring"].items():
+        write_json(layout.INPUTS / "wiring" / f"{layer}.json", {"entries": entries})
+    for script in sorted(Path("stages").glob("*.py")):
+        write_json(layout.INPUTS / "code" / f"{script.stem}.json", {"code": code_hashes(script)})
+    _write_settings(params)
+    _write_files(params, checked["limits"])
+    for folder in (
+        *layout.LAYERS.values(),
+        layout.PROBES,
+        *(layout.RECORDS / s for s in ("teach", "trace", "mine", "distill")),
+    ):
+        _make_folder(folder)
+
+
+def _write_settings(params: dict[str, Any]) -> None:
+    """dvc.yaml can name only keys that every recipe has, and cannot leave any out of a block."""
+    write_json(layout.INPUTS / "precision.json", {"params": {"precision": params.get("precision")}})
+    for layer in (*layout.LAYERS, "students"):
+        for name in params[layer]:
+            settings = {f"{layer}.{name}": essential(params, f"{layer}.{name}")}
+            write_json(layout.INPUTS / "settings" / layer / f"{name}.json", {"params": settings})
+
+
+def _write_files(params: dict[str, Any], limits: dict[str, Any]) -> None:
+    uses, library = file_uses(params), optional_code(params)
+    # Curation measures problems with each model's tokenizer, template and context.
+    uses["data"] += (use for name in params["models"] for use in uses[f"models/{name}"])
+    for block, used in uses.items():
+        _drop_bytecode(used)
+        plan = {"files": hashes_of(used), "code": code_hashes(*library.get(block, []))}
+        plan |= {"limits": limits} if block == "data" else {}
+        write_json(layout.INPUTS / "files" / f"{block}.json", plan)
+
+
+def _drop_bytecode(uses: Uses) -> None:
+    """Python would go on running it after an edit that leaves a module's size and time alone."""
+    for path, _ in uses:
+        if path.endswith(".py"):
+            with suppress(OSError):
+                Path(cache_from_source(Path(path).expanduser())).unlink()
+
+
+def _make_folder(folder: Path) -> None:
+    """DVC refuses a missing folder and warns of an empty one. An empty layer would leave either."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (placeholder := folder / ".keep").exists():
+        placeholder.touch()
+
+
+def _checked(params: dict[str, Any]) -> dict[str, Any]:
+    """Validation needs torch, so it runs in a process of its own, and only after a change."""
+    users = method_code([params.get("teachers"), params.get("students")])
+    _drop_bytecode(users)
+    methods = *PACKAGE.glob("methods/**/*.py"), *(Path(path).expanduser() for path, _ in users)
+    code = code_hashes(Path(__file__).with_name("wiring.py"), SEARCH, GYM, *methods)
+    key = digest([repr(params), code, hashes_of(users)])
+    result = layout.local_state() / "checked" / f"{key}.json"
+    if not result.exists() and subprocess.run([sys.executable, "-m", WIRING, result]).returncode:
+        sys.exit(1)  # the check has said why
+    return read_json(result)
+
+
+def write_plans(layer: str) -> None:
+    _make_folder(layout.PLANS / layer)
+    for name, entry in read_json(layout.INPUTS / "wiring" / f"{layer}.json")["entries"].items():
+        hashes = {folder: dvc_hash(Path(folder)) for folder in sorted(entry["folders"].values())}
+        entry["files"] |= hashes
+        write_json(layout.PLANS / layer / f"{name}.json", entry)

@@ -1,0 +1,125 @@
+"""The user's own files that valid params name. It reads plain maps, so `inputs` needs no torch."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from reflectory.tasks.reading.paths import matching_files
+from reflectory.workspace.dependencies.file_hashes import Detail, file_hash
+from reflectory.workspace.dependencies.fingerprints import GYM, SEARCH
+from reflectory.workspace.dependencies.user_code import code_files
+
+Entry = dict[str, Any]
+Uses = list[tuple[str, Detail]]  # each path, with how much of it counts
+
+_OF_DATA = ("file", "folder", "corpus", "games")
+_OF_METHODS = ("method", "host", "fades_out", "name")
+_OF_CODE = (*_OF_METHODS, "grader", "function", "environment", "make")
+
+
+def user_files(params: dict[str, Any]) -> dict[str, list[str]]:
+    """The files and folders that each block of params names."""
+    return {block: [*dict(uses)] for block, uses in file_uses(params).items()}
+
+
+def file_uses(params: dict[str, Any]) -> dict[str, Uses]:
+    sources = _sources(params)
+    files = {block: _judges(entries) for block, entries in sources.items()}
+    files["data"] = [*_data(sources["data"]), *files["data"]]
+    files["graders/traced"] += _graders(params["traces"].values())
+    for name, model in params["models"].items():
+        files[f"models/{name}"] = _whole([model["folder"]] if model.get("folder") else [])
+    for name, traces in params["traces"].items():
+        files[f"traces/{name}"] = [*_data([traces]), *_graders([traces])]
+    return files | {"methods": method_code([params.get("teachers"), params.get("students")])}
+
+
+def hashes_of(uses: Uses) -> dict[str, str]:
+    """A file that is used twice counts in the greater detail."""
+    return {path: file_hash(path, detail) for path, detail in dict(sorted(uses)).items()}
+
+
+def optional_code(params: dict[str, Any]) -> dict[str, list[Path]]:
+    """The files of the library that count only for the blocks whose sources use them."""
+
+    def used(source: Entry) -> Iterator[Path]:
+        yield from [SEARCH] if _environment(source).get("name") == "search" else []
+        yield from [GYM] if source.get("reasoning_gym") else []
+
+    return {
+        block: [file for source in sources for file in used(source)]
+        for block, sources in _sources(params).items()
+    }
+
+
+def method_code(arms: Any) -> Uses:
+    """The files of the user's own methods, which may be named at any depth of an arm."""
+    found = (block[key] for block, key in named_paths(arms) if key in _OF_METHODS)
+    return _code(name for name in found if Path(name.rpartition(":")[0]).expanduser().is_file())
+
+
+def named_paths(value: Any) -> Iterator[tuple[Entry, str]]:
+    """Each place in params, as a map and its key, that holds a path or `FILE.py:NAME`."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if isinstance(item, str) and item:
+                names_code = key in _OF_CODE and ".py:" in item
+                yield from [(value, key)] if names_code or key in _OF_DATA else []
+            else:
+                yield from named_paths(item)
+    for item in value if isinstance(value, list) else ():
+        yield from named_paths(item)
+
+
+def _grader_function(entry: Entry) -> str | None:
+    """As in `graders.py:check`."""
+    grader = entry.get("grader")
+    function = grader.get("function") if isinstance(grader, dict) else grader
+    return function if function and ":" in function else None
+
+
+def _sources(params: dict[str, Any]) -> dict[str, list[Entry]]:
+    """By block, the sources whose problems its stages meet."""
+    data = params["data"]
+    train, test = ([*data.get(split, {}).values()] for split in ("train", "test"))
+    return {
+        "data": train + test,
+        "graders/train": train,
+        "graders/traced": train,
+        "graders/test": test + (train if data.get("held_out_problems") else []),
+    }
+
+
+def _environment(source: Entry) -> Entry:
+    """Its name and its options in one map."""
+    given = source.get("environment")
+    return given.get("options", {}) | given if isinstance(given, dict) else {"name": given}
+
+
+def _data(entries: Iterable[Entry]) -> Uses:
+    patterns = (entry["file"] for entry in entries if entry.get("file"))
+    return _whole(path for pattern in patterns for path in matching_files(pattern))
+
+
+def _judges(entries: list[Entry]) -> Uses:
+    """All that grading these sources' problems and playing in their environments reads."""
+    worlds = list(map(_environment, entries))
+    targets = [str(world.get(key)) for world in worlds for key in ("name", "make")]
+    patterns = [world[key] for world in worlds for key in ("corpus", "games") if world.get(key)]
+    read = [path for pattern in patterns for path in matching_files(str(pattern))]
+    read += [str(Path(game).with_suffix(".json")) for game in read if game.endswith(".z8")]
+    # A tool's docstring is shown to the model.
+    played = _code((target for target in targets if ".py:" in target), Detail.DOCSTRINGS)
+    return [*_graders(entries), *played, *_whole(read)]
+
+
+def _graders(entries: Iterable[Entry]) -> Uses:
+    return _code(filter(None, map(_grader_function, entries)))
+
+
+def _code(targets: Iterable[str], least: Detail = Detail.SYNTAX) -> Uses:
+    return [use for target in dict.fromkeys(targets) for use in code_files(target, least).items()]
+
+
+def _whole(paths: Iterable[str]) -> Uses:
+    return [(path, Detail.BYTES) for path in paths]

@@ -1,0 +1,39 @@
+"""What each entry of a checked recipe reads. `inputs` runs this in a process of its own."""
+
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+from reflectory.methods.base import Method
+from reflectory.settings import Settings
+from reflectory.storage import write_json
+from reflectory.workspace.commands import user_errors
+from reflectory.workspace.config.checks import check_recipe
+from reflectory.workspace.config.limits import length_limits
+from reflectory.workspace.config.recipe import ORDER, Recipe
+from reflectory.workspace.dependencies.fingerprints import code_hashes
+from reflectory.workspace.dependencies.user_files import hashes_of, method_code
+
+
+def wiring(recipe: Recipe) -> dict[str, dict[str, Any]]:
+    """Layer -> entry -> the folders that it reads, by name, and the code of its methods."""
+
+    def wires(entry: Settings) -> dict[str, Any]:
+        folders = {alias: folder.as_posix() for alias, folder in recipe.reads(entry).items()}
+        methods = [block for _, block in entry.blocks() if isinstance(block, Method)]
+        users = method_code([{"name": method.name} for method in methods])
+        files = [Path(inspect.getfile(type(m))) for m in methods if ".py:" not in m.name]
+        files += (Path(path).expanduser() for path, _ in users)  # for what they use of the library
+        return {"folders": folders, "code": code_hashes(*files), "files": hashes_of(users)}
+
+    return {
+        layer: {name: wires(entry) for name, entry in recipe.layer(layer).items()}
+        for layer in ORDER[1:]
+    }
+
+
+if __name__ == "__main__":
+    with user_errors():
+        checked = check_recipe()
+        write_json(Path(sys.argv[1]), {"wiring": wiring(checked), "limits": length_limits(checked)})

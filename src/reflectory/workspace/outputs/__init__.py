@@ -1,0 +1,1 @@
+"""Protecting the stages' outputs, and reading them back from DVC's cache."""

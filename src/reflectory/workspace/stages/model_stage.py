@@ -1,0 +1,63 @@
+"""What stages that run a model add to the common frame."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from reflectory.endpoints import PAID_FOR, REPLIES
+from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.cpu.allocation import keep_freed_memory
+from reflectory.engine.loading.precision import Precision
+from reflectory.engine.loading.resources import Resources
+from reflectory.engine.model import TOKEN_COSTS, TOKENS_SPENT, LanguageModel
+from reflectory.tasks.grading.faults import GRADING_FAULTS, watching_faults
+from reflectory.workspace import layout
+from reflectory.workspace.stages.judges import use_recipes_judges
+from reflectory.workspace.stages.stage import Stage, running_stage
+from reflectory.workspace.tracking.costs import LOADING
+
+
+class _TimedResources(Resources):
+    loading_seconds = 0.0
+
+    def frozen(self, folder: Path, name: str) -> LanguageModel:
+        with self._loading():
+            return super().frozen(folder, name)
+
+    def trainable(self, name: str) -> LanguageModel:
+        with self._loading():
+            return super().trainable(name)
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self.loading_seconds += time.monotonic() - started
+
+
+@contextmanager
+def model_stage() -> Iterator[tuple[Stage, Resources]]:
+    keep_freed_memory()
+    os.environ.setdefault(REPLIES, str(layout.local_state() / "replies"))
+    with running_stage() as stage:
+        use_recipes_judges(stage.inputs.recipe)
+        if gpus := os.environ.get("CUDA_VISIBLE_DEVICES"):
+            stage.record.tags["gpus"] = gpus
+        folders = {name: Path(folder) for name, folder in stage.inputs.folders.items()}
+        precision: Precision = stage.inputs.params["precision"] or "fp32"
+        stage.record.params["precision"] = precision
+        resources = _TimedResources(folders, stage.settings(ChatSettings, "chat"), precision)
+        with watching_faults():
+            yield stage, resources
+        metrics = stage.record.metrics
+        metrics[LOADING] = resources.loading_seconds
+        for name, kind in TOKEN_COSTS.items():
+            metrics[f"cost/{name}"] = metrics.get(f"cost/{name}", 0) + TOKENS_SPENT[kind]
+        metrics |= {f"cost/endpoint/{name}": count for name, count in PAID_FOR.items()}
+        metrics |= {f"grading_faults/{name}": count for name, count in GRADING_FAULTS.items()}
+        if torch.cuda.is_initialized():
+            metrics["cost/peak_gpu_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9

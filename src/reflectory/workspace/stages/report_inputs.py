@@ -1,0 +1,65 @@
+"""Collecting a recipe's results. Entries come from params: a removed one leaves files behind."""
+
+from pathlib import Path
+from typing import Any
+
+from reflectory.evaluation.benchmarks import read_responses
+from reflectory.evaluation.report.summary import EvaluatedModel
+from reflectory.methods.arms import Arm
+from reflectory.methods.base import Untrained
+from reflectory.storage import read_json
+from reflectory.workspace import layout
+from reflectory.workspace.config.recipe import Recipe
+from reflectory.workspace.tracking.costs import teachers_seconds
+from reflectory.workspace.tracking.records import Record, record_path, workspace_records
+
+
+def gather_subjects(recipe: Recipe) -> list[EvaluatedModel]:
+    records = workspace_records()
+    subjects = [
+        EvaluatedModel(name, "start", [read_responses(layout.RESPONSES / name)])
+        for name in recipe.models
+    ]
+    for name, teacher in recipe.teachers.items():
+        if isinstance(teacher, Arm):
+            subjects.append(_trained(records, name, "teacher", teacher, "teach", [name]))
+        else:
+            responses = read_responses(layout.RESPONSES / teacher.after)
+            subjects.append(EvaluatedModel(name, "teacher", [responses], tested_as=teacher.after))
+    for name, arm in recipe.students.items():
+        runs = [f"{name}-{seed}" for seed in recipe.seeds]
+        subjects.append(_trained(records, name, "student", arm, "distill", runs))
+    return subjects
+
+
+def _trained(
+    records: list[Record], name: str, role: str, arm: Arm, stage: str, runs: list[str]
+) -> EvaluatedModel:
+    own = {run: Record.load(record_path(f"{stage}@{run}")) for run in runs}
+    histories = {
+        layout.repeat_of(Path(run), number).as_posix(): history
+        for run, record in own.items()
+        for number, history in enumerate([record.history, *record.further_histories])
+    }
+    responses = [read_responses(layout.RESPONSES / run) for run in histories]
+    return EvaluatedModel(
+        name,
+        role,
+        responses,
+        arm.last_method,
+        arm.start,
+        histories,
+        teachers_seconds(own[runs[0]], records),
+        specimens=own[runs[0]].specimens,
+        extra_context=isinstance(arm.method, Untrained) and arm.method.adds_context,
+    )
+
+
+def gather_probes(recipe: Recipe) -> dict[str, Any]:
+    return {arm: read_json(layout.PROBES / f"{arm}.json") for arm in recipe.students}
+
+
+def gather_counts(recipe: Recipe) -> dict[str, Any]:
+    files = {name: recipe.folder(name) / "counts.json" for name in (*recipe.traces, *recipe.mined)}
+    files = {"curated problems": layout.CURATED / "curation.json", **files}
+    return {name: read_json(path)["counts"] for name, path in files.items()}
