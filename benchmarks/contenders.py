@@ -99,7 +99,10 @@ def run_ours(job: Job) -> dict[str, float]:
 
     def run(number: int, questions: Any) -> None:
         objective = method.objective(Setup(policy, [Problem(q, "0") for q in questions], resources))
-        take_step(replace(objective, reviews=(reward,)), Step(number, 0, policy, training), learner)
+        with learner.reusing_activations():
+            take_step(
+                replace(objective, reviews=(reward,)), Step(number, 0, policy, training), learner
+            )
 
     run(0, QUESTIONS)
     batches.clear()

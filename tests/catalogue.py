@@ -7,7 +7,7 @@ from pathlib import Path
 import tiny
 import torch
 
-from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.generation.generator import Sampling
 from reflectory.methods.base import find_method
 from reflectory.mining.golden_negatives import GoldenNegatives
 from reflectory.mining.pairs import Pairs
@@ -22,9 +22,9 @@ from reflectory.tasks.environments.settings import Environment
 from reflectory.tasks.grading.graders import Grader
 from reflectory.tasks.problems import Problem
 from reflectory.training.checkpoints import Checkpoints
-from reflectory.training.gradients import gradient_of
 from reflectory.training.learner import Learner
 from reflectory.training.settings import Checkpointing, Training
+from reflectory.training.step import gradient_of
 from reflectory.training.trainer import Trainer
 
 WORLDS = Path(__file__).with_name("worlds.py")
@@ -168,5 +168,5 @@ def first_step(chosen, problems, resources, policy=None, number=0, **training):
     step = tiny.step_for(policy or talker(), number, **{"max_new_tokens": 12, **training})
     objective = chosen.objective(tiny.Setup(step.policy, problems, resources))
     gradient = partial(gradient_of, Learner(step.policy))
-    lessons = objective.plan(objective, step, gradient)
+    lessons = objective.loss_batches(step, gradient)
     return step, lessons[0].batch.trajectories, gradient(lessons)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from reflectory.engine.generation.episodes import attempt_problems
+from reflectory.engine.attempts import attempt_problems
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.pretrained import wrap
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.trajectory import POLICY, Request, Trajectory
@@ -50,7 +51,10 @@ class Lab:
         problems = of_domains(read_split(self.root, "validation"), [domain])
         return problem_scores(
             attempt_problems(
-                model, [p for p in problems for _ in range(8)], self.recipe.evaluation, 0
+                LocalGenerator(model),
+                [p for p in problems for _ in range(8)],
+                self.recipe.evaluation,
+                0,
             )
         )
 

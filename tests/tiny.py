@@ -15,11 +15,11 @@ from reflectory.engine.trajectory import Author, Request, Trajectory
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.synthetic.arithmetic import generate_problems
 from reflectory.training.batch import Batch, Step
-from reflectory.training.gradients import accumulate_gradients
 from reflectory.training.learner import Learner
 from reflectory.training.losses.signals import LossBatch
 from reflectory.training.objective import Setup
 from reflectory.training.settings import Training
+from reflectory.training.step import accumulate_gradients
 
 PROBLEMS = generate_problems(12, seed=0, for_test=False)
 SHAPE = {

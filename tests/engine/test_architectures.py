@@ -4,10 +4,11 @@ import pytest
 import tiny
 import torch
 
+from reflectory.engine.attempts import roll_out
 from reflectory.engine.generation import decoders
 from reflectory.engine.generation.caches import GroupedCache
-from reflectory.engine.generation.episodes import roll_out
-from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.generation.generator import Sampling
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.pretrained import save_model
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.scorer import Scores, View
@@ -22,7 +23,7 @@ def case(request):
     model, plain = tiny.model(request.param), tiny.network(request.param)
     model.chat.stop_ids += tuple(range(20, 50))  # so that rows end at different times
     sampling = Sampling(max_new_tokens=12, temperature=0.7, batch_rows=4)
-    trajectories = roll_out(model, REQUESTS, sampling, seed=0)
+    trajectories = roll_out(LocalGenerator(model), REQUESTS, sampling, seed=0)
     expected = torch.cat(
         [
             tiny.plain_logprobs(plain, t.tokens, 0.7)[
@@ -58,7 +59,12 @@ def test_rows_that_read_their_prompt_together_sample_the_same(
         monkeypatch.setattr(decoders, "GROUPED_FROM", threshold)
         monkeypatch.setattr(decoders, "PREFILL_TOKENS", 50)
         assert isinstance(decoders._cache_for(model, [[1]] * 4, 4), GroupedCache) == (not threshold)
-        made = roll_out(model, requests, Sampling(max_new_tokens=40, batch_rows=batch_rows), seed=0)
+        made = roll_out(
+            LocalGenerator(model),
+            requests,
+            Sampling(max_new_tokens=40, batch_rows=batch_rows),
+            seed=0,
+        )
         found.append([t.sampler_logprobs[p] for t in made for p in t.trained_positions])
     tiny.assert_close(*found)
 

@@ -5,10 +5,12 @@ import tiny
 import torch
 from catalogue import games, talker, world
 
+from reflectory.engine.attempts import as_attempt, roll_out
 from reflectory.engine.chat.encoding import Chat, ChatSettings
 from reflectory.engine.generation import decoders
-from reflectory.engine.generation.episodes import as_attempt, play, roll_out
-from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.generation.episodes import run_episodes
+from reflectory.engine.generation.generator import Sampling
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import Author, Ending, Request
 from reflectory.tasks.environments.calculator import calculator
@@ -49,8 +51,8 @@ def by_sampler(trajectories):
 def test_later_turns_agree_with_transformers(architecture):
     model, plain = talker(architecture), tiny.network(architecture)
     step = tiny.step_for(model)
-    with Learner(model).reusing_rollouts():
-        episodes = roll_out(model, REQUESTS, SAMPLING, 0)
+    with Learner(model).reusing_activations():
+        episodes = roll_out(LocalGenerator(model), REQUESTS, SAMPLING, 0)
         gradient = tiny.loss_and_gradient([likelihood], step, episodes)[1]
     assert {len(t.trained_turns) for t in episodes} >= {1, 3}
     expected = by_transformers(plain, episodes)
@@ -62,9 +64,14 @@ def test_later_turns_agree_with_transformers(architecture):
 
 @pytest.mark.parametrize("batch_rows", [1, 64])
 def test_neither_batch_mates_nor_a_long_shared_prompt_change_an_episode(batch_rows, monkeypatch):
-    expected = roll_out(talker(), REQUESTS, SAMPLING, 0)
+    expected = roll_out(LocalGenerator(talker()), REQUESTS, SAMPLING, 0)
     monkeypatch.setattr(decoders, "GROUPED_FROM", 0)
-    found = roll_out(talker(), REQUESTS, SAMPLING.model_copy(update={"batch_rows": batch_rows}), 0)
+    found = roll_out(
+        LocalGenerator(talker()),
+        REQUESTS,
+        SAMPLING.model_copy(update={"batch_rows": batch_rows}),
+        0,
+    )
     assert [t.tokens for t in found] == [t.tokens for t in expected]
 
 
@@ -72,14 +79,14 @@ def test_the_cache_is_kept_between_turns():
     model, read = talker(), []
     embeddings = model.network.get_input_embeddings()
     embeddings.register_forward_hook(lambda _, given, __: read.append(given[0].numel()))
-    [episode] = roll_out(model, REQUESTS[:1], SAMPLING, 0)
+    [episode] = roll_out(LocalGenerator(model), REQUESTS[:1], SAMPLING, 0)
     assert len(episode.trained_turns) == 3
     assert sum(read) == len(episode.tokens) - 1
 
 
 def test_observations_follow_the_template_and_carry_no_loss():
     model = talker()
-    [episode] = roll_out(model, REQUESTS[:1], SAMPLING, 0)
+    [episode] = roll_out(LocalGenerator(model), REQUESTS[:1], SAMPLING, 0)
     authored = list(zip(episode.tokens, episode.authors, strict=True))
     heard = [token for token, author in authored if author is Author.ENVIRONMENT]
     expected = "".join(f"<|user|>{text}<|end|><|assistant|>" for text in episode.dialogue[1:4:2])
@@ -89,8 +96,8 @@ def test_observations_follow_the_template_and_carry_no_loss():
 
 def test_an_episode_goes_on_from_its_history():
     model = talker()
-    [episode] = roll_out(model, REQUESTS[:1], SAMPLING, 0)
-    [again] = play(model, [episode.history(2)], SAMPLING, 1)
+    [episode] = roll_out(LocalGenerator(model), REQUESTS[:1], SAMPLING, 0)
+    [again] = run_episodes(LocalGenerator(model), [episode.history(2)], SAMPLING, 1)
     assert again.trained_turns == [2] and again.dialogue[:4] == episode.dialogue[:4]
     assert again.dialogue[-1] == f"total {sum(len(a.strip()) for a in again.dialogue[::2])}"
 
@@ -103,7 +110,7 @@ def test_an_episode_goes_on_from_its_history():
     ],
 )
 def test_a_limit_ends_an_episode_and_is_counted(settings, ending):
-    episodes = roll_out(talker(), [*map(Request, games(**settings))], SAMPLING, 0)
+    episodes = roll_out(LocalGenerator(talker()), [*map(Request, games(**settings))], SAMPLING, 0)
     assert {(t.ending, t.reward) for t in episodes} == {(ending, 0)}
     assert summarise([*map(as_attempt, episodes)])[ending.value] == 1
 
@@ -112,12 +119,12 @@ def test_the_models_own_context_is_never_overrun():
     model = talker("gpt2")
     model.max_length = 90
     endless = games(options={"turns": 99}, max_turns=99)
-    episodes = roll_out(model, [*map(Request, endless)], SAMPLING, 0)
+    episodes = roll_out(LocalGenerator(model), [*map(Request, endless)], SAMPLING, 0)
     assert all(t.ending is Ending.CONTEXT_FULL and len(t.tokens) <= 90 for t in episodes)
 
 
 def test_invalid_actions_are_counted_and_the_episode_goes_on():
-    episodes = roll_out(talker(), REQUESTS[:6] * 3, SAMPLING, 0)
+    episodes = roll_out(LocalGenerator(talker()), REQUESTS[:6] * 3, SAMPLING, 0)
     empty = [sum(not action.strip() for action in t.dialogue[::2]) for t in episodes]
     assert [as_attempt(t).invalid_actions for t in episodes] == empty and any(empty)
     assert {t.ending for t in episodes} == {Ending.STOPPED}
@@ -131,7 +138,7 @@ def test_a_failing_environment_ends_its_own_episode_and_no_other(fault, kind):
         asked = [
             Problem(q, "", environment=world("Faulty", timeout_seconds=0.5)) for q in questions
         ]
-        return roll_out(talker(), [*map(Request, asked)], SAMPLING, 0)
+        return roll_out(LocalGenerator(talker()), [*map(Request, asked)], SAMPLING, 0)
 
     first, failed, last = episodes("one", fault, "two")
     assert (failed.ending, failed.reward) == (Ending.ENVIRONMENT_FAILED, 0)

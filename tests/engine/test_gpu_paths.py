@@ -10,11 +10,12 @@ from catalogue import games, talker
 from torch.nn.functional import scaled_dot_product_attention
 
 from reflectory.engine import model as model_module
+from reflectory.engine.attempts import roll_out
 from reflectory.engine.attention.fused_attention import FusedTreeAttention
 from reflectory.engine.chat.encoding import ChatSettings
 from reflectory.engine.generation import decoders
-from reflectory.engine.generation.episodes import roll_out
-from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.generation.generator import Sampling
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.placement import place
 from reflectory.engine.loading.pretrained import wrap
 from reflectory.engine.scorer import Scores, View
@@ -28,7 +29,7 @@ SAMPLING = Sampling(max_new_tokens=16, batch_rows=7)
 
 def rollouts(model):
     model.chat.stop_ids += tuple(range(20, 50))  # so that rows end at different times
-    return roll_out(model, REQUESTS, SAMPLING, seed=0)
+    return roll_out(LocalGenerator(model), REQUESTS, SAMPLING, seed=0)
 
 
 def sampled_logprobs(trajectories):
@@ -74,7 +75,10 @@ class PretendGpu(str):
 @pytest.mark.parametrize("architecture", tiny.SHARING)
 @pytest.mark.parametrize("requests", [REQUESTS, EPISODES], ids=["replies", "episodes"])
 def test_decoding_on_cuda_replays_steps_and_samples_the_same(architecture, requests, monkeypatch):
-    expected, model = roll_out(talker(architecture), requests, SAMPLING, 0), talker(architecture)
+    expected, model = (
+        roll_out(LocalGenerator(talker(architecture)), requests, SAMPLING, 0),
+        talker(architecture),
+    )
     recorded, entered = [], []
 
     def record(step):
@@ -93,7 +97,7 @@ def test_decoding_on_cuda_replays_steps_and_samples_the_same(architecture, reque
     model.device = PretendGpu("cpu")
     monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext(entered.append(device)))
     monkeypatch.setattr(decoders, "GraphRecorder", lambda _: record)
-    found = roll_out(model, requests, SAMPLING, 0)
+    found = roll_out(LocalGenerator(model), requests, SAMPLING, 0)
     assert [t.tokens for t in found] == [t.tokens for t in expected]
     tiny.assert_close(sampled_logprobs(found), sampled_logprobs(expected))
     assert entered == [model.device]

@@ -4,9 +4,10 @@ import pytest
 import tiny
 import torch
 
+from reflectory.engine.attempts import roll_out
 from reflectory.engine.chat.encoding import ChatSettings
-from reflectory.engine.generation.episodes import roll_out
-from reflectory.engine.generation.sampler import Sampling, choose_tokens, sample
+from reflectory.engine.generation.generator import Sampling
+from reflectory.engine.generation.sampler import LocalGenerator, choose_tokens, sample
 from reflectory.engine.loading.pretrained import save_folder, wrap
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.scorer import Scores, View
@@ -43,7 +44,9 @@ def test_replies_do_not_depend_on_how_many_run_side_by_side():
     alone, few, together = (
         [
             t.tokens
-            for t in roll_out(model, REQUESTS, Sampling(max_new_tokens=50, batch_rows=rows), 3)
+            for t in roll_out(
+                LocalGenerator(model), REQUESTS, Sampling(max_new_tokens=50, batch_rows=rows), 3
+            )
         ]
         for rows in (1, 5, 64)
     )
@@ -57,7 +60,9 @@ def test_the_models_own_generation_settings_are_ignored():
         do_sample=True, temperature=0.1, top_k=1, repetition_penalty=2.0
     )
     models = tiny.model(), wrap(opinionated, tiny.shared_tokenizer(), ChatSettings(), "other")
-    plain, other = (roll_out(model, REQUESTS, Sampling(max_new_tokens=8), 0) for model in models)
+    plain, other = (
+        roll_out(LocalGenerator(model), REQUESTS, Sampling(max_new_tokens=8), 0) for model in models
+    )
     assert [t.tokens for t in plain] == [t.tokens for t in other]
 
 
@@ -65,14 +70,14 @@ def test_every_declared_stop_token_ends_a_reply_and_is_trained():
     network = tiny.network()
     network.generation_config.eos_token_id = list(range(5, 300))
     model = wrap(network, tiny.shared_tokenizer(), ChatSettings(), "stops")
-    replies = roll_out(model, REQUESTS, Sampling(max_new_tokens=8), 0)
+    replies = roll_out(LocalGenerator(model), REQUESTS, Sampling(max_new_tokens=8), 0)
     assert all(t.ending is Ending.STOPPED for t in replies)
     assert all(t.trained_positions[-1] == len(t.tokens) - 1 for t in replies)
 
 
 def test_rows_that_pad_the_head_are_never_sampled_or_scored():
     model = tiny.model(vocab_size=3000)
-    replies = roll_out(model, REQUESTS, Sampling(max_new_tokens=8), 0)
+    replies = roll_out(LocalGenerator(model), REQUESTS, Sampling(max_new_tokens=8), 0)
     assert max(max(t.tokens) for t in replies) < len(model.chat.tokenizer)
     sampled = [t.sampler_logprobs[p] for t in replies for p in t.trained_positions]
     tiny.assert_close(Scores(View(model), replies, model, 1.0, 512).sampled, sampled)
@@ -81,14 +86,14 @@ def test_rows_that_pad_the_head_are_never_sampled_or_scored():
 def test_a_cut_off_reply_earns_nothing_and_an_unanswered_problem_no_reward():
     model = tiny.constant_model([0.5, 0.0001, 0.5])
     requests = [Request(Problem("a", "a"))] * 40 + [Request(Problem("a"))]
-    *graded, ungraded = roll_out(model, requests, Sampling(max_new_tokens=2), 0)
+    *graded, ungraded = roll_out(LocalGenerator(model), requests, Sampling(max_new_tokens=2), 0)
     assert {(t.text, t.ending, t.reward) for t in graded} == {
         ("", Ending.STOPPED, 0),
         ("a", Ending.STOPPED, 1),
         ("a a", Ending.TRUNCATED, 0),
     }
     assert ungraded.reward is None
-    cut_off = roll_out(model, requests[:40], Sampling(max_new_tokens=1), 0)
+    cut_off = roll_out(LocalGenerator(model), requests[:40], Sampling(max_new_tokens=1), 0)
     assert {t.reward for t in cut_off if t.text == "a"} == {0}
 
 
@@ -96,7 +101,7 @@ def test_a_thinking_block_opened_by_the_template_keeps_its_tokens_and_must_close
     tokenizer = tiny.new_tokenizer()
     tokenizer.chat_template += "{% if add_generation_prompt %}<think>\n{% endif %}"
     model = tiny.model(tokenizer=tokenizer)
-    [reply] = roll_out(model, REQUESTS[:1], Sampling(max_new_tokens=4), 0)
+    [reply] = roll_out(LocalGenerator(model), REQUESTS[:1], Sampling(max_new_tokens=4), 0)
     assert tokenizer.decode(reply.tokens[: reply.prompt_length]).endswith("<think>\n")
     assert reply.text.startswith("<think>")
 
@@ -105,7 +110,7 @@ def test_a_diverged_model_is_reported():
     model = tiny.model()
     model.network.lm_head.weight.data[7] = torch.nan
     with pytest.raises(ReflectoryError, match="not finite"):
-        roll_out(model, REQUESTS, Sampling(), 0)
+        roll_out(LocalGenerator(model), REQUESTS, Sampling(), 0)
 
 
 def test_half_precision_weights_are_trained_in_full_precision(tmp_path):

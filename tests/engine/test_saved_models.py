@@ -8,7 +8,8 @@ from tokenizers import processors
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from reflectory.engine.chat.encoding import ChatSettings
-from reflectory.engine.generation.sampler import Sampling, sample
+from reflectory.engine.generation.generator import Sampling
+from reflectory.engine.generation.sampler import sample
 from reflectory.engine.loading.lora import Adapter
 from reflectory.engine.loading.pretrained import save_folder, save_model
 from reflectory.engine.loading.resources import Resources

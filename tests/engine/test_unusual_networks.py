@@ -7,9 +7,10 @@ import tiny
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from reflectory.engine.attempts import roll_out
 from reflectory.engine.chat.encoding import ChatSettings
-from reflectory.engine.generation.episodes import roll_out
-from reflectory.engine.generation.sampler import Sampling, sample
+from reflectory.engine.generation.generator import Sampling
+from reflectory.engine.generation.sampler import LocalGenerator, sample
 from reflectory.engine.loading.lora import Adapter
 from reflectory.engine.loading.pretrained import load_network, save_folder, save_model, wrap
 from reflectory.engine.loading.resources import Resources
@@ -43,7 +44,7 @@ def built(kind, dtype=torch.float32, **options):
 
 def gradient_of_a_step(model):
     requests = [Request(problem) for problem in tiny.PROBLEMS[:2]]
-    made = roll_out(model, requests, Sampling(max_new_tokens=3), seed=0)
+    made = roll_out(LocalGenerator(model), requests, Sampling(max_new_tokens=3), seed=0)
     return tiny.loss_and_gradient([likelihood], tiny.step_for(model), made)[1]
 
 
@@ -58,7 +59,9 @@ def test_rows_do_not_depend_on_their_batch_mates_where_rope_changes_with_length(
     beside, _ = sample(model, [short, longest], Sampling(max_new_tokens=8), seed=0)
     tiny.assert_close(beside.logprobs, alone.logprobs)
     with pytest.raises(ReflectoryError, match="does not fit"):
-        roll_out(model, [Request(tiny.PROBLEMS[0])], Sampling(max_new_tokens=47), seed=0)
+        roll_out(
+            LocalGenerator(model), [Request(tiny.PROBLEMS[0])], Sampling(max_new_tokens=47), seed=0
+        )
 
 
 @pytest.mark.parametrize(

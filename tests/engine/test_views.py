@@ -3,9 +3,10 @@ import tiny
 import torch
 
 from reflectory.engine import distributed
+from reflectory.engine.attempts import roll_out
 from reflectory.engine.distributed import RankShard
-from reflectory.engine.generation.episodes import roll_out
-from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.generation.generator import Sampling
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import Author, Request, Trajectory
 from reflectory.errors import ReflectoryError
@@ -35,7 +36,7 @@ def test_a_view_with_a_longer_prompt_is_aligned_on_the_reply():
     student, teacher = tiny.model(), tiny.model(seed=1)
     context = Context(PROBLEM.question, " A private hint.", "")
     request = Request(PROBLEM).showing("teacher", context)
-    [sampled] = roll_out(student, [request], Sampling(max_new_tokens=9), 0)
+    [sampled] = roll_out(LocalGenerator(student), [request], Sampling(max_new_tokens=9), 0)
     assert "private" not in student.chat.decode(sampled.tokens)
     wanted = expected(
         tiny.network(seed=1),

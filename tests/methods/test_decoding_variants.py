@@ -2,8 +2,9 @@ import pytest
 import tiny
 import torch
 
-from reflectory.engine.generation.episodes import roll_out
-from reflectory.engine.generation.sampler import Sampling, sample
+from reflectory.engine.attempts import roll_out
+from reflectory.engine.generation.generator import Sampling
+from reflectory.engine.generation.sampler import LocalGenerator, sample
 from reflectory.engine.generation.variants import Steer, StopEarly, Wave, triangle, variant_beside
 from reflectory.engine.loading.new_tokenizers import word_tokenizer
 from reflectory.engine.trajectory import Request
@@ -168,4 +169,4 @@ def test_thoughts_are_labelled_with_reflection_first_and_both_kinds_are_needed(m
 def test_a_variant_refuses_episodes(thinker):
     game = Request(tiny.Problem("Go.", environment="{}"))
     with pytest.raises(ReflectoryError, match="cannot play episodes"):
-        roll_out(thinker, [game], Sampling(), 0, hook=StopEarly(thinker, 1))
+        roll_out(LocalGenerator(thinker), [game], Sampling(), 0, hook=StopEarly(thinker, 1))

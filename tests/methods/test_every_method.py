@@ -7,7 +7,7 @@ import pytest
 import torch
 from catalogue import SETTINGS, TRAINING, method, trainer, weights
 
-from reflectory.engine.generation import episodes
+from reflectory.engine.generation import sampler
 from reflectory.engine.loading.pretrained import save_model
 from reflectory.evaluation.benchmarks import Evaluation
 from reflectory.methods.agents import pats
@@ -75,12 +75,12 @@ def test_it_trains_and_resumes_bit_for_bit(name, material, single_turns, tmp_pat
     "name", ["reflect_rl", "seed", "turnsight", "step_opsd", "pats", "experiential_rl", "mad_opd"]
 )
 def test_no_private_context_reaches_validation_or_evaluation(name, material, tmp_path, monkeypatch):
-    def sample(model, prompts, *others, real=episodes.sample, **options):
+    def sample(model, prompts, *others, real=sampler.sample, **options):
         seen.extend(map(list, prompts))
         return real(model, prompts, *others, **options)
 
     seen, tested = [], [replace(game, question=f"Test {game.question}") for game in material[0]]
-    monkeypatch.setattr(episodes, "sample", sample)
+    monkeypatch.setattr(sampler, "sample", sample)
     checked = {"validation": Validation(), "validation_problems": tested}
     trained = trainer(method(name).phases(TRAINING), *material, tmp_path / "steps", **checked)
     trained.run()

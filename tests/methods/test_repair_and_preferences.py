@@ -8,8 +8,8 @@ import tiny
 import torch
 from catalogue import TRAINING, first_step, method, talker, trainer, weights
 
+from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.patterns import Follower
-from reflectory.engine.generation.sampler import Sampling
 from reflectory.engine.generation.thoughts import Thoughts, as_reply, just_wrote
 from reflectory.engine.trajectory import Ending, Request
 from reflectory.errors import ReflectoryError

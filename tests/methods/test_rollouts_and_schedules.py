@@ -19,7 +19,6 @@ from reflectory.methods.attachments.relay_opd import triggered
 from reflectory.methods.distillation.mad_opd import DEBATE
 from reflectory.mining.traces import Trace
 from reflectory.tasks.problems import Problem
-from reflectory.training.rollouts import Rollouts
 
 SAMPLED = {"tokens": "sampled"}
 
@@ -243,7 +242,7 @@ def test_aligned_prompts_get_their_share_and_their_wording(material):
         objective_of(chosen, material, talker()),
         tiny.step_for(None, prompts_per_step=8),
     )
-    requests = Rollouts(step, objective.mixture, 1, objective.guides, None)(0)
+    requests = replace(objective, rollouts=1).rollouts_at(step).choose_prompts()
     assert Counter(request.problem.domain for request in requests) == {"a": 6, "b": 2}
     for request in requests:
         wording = "Q: " * (request.problem.domain == "a") + request.problem.question

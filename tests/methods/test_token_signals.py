@@ -15,8 +15,8 @@ from reflectory.mining.pass_rates import PASS_RATES, Measured
 from reflectory.tables import write_table
 from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Batch, TokenRewards
-from reflectory.training.gradients import accumulate_gradients
 from reflectory.training.learner import Learner
+from reflectory.training.step import accumulate_gradients
 
 P, Q = torch.tensor([0.5, 0.3, 0.2]), torch.tensor([0.2, 0.2, 0.6])
 PROBLEMS = [Problem("a", "1", "a b", domain) for domain in "ab"]

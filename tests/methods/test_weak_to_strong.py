@@ -11,9 +11,9 @@ from reflectory.methods.headline.direct_opd import DirectOpd
 from reflectory.methods.headline.w2s_opd import W2sOpd
 from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Batch
-from reflectory.training.gradients import gradient_of
 from reflectory.training.learner import Learner
 from reflectory.training.losses.signals import LossBatch
+from reflectory.training.step import gradient_of
 
 START, AFTER, BEFORE = [0.5, 0.3, 0.2], [0.2, 0.5, 0.3], [0.4, 0.4, 0.2]
 OPTIMUM, K3_OPTIMUM = [0.2703, 0.4054, 0.3243], [0.2928, 0.3790, 0.3283]

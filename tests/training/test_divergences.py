@@ -6,7 +6,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from reflectory.engine.scorer import Distribution
-from reflectory.training.losses.divergences import Support, generalised_jsd, k3
+from reflectory.training.losses.divergences import Support, generalised_jsd
+from reflectory.training.losses.policy_gradient import k3
 
 P, Q = (
     torch.tensor([values], dtype=torch.float64).log()

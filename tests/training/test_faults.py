@@ -1,5 +1,6 @@
 """Replies that cannot be graded."""
 
+import sys
 from dataclasses import replace
 from itertools import count
 
@@ -8,9 +9,8 @@ import pytest
 import tiny
 from catalogue import SETTINGS, TRAINING, method, trainer
 
-from reflectory.engine.generation import episodes
+from reflectory.engine.rewards import assign_rewards
 from reflectory.errors import ReflectoryError
-from reflectory.methods.attachments import relay_opd
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.methods.baselines.sft import Sft
 from reflectory.mining.pairs import HintedPairs
@@ -73,7 +73,7 @@ def test_no_method_reads_or_trains_on_a_grading_fault(name, materials, tmp_path,
     """All of the first batch are faults, and then one in four."""
     batches, replies = count(), count()
 
-    def graded(trajectories, real=episodes.graded):
+    def graded(trajectories, real=assign_rewards):
         every = 4 if next(batches) else 1
         return [
             t if next(replies) % every else replace(t, reward=Unreadable(), grading_fault="error")
@@ -85,8 +85,12 @@ def test_no_method_reads_or_trains_on_a_grading_fault(name, materials, tmp_path,
         real(self, step, trajectories, *others)
 
     trained, chosen = [], method(name)
-    monkeypatch.setattr(episodes, "graded", graded)
-    monkeypatch.setattr(relay_opd, "graded", graded, raising=False)
+    for module in [*sys.modules.values()]:
+        if (
+            vars(module).get("assign_rewards") is graded.__defaults__[0]
+            and module.__name__ != __name__
+        ):
+            monkeypatch.setattr(module, "assign_rewards", graded)
     monkeypatch.setattr(Batch, "__init__", batch)
     run = trainer(chosen.phases(TRAINING), *materials[chosen.plays_episodes], tmp_path)
     replace(run, checkpointing=loop.Checkpointing()).run()

@@ -20,12 +20,12 @@ from reflectory.methods.distillation.opd import Opd
 from reflectory.methods.headline.direct_opd import DirectOpd
 from reflectory.training.batch import Batch
 from reflectory.training.checkpoints import Checkpoints
-from reflectory.training.gradients import accumulate_gradients
 from reflectory.training.learner import Learner
 from reflectory.training.losses.policy_gradient import likelihood
 from reflectory.training.losses.signals import LossBatch
 from reflectory.training.objective import Phase
 from reflectory.training.settings import Checkpointing, Compute, Training
+from reflectory.training.step import accumulate_gradients
 from reflectory.training.trainer import Trainer, train_and_save
 
 TRAINING = Training(steps=3, prompts_per_step=3, learning_rate=1e-2, max_new_tokens=6)

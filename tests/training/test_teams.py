@@ -18,8 +18,8 @@ from reflectory.methods.distillation.opd import Opd
 from reflectory.methods.headline.direct_opd import DirectOpd
 from reflectory.tasks.grading.graders import Grader
 from reflectory.training.checkpoints import Checkpoints
-from reflectory.training.gradients import accumulate_gradients
 from reflectory.training.settings import Checkpointing, Compute, Training, Validation
+from reflectory.training.step import accumulate_gradients
 from reflectory.training.trainer import Trainer, make_learner
 from reflectory.workspace.stages.distributed_launch import distributed_run
 

@@ -283,7 +283,10 @@ def test_a_stage_depends_on_the_code_that_it_reaches_and_no_other():
     )
     assert users("methods/headline/seed.py") == set()  # it comes in with the arms that name it
     arms = wiring(load_recipe(recipes()["smoke"]))["students"]
-    for file, expected in {"seed": ["hindsight"], "grpo": ["reflective", "hindsight"]}.items():
+    for file, expected in {
+        "headline/seed": ["hindsight"],
+        "baselines/grpo": ["reflective", "hindsight"],
+    }.items():
         assert [a for a in arms if f"reflectory/methods/{file}.py" in arms[a]["code"]] == expected
     assert users("engine/attention/tree_attention.py") == used.keys() - {"inputs", "plan", "track"}
     assert users("workspace/tracking/tracker.py") == set()

@@ -167,7 +167,7 @@ def test_an_edit_that_keeps_size_and_time_is_noticed(name, monkeypatch):
 def test_training_depends_on_no_reader_or_corpus_unless_it_searches():
     for stage in ("distill", "teach"):
         used = " ".join(code_hashes(CHECKOUT / f"stages/{stage}.py"))
-        parts = ("reading/", "_corpus", "curation", "sources.py", "/sft", "training/loop")
+        parts = ("reading/", "_corpus", "curation", "sources.py", "/sft", "training/trainer")
         assert [part for part in parts if part in used.replace("resources", "")] == [parts[-1]]
     searching = overridden(smoke_params(), {f"{SOURCE}.environment": {"name": "search"}})
     assert optional_code(searching)["graders/train"] == [SEARCH]

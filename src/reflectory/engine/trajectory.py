@@ -116,6 +116,10 @@ class Trajectory:
         return type(self)(self.request, *arrays, logprobs, Ending.PAUSED, notes=self.notes)
 
     @property
+    def correct(self) -> bool:
+        return self.reward == 1
+
+    @property
     def reply(self) -> tuple[int, ...]:
         return self.tokens[self.prompt_length :]
 

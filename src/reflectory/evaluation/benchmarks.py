@@ -7,8 +7,9 @@ from typing import Self
 
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
-from reflectory.engine.generation.episodes import as_attempt, roll_out
-from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.attempts import as_attempt, roll_out
+from reflectory.engine.generation.generator import Sampling
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.generation.variants import Variant
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.trajectory import Request
@@ -52,7 +53,12 @@ class Evaluation(Sampling):
                 requests = list(map(heuristics.shown_with, requests))
             repeated = [request for request in requests for _ in range(self.samples)]
             made = roll_out(
-                model, repeated, self, self.seed, label, variant(model) if variant else None
+                LocalGenerator(model),
+                repeated,
+                self,
+                self.seed,
+                label,
+                variant(model) if variant else None,
             )
             asked = [request.problem for request in repeated]
             attempts = with_reflections(list(map(as_attempt, made)), asked, model.chat)

@@ -7,8 +7,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from reflectory.engine.generation.episodes import roll_out
-from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.attempts import roll_out
+from reflectory.engine.generation.generator import Sampling
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.trajectory import POLICY, Request
 from reflectory.mining.skills import Analysis, Rejected, Skill
@@ -97,12 +98,16 @@ class HintedPairs(Settings):
             for p, _, hint in hinted
         ]
         retries = roll_out(
-            resources.model(self.model), requests, self.sampling, self.seed, "Retrying"
+            LocalGenerator(resources.model(self.model)),
+            requests,
+            self.sampling,
+            self.seed,
+            "Retrying",
         )
         pairs = [
             Pair(problem.id, problem.question, retry.text, failure.response, hint)
             for (problem, failure, hint), retry in zip(hinted, retries, strict=True)
-            if retry.reward == 1
+            if retry.correct
         ]
         write_table(out / PAIRS, Pair, pairs)
         counts = Counter(kept=len(pairs), failures_tried=len(failed))

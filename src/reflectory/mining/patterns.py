@@ -12,8 +12,8 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, PositiveInt
 
+from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.patterns import Follower, Pattern
-from reflectory.engine.generation.sampler import Sampling
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.trajectory import Request

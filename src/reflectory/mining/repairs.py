@@ -11,8 +11,8 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from reflectory.engine.generation.episodes import encode_prompts, graded
-from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.generation.episodes import encode_prompts
+from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.thoughts import (
     PASS_TOKENS,
     Thoughts,
@@ -22,6 +22,7 @@ from reflectory.engine.generation.thoughts import (
 )
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
+from reflectory.engine.rewards import assign_rewards
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import Request, Trajectory
 from reflectory.mining.traces import TracesName, attempts_by_problem
@@ -142,9 +143,9 @@ class Repairs(Settings):
         asked = [one for start, _ in starts for one in [hinted(start)] * self.continuations]
         seed = derive_seed(self.seed, "repairs")
         for n, made in enumerate(
-            graded(continue_generation(teacher, asked, self.sampling, seed, "Repairing"))
+            assign_rewards(continue_generation(teacher, asked, self.sampling, seed, "Repairing"))
         ):
-            if made.reward == 1:
+            if made.correct:
                 row = starts[n // self.continuations][1]
                 yield made.request.problem, replace(row, response=made.text)
 

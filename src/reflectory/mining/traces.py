@@ -7,8 +7,9 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
-from reflectory.engine.generation.episodes import attempt_problems
-from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.attempts import attempt_problems
+from reflectory.engine.generation.generator import Sampling
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.resources import Resources
 from reflectory.errors import ReflectoryError
 from reflectory.mining.writers import TextGenerator, as_request
@@ -48,7 +49,9 @@ class Trace(Settings):
         asked = [problem for problem in chosen for _ in range(self.samples)]
         if isinstance(self.model, str):
             model = resources.model(self.model)
-            attempts = attempt_problems(model, asked, self.sampling, self.seed, "Tracing")
+            attempts = attempt_problems(
+                LocalGenerator(model), asked, self.sampling, self.seed, "Tracing"
+            )
         elif any(problem.environment for problem in asked):
             raise ReflectoryError(
                 "An endpoint cannot play in an environment. Trace a model instead."

@@ -8,7 +8,8 @@ from pydantic import BeforeValidator, NonNegativeFloat, PositiveInt
 
 from reflectory.endpoints import Endpoint, Reply
 from reflectory.engine import distributed
-from reflectory.engine.generation.sampler import Sampling, sample
+from reflectory.engine.generation.generator import Sampling
+from reflectory.engine.generation.sampler import sample
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.trajectory import Ending

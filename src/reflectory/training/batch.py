@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from reflectory.engine.distributed import RankShard
+from reflectory.engine.generation.generator import Generator
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import POLICY, Author, Ending, Trajectory
@@ -28,6 +30,11 @@ class Step:
     logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     # A few rollouts with their signals, at steps where the loop asks for them.
     specimens: list[dict[str, Any]] | None = None
+    own_generator: Generator | None = None  # one that holds the policy's weights elsewhere
+
+    @property
+    def generator(self) -> Generator:
+        return self.own_generator or LocalGenerator(self.policy, self.policy.activation_cache)
 
     def seed(self, *purpose: int | str) -> int:
         return derive_seed(self.phase_seed, self.number, *purpose)

@@ -38,12 +38,12 @@ class Learner:
         )
 
     @contextmanager
-    def reusing_rollouts(self) -> Iterator[None]:
+    def reusing_activations(self) -> Iterator[None]:
         """Around a step. It trades memory for arithmetic, which pays on a CPU."""
         model = self.model
         if self._has_cpu_shortcuts:
             model.activation_cache = ActivationCache(
-                model.layers(), model.config.hidden_size, self._tape_memory
+                model.layers(), model.config.hidden_size, self._cache_memory
             )
         try:
             yield
@@ -56,7 +56,7 @@ class Learner:
         return model.device.type == "cpu" and model.dtype == torch.float32 and not self.recomputed
 
     @cached_property
-    def _tape_memory(self) -> Tensor:
+    def _cache_memory(self) -> Tensor:
         return activation_cache_memory()
 
     @contextmanager

@@ -15,56 +15,68 @@ from reflectory.training.batch import Batch, Shaper, Step
 from reflectory.training.losses.distillation import TeacherOf
 from reflectory.training.losses.signals import LossBatch, Term
 from reflectory.training.rollouts import (
+    Generate,
     Guide,
     PromptSampler,
     Rollouts,
     RolloutSource,
-    Sampler,
-    generate_with_policy,
     on_policy,
     without_faults,
 )
 from reflectory.training.settings import Training
 
 Review = Callable[[Step, list[Trajectory]], list[Trajectory]]
-# The gradient of some loss_batches as one vector. It is not applied.
+# The gradient of some loss batches as one vector. It is not applied.
 Gradient = Callable[[Sequence[LossBatch]], Tensor]
 Plan = Callable[["Objective", Step, Gradient], list[LossBatch]]
 
 
-def one_batch(objective: "Objective", step: Step, gradient: Gradient) -> list[LossBatch]:
-    trajectories = objective.collect(step)
-    return [objective.loss_batch(step, trajectories)] if trajectories else []
-
-
 @dataclass(frozen=True)
 class Objective:
+    """What a method gives the training step. Most give only problems, terms and rollouts."""
+
     problems: Sequence[Problem]
-    terms: tuple[Term, ...]
-    rollouts: int = 1  # per prompt
+    terms: tuple[Term, ...]  # the loss is their weighted sum
+    rollouts: int = 1  # for each prompt
     _: KW_ONLY
-    guides: tuple[Guide, ...] = ()  # add private context before the rollout
-    source: RolloutSource = on_policy
-    sampler: Sampler = generate_with_policy  # writes the replies that the source asks for
-    reviews: tuple[Review, ...] = ()  # add hindsight after it
+    guides: tuple[Guide, ...] = ()  # add private context to the prompts
+    reviews: tuple[Review, ...] = ()  # add hindsight to the rewarded trajectories
     shapers: tuple[Shaper, ...] = ()  # change a teacher's token rewards
-    plan: Plan = one_batch
+    # Each of these three replaces more of the usual step than the one before it.
+    generate: Generate | None = None  # writes the replies, in place of the policy alone
+    source: RolloutSource | None = None  # chooses, generates and rewards
+    plan: Plan | None = None  # makes the loss batches, and may look at gradients first
     snapshot: "Snapshot | None" = None
     teacher_of: TeacherOf | None = None  # for parts that consult it
 
     @cached_property
-    def mixture(self) -> PromptSampler:
+    def prompt_sampler(self) -> PromptSampler:
         return PromptSampler(self.problems)
 
-    def collect(self, step: Step) -> list[Trajectory]:
-        draw = Rollouts(step, self.mixture, self.rollouts, self.guides, self.sampler)
-        trajectories = without_faults(self.source(step, draw))
+    def rollouts_at(self, step: Step) -> Rollouts:
+        return Rollouts(step, self.prompt_sampler, self.rollouts, self.guides, self.generate)
+
+    def review(self, step: Step, trajectories: list[Trajectory]) -> list[Trajectory]:
         for review in self.reviews:
             trajectories = without_faults(review(step, trajectories)) if trajectories else []
         return trajectories
 
+    def collect(self, step: Step) -> list[Trajectory]:
+        """The step's trajectories, rewarded and reviewed."""
+        source = self.source or on_policy
+        return self.review(step, without_faults(source(step, self.rollouts_at(step))))
+
     def loss_batch(self, step: Step, trajectories: Sequence[Trajectory]) -> LossBatch:
         return LossBatch.of(Batch(step, trajectories, self.shapers), self.terms)
+
+    def loss_batches(self, step: Step, gradient: Gradient) -> list[LossBatch]:
+        return (self.plan or one_batch)(self, step, gradient)
+
+
+def one_batch(objective: Objective, step: Step, gradient: Gradient) -> list[LossBatch]:
+    """The usual plan, for another to build on."""
+    trajectories = objective.collect(step)
+    return [objective.loss_batch(step, trajectories)] if trajectories else []
 
 
 @dataclass(frozen=True)

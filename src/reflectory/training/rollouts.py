@@ -1,4 +1,4 @@
-"""The sources that turn requests into trajectories."""
+"""Getting a step's trajectories: choosing prompts, generating and rewarding."""
 
 import math
 from collections import defaultdict
@@ -8,7 +8,8 @@ from fractions import Fraction
 from functools import lru_cache
 
 from reflectory.engine.attention.prefix_tree import Indices
-from reflectory.engine.generation.episodes import append_turns, roll_out, with_prompt
+from reflectory.engine.generation.episodes import append_turns, generate, with_prompt
+from reflectory.engine.rewards import assign_rewards
 from reflectory.engine.trajectory import Author, Ending, Request, Trajectory
 from reflectory.seeding import random_stream
 from reflectory.tasks.problems import UNFINISHED, Problem
@@ -53,44 +54,58 @@ def _shuffled_epoch(problems: int, *labels: int | str) -> Indices:
 
 
 Guide = Callable[[Step, list[Request]], list[Request]]
-Sampler = Callable[[Step, list[Request], int], list[Trajectory]]  # the last is a seed
+Generate = Callable[[Step, list[Request], int], list[Trajectory]]  # the last is a seed
 
 
 def generate_with_policy(step: Step, requests: list[Request], seed: int) -> list[Trajectory]:
-    return roll_out(step.policy, requests, step.training.sampling, seed)
+    return generate(step.generator, requests, step.training.sampling, seed)
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    """What a source works with."""
+    """The first three phases of a step: choose prompts, generate, reward.
+
+    A step usually has one round of them. A source may ask for more, as dynamic sampling does.
+    """
 
     step: Step
-    mixture: PromptSampler
-    rollouts: int
-    guides: Sequence[Guide]
-    sampler: Sampler
+    prompt_sampler: PromptSampler
+    group_size: int
+    guides: Sequence[Guide] = ()
+    own_generate: Generate | None = None
 
-    def __call__(self, round_number: int) -> list[Request]:
-        """Round 0 gives the step's requests; later ones give more, in groups of their own."""
-        chosen = self.mixture.choose(self.step, round_number)
-        return self.ask(dict(enumerate(chosen, round_number * len(chosen))), self.rollouts)
+    def choose_prompts(self, round_number: int = 0) -> list[Request]:
+        """Each round has problems and group numbers of its own."""
+        problems = self.prompt_sampler.choose(self.step, round_number)
+        groups = dict(enumerate(problems, round_number * len(problems)))
+        return self.requests_for(groups, self.group_size)
 
-    def ask(self, groups: Mapping[int, Problem], rollouts: int) -> list[Request]:
-        requests = [Request(p, group) for group, p in groups.items() for _ in range(rollouts)]
+    def requests_for(self, groups: Mapping[int, Problem], group_size: int) -> list[Request]:
+        requests = [Request(p, group) for group, p in groups.items() for _ in range(group_size)]
         for guide in self.guides:
             requests = guide(self.step, requests)
         return requests
 
-    def sample(self, requests: list[Request], round_number: int) -> list[Trajectory]:
+    def generate(self, requests: list[Request], round_number: int = 0) -> list[Trajectory]:
         seed = self.step.seed("rollouts", round_number)
-        return logged(self.step, self.sampler(self.step, requests, seed)) if requests else []
+        if self.own_generate:
+            return self.own_generate(self.step, requests, seed)
+        return generate_with_policy(self.step, requests, seed)
+
+    def reward(self, trajectories: list[Trajectory]) -> list[Trajectory]:
+        """Those that could not be graded are left out."""
+        return logged(self.step, assign_rewards(trajectories))
+
+    def generate_and_reward(self, requests: list[Request], round_number: int) -> list[Trajectory]:
+        return self.reward(self.generate(requests, round_number)) if requests else []
 
 
+# Where a step's trajectories come from, for a method that does not take one plain round.
 RolloutSource = Callable[[Step, Rollouts], list[Trajectory]]
 
 
-def on_policy(step: Step, draw: Rollouts, round_number: int = 0) -> list[Trajectory]:
-    return draw.sample(draw(round_number), round_number)
+def on_policy(step: Step, rollouts: Rollouts, round_number: int = 0) -> list[Trajectory]:
+    return rollouts.generate_and_reward(rollouts.choose_prompts(round_number), round_number)
 
 
 def logged(step: Step, trajectories: list[Trajectory]) -> list[Trajectory]:
@@ -116,9 +131,9 @@ def without_faults(trajectories: list[Trajectory]) -> list[Trajectory]:
     return [trajectory for trajectory in trajectories if not trajectory.grading_fault]
 
 
-def demonstrations(step: Step, draw: Rollouts) -> list[Trajectory]:
+def demonstrations(step: Step, rollouts: Rollouts) -> list[Trajectory]:
     """Each problem's written solution, as if the policy had replied with it."""
-    return [demonstrated(step, request, request.problem) for request in draw(0)]
+    return [demonstrated(step, request, request.problem) for request in rollouts.choose_prompts()]
 
 
 def demonstrated(step: Step, request: Request, solved: Problem) -> Trajectory:
@@ -136,9 +151,9 @@ class MixedSource:
     other: RolloutSource
     other_share: float
 
-    def __call__(self, step: Step, draw: Rollouts) -> list[Trajectory]:
+    def __call__(self, step: Step, rollouts: Rollouts) -> list[Trajectory]:
         use_other = step.random("source").random() < self.other_share
-        return (self.other if use_other else self.usual)(step, draw)
+        return (self.other if use_other else self.usual)(step, rollouts)
 
 
 @dataclass(frozen=True)
@@ -147,11 +162,11 @@ class DynamicSampling:
 
     max_rounds: int
 
-    def __call__(self, step: Step, draw: Rollouts) -> list[Trajectory]:
+    def __call__(self, step: Step, rollouts: Rollouts) -> list[Trajectory]:
         wanted = step.training.prompts_per_step
         kept: list[list[Trajectory]] = []
         for round_number in range(self.max_rounds):
-            sampled = on_policy(step, draw, round_number)
+            sampled = on_policy(step, rollouts, round_number)
             for rows in rows_by_group(t.request.group for t in sampled):
                 if len({sampled[row].reward for row in rows}) > 1:
                     kept.append([sampled[row] for row in rows])

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.loading.placement import Placement
 from reflectory.settings import Settings
 

@@ -1,39 +1,149 @@
-"""One step of training, whatever the method."""
+"""One step of training, whatever the method. Start reading at `take_step`."""
 
+from collections.abc import Sequence
 from functools import partial
 
-from reflectory.training.batch import Step
-from reflectory.training.diagnostics import checking_stability, require_finite, select_samples
-from reflectory.training.gradients import accumulate_gradients, gradient_of
+import torch
+from torch import Tensor
+
+from reflectory.engine import distributed
+from reflectory.engine.distributed import chunks
+from reflectory.engine.model import TOKENS_SPENT, LanguageModel
+from reflectory.engine.scorer import Distribution, ForwardInput, forward_hidden, micro_batches
+from reflectory.training.batch import Batch, Step
+from reflectory.training.diagnostics import (
+    UpdateMetrics,
+    log_update,
+    watching_updates,
+)
 from reflectory.training.learner import Learner
-from reflectory.training.losses.signals import LossBatch
+from reflectory.training.losses.signals import LossBatch, Signal
 from reflectory.training.objective import Objective
 
 
 def take_step(objective: Objective, step: Step, learner: Learner) -> None:
-    """Roll out, turn rewards and views into signals, and update."""
-    rate = step.training.learning_rate_at(step.number)
-    step.log("learning_rate", rate)
-    with learner.reusing_rollouts():
-        if not (loss_batches := objective.plan(objective, step, partial(gradient_of, learner))):
+    """Choose prompts, generate, reward, score views, compute advantages, take the loss, update."""
+    learning_rate = step.training.learning_rate_at(step.number)
+    step.log("learning_rate", learning_rate)
+    step.generator.sync_weights(step.policy)
+
+    if objective.source or objective.plan:
+        # A few methods have their own way to the loss: sft reads solutions, dapo samples again.
+        loss_batches = objective.loss_batches(step, partial(gradient_of, learner))
+    else:
+        rollouts = objective.rollouts_at(step)
+        requests = rollouts.choose_prompts()  # prompts x rollouts of them
+        trajectories = rollouts.generate(requests)
+        trajectories = rollouts.reward(trajectories)
+        trajectories = objective.review(step, trajectories)  # hindsight, if the method has any
+        if not trajectories:
             return
-        if step.specimens is not None:
-            step.specimens.extend(select_samples(loss_batches[0].batch, loss_batches[0].signals))
-        updates = min(step.training.updates_per_step, len(loss_batches[0].batch.groups))
-        with checking_stability(learner, step, loss_batches[0].batch):
-            for update in range(updates):
-                _update(
-                    learner,
-                    step,
-                    [loss_batch.part(update, updates) for loss_batch in loss_batches],
-                    rate,
-                )
+        batch = Batch(step, trajectories, objective.shapers)  # tensors of [trained positions]
+        # Each term scores the views that it needs, and computes its advantages or its target.
+        signals = [term(batch) for term in objective.terms]
+        loss_batches = [LossBatch(batch, signals, range(len(trajectories)))]
+    if not loss_batches:
+        return
+
+    updates = min(step.training.updates_per_step, len(loss_batches[0].batch.groups))
+    with watching_updates(learner, step, loss_batches[0]):
+        for update in range(updates):
+            minibatch = [loss_batch.minibatch(update, updates) for loss_batch in loss_batches]
+            metrics = accumulate_gradients(learner, minibatch)  # the loss, and its backward pass
+            metrics["grad_norm"] = learner.clip_gradients(step.training.max_grad_norm)
+            log_update(step, metrics)
+            learner.update(learning_rate)
 
 
-def _update(learner: Learner, step: Step, loss_batches: list[LossBatch], rate: float) -> None:
-    values = accumulate_gradients(learner, loss_batches)
-    values["grad_norm"] = learner.clip_gradients(step.training.max_grad_norm)
-    require_finite(step, values)
-    for name, value in values.items():
-        step.log(name, value)
-    learner.update(rate)
+def accumulate_gradients(learner: Learner, loss_batches: Sequence[LossBatch]) -> dict[str, float]:
+    """Add the gradient of the loss to the weights' `grad`, and return the loss with its metrics.
+
+    Memory does not grow with the batch, because it goes through the model in micro-batches.
+    """
+    passes = [_ForwardBackward(learner.model, loss_batch) for loss_batch in loss_batches]
+    with (
+        learner.accumulating(sum(len(one.micro_batches) for one in passes)),
+        distributed.no_collectives(),
+    ):
+        for one in passes:
+            one.run()
+    found = [one.metrics() for one in passes]
+    pairs = zip(loss_batches, found, strict=True)
+    return found[0] | {
+        "loss": sum(loss_batch.weight * values["loss"] for loss_batch, values in pairs)
+    }
+
+
+def gradient_of(learner: Learner, loss_batches: Sequence[LossBatch]) -> Tensor:
+    accumulate_gradients(learner, loss_batches)
+    return learner.take_gradient()
+
+
+class _ForwardBackward:
+    """This process's work on one loss batch."""
+
+    def __init__(self, model: LanguageModel, loss_batch: LossBatch) -> None:
+        self.model, self.loss_batch, batch = model, loss_batch, loss_batch.batch
+        in_update = torch.isin(batch.rows, batch.rows.new_tensor(loss_batch.rows))
+        # Denominators are fixed here, for the whole update, so neither micro-batches nor the
+        # number of processes can change it.
+        self.terms = [(signal, self._weights(signal, in_update)) for signal in loss_batch.signals]
+        has_signal = torch.zeros_like(in_update)
+        for signal, weights in self.terms:
+            has_signal |= (weights != 0) & (signal.weight != 0)
+        needed = set(batch.rows[has_signal].unique().tolist())
+        TOKENS_SPENT["trained"] += sum(len(batch.trajectories[r].trained_positions) for r in needed)
+
+        self.rows = [row for row in batch.share.rows if row in needed]
+        self.inputs = [ForwardInput.as_written(batch.trajectories[row]) for row in self.rows]
+        self.micro_batches = micro_batches(
+            model, self.inputs, batch.step.training.micro_batch_tokens
+        )
+        self.totals = torch.zeros(len(self.terms), device=model.device)
+        self.watched = UpdateMetrics(loss_batch, in_update)
+
+    def run(self) -> None:
+        rows = self.loss_batch.batch.rows
+        positions_of_row = torch.arange(len(rows)).split(rows.bincount().tolist())
+        for chosen in self.micro_batches:
+            positions = torch.cat([positions_of_row[self.rows[index]] for index in chosen])
+            hidden = forward_hidden(self.model, [self.inputs[index] for index in chosen])
+            self._backward(positions.to(self.model.device), hidden)
+
+    def metrics(self) -> dict[str, float]:
+        values = list(
+            zip(self.loss_batch.signals, distributed.all_reduce(self.totals).tolist(), strict=True)
+        )
+        loss = sum(signal.weight * value for signal, value in values)
+        terms = {f"loss/{signal.name}": value for signal, value in values}
+        return {"loss": loss, **terms, **self.watched.means()}
+
+    def _backward(self, positions: Tensor, hidden: Tensor) -> None:
+        """The head runs and is differentiated chunk by chunk; the trunk then goes backward once."""
+        batch, terms = self.loss_batch.batch, self.terms
+        temperature = batch.step.training.temperature
+        term_weights = self.totals.new_tensor([self.loss_batch.weight * s.weight for s, _ in terms])
+        hidden_gradients = torch.empty_like(hidden)
+        for chunk in chunks(positions, self.model.chat.vocabulary_size):
+            at, leaf = positions[chunk], hidden[chunk].detach().requires_grad_()
+            logits = self.model.logits(leaf)
+            if temperature != 1:
+                logits = logits / temperature
+            predicted = Distribution(logits.log_softmax(-1), batch.tokens[at])  # [chunk, vocab]
+            sums = torch.stack([s.loss(predicted, at) @ weights[at] for s, weights in terms])
+            (sums @ term_weights).backward()
+            self.totals += sums.detach()
+            self.watched.observe(predicted, at)
+            assert leaf.grad is not None
+            hidden_gradients[chunk] = leaf.grad
+        if hidden.requires_grad:  # not when only the head is trained
+            hidden.backward(hidden_gradients)
+
+    def _weights(self, signal: Signal, in_update: Tensor) -> Tensor:
+        """[positions]: the weight of each position's loss in this update."""
+        batch = self.loss_batch.batch
+        limit = batch.step.training.max_new_tokens
+        weights, denominator = signal.aggregation(signal.mask & in_update, batch.rows, limit)
+        if signal.zero_gradient is not None:
+            weights = weights * ~signal.zero_gradient
+        return weights / max(denominator, 1)

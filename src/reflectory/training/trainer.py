@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from reflectory.engine import distributed
-from reflectory.engine.generation.episodes import attempt_problems
-from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.attempts import attempt_problems
+from reflectory.engine.generation.generator import Generator, Sampling
 from reflectory.engine.loading.lora import with_adapter_off
 from reflectory.engine.loading.pretrained import save_model
 from reflectory.engine.loading.resources import Resources
@@ -70,6 +70,7 @@ class Trainer:
     on_step: Callable[[list[dict[str, float]]], None] = lambda history: None
     compute: Compute = field(default_factory=Compute)
     left_out: frozenset[str] = frozenset()
+    generator: Generator | None = None  # by default, the policy generates in this process
 
     def run(self) -> TrainingResult:
         WATCHES.clear()
@@ -111,12 +112,21 @@ class Trainer:
         with progress(f"Training {phase.method}", training.steps, state.step - first) as advance:
             for number in range(state.step - first, training.steps):
                 shown: Any = [] if number in (0, training.steps // 2) else None
-                step = Step(number, seed, self.policy, training, state.memory, specimens=shown)
+                step = Step(
+                    number,
+                    seed,
+                    self.policy,
+                    training,
+                    state.memory,
+                    specimens=shown,
+                    own_generator=self.generator,
+                )
                 with _logging_cost(step):
                     if objective.snapshot and number % objective.snapshot.every == 0:
                         self._renew(objective.snapshot, state)
                     if not training.has_spent_budget(state.history[first:]):
-                        take_step(objective, step, self._learner)
+                        with self._learner.reusing_activations():
+                            take_step(objective, step, self._learner)
                         require_steady_loss(step, state.history[first:])
                     if number == training.steps - 1:
                         self._save_to_slots(phase.slots, state)
@@ -226,8 +236,9 @@ class Trainer:
             or self.phases[-1].training.max_new_tokens,
             batch_rows=step.training.batch_rows,
         )
+        step.generator.sync_weights(self.policy)
         attempts = attempt_problems(
-            self.policy, self.validation_problems, sampling, 0, "Validating"
+            step.generator, self.validation_problems, sampling, 0, "Validating"
         )
         marks = [nan if one.grading_fault else float(bool(one.correct)) for one in attempts]
         step.log(ACCURACY, *filterfalse(isnan, marks))

@@ -1,4 +1,4 @@
-"""From requests to graded trajectories, of one turn or of many."""
+"""From requests to trajectories, of one turn or of many."""
 
 import math
 from collections import defaultdict
@@ -9,28 +9,26 @@ from itertools import chain, groupby
 from reflectory.engine import distributed
 from reflectory.engine.attention.prefix_tree import Tokens
 from reflectory.engine.chat.encoding import Chat
-from reflectory.engine.generation.sampler import (
+from reflectory.engine.generation.generator import (
     Completion,
     DecodingHook,
+    Generator,
     Sampling,
     TurnHandler,
-    sample,
 )
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.trajectory import POLICY, Author, Ending, Request, Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.progress import note
-from reflectory.tasks.environments.interface import transcript
 from reflectory.tasks.environments.sessions import Session
 from reflectory.tasks.grading.faults import GRADING_FAULTS, WATCHES
-from reflectory.tasks.grading.graders import Fault, Grade, as_graded, grade_replies
-from reflectory.tasks.problems import Attempt, Problem
+from reflectory.tasks.grading.graders import Fault
 from reflectory.tasks.prompts import Context
 from reflectory.tasks.worker import GradingFault, GradingTimeout
 
 
 def encode_prompts(
-    model: LanguageModel, requests: Sequence[Request], room: int
+    model: LanguageModel | Generator, requests: Sequence[Request], room: int
 ) -> list[Trajectory]:
     """Each request's prompt, which leaves this many tokens free."""
     asked = [(request.message_for(POLICY), request.problem.tools) for request in requests]
@@ -52,7 +50,7 @@ def append_turns(
 
 
 def with_prompt(
-    model: LanguageModel,
+    model: LanguageModel | Generator,
     written: Trajectory,
     contexts: Mapping[str, Context] | None = None,
     room: int = 0,
@@ -66,22 +64,23 @@ def with_prompt(
     return replace(written, request=request, **joined)
 
 
-def roll_out(
-    model: LanguageModel,
+def generate(
+    generator: Generator,
     requests: Sequence[Request],
     sampling: Sampling,
     seed: int,
     label: str | None = None,
     hook: DecodingHook | None = None,
 ) -> list[Trajectory]:
+    """A reply to each request, or a whole episode if its problem has an environment."""
     if hook and any(request.problem.environment for request in requests):
         raise ReflectoryError("A decoding variant is for single answers, and cannot play episodes.")
-    starts = encode_prompts(model, requests, sampling.max_new_tokens)
-    return play(model, starts, sampling, seed, label, hook=hook)
+    starts = encode_prompts(generator, requests, sampling.max_new_tokens)
+    return run_episodes(generator, starts, sampling, seed, label, hook=hook)
 
 
-def play(
-    model: LanguageModel,
+def run_episodes(
+    generator: Generator,
     starts: Sequence[Trajectory],
     sampling: Sampling,
     seed: int,
@@ -89,43 +88,44 @@ def play(
     turns: float = math.inf,
     hook: DecodingHook | None = None,
 ) -> list[Trajectory]:
-    """Go on from each start, for at most so many turns, and grade it. Cut off, it earns nothing."""
-    games = {
-        row: _EpisodeState(start, model, sampling.max_new_tokens, turns)
+    """Go on from each start for at most so many turns. Only an environment gives a reward here."""
+    episodes = {
+        row: _EpisodeState(start, generator, sampling.max_new_tokens, turns)
         for row, start in enumerate(starts)
         if start.request.problem.environment
     }
-    room = max((game.room for game in games.values()), default=0)
-    turn_handler = TurnHandler(
-        lambda row, said: games[row].hear(said) if row in games else (), room
+    handler = TurnHandler(
+        lambda row, said: episodes[row].step(said) if row in episodes else (),
+        room=max((episode.room for episode in episodes.values()), default=0),
     )
     try:
-        prompts = [start.tokens for start in starts]
-        extras = model.activation_cache, turn_handler if games else None, hook
-        made = sample(model, prompts, sampling, seed, label, *extras)
+        completions = generator.generate(
+            [start.tokens for start in starts],
+            sampling,
+            seed,
+            label=label,
+            turn_handler=handler if episodes else None,
+            hook=hook,
+        )
     finally:
-        for game in games.values():
-            game.session.close()
-    # Each is graded once: a time limit could make two processes disagree about it.
+        for episode in episodes.values():
+            episode.session.close()
+    written = [_with(*pair, generator.chat) for pair in zip(starts, completions, strict=True)]
+    if not episodes:
+        return written
+    # An episode's state is known only to the process that played it.
     own = distributed.rank_range(len(starts))
-    written = [_with(starts[row], made[row], model.chat) for row in own]
-    ended = [games[row].end(t) if row in games else t for row, t in zip(own, written, strict=True)]
-    distributed.run_on_every_rank(lambda: _watch([games[row] for row in own if row in games]))
-    return list(chain(*distributed.run_on_every_rank(lambda: graded(ended))))
+    distributed.run_on_every_rank(lambda: _watch([episodes[row] for row in own if row in episodes]))
+    ended = [episodes[row].end(written[row]) if row in episodes else written[row] for row in own]
+    return list(chain(*distributed.all_gather_object(ended)))
 
 
 def propose(
-    model: LanguageModel, starts: Sequence[Trajectory], sampling: Sampling, seed: int
+    generator: Generator, starts: Sequence[Trajectory], sampling: Sampling, seed: int
 ) -> list[Trajectory]:
     """One more turn for each start. It is not carried out, and has no reward."""
-    made = sample(
-        model,
-        [start.tokens for start in starts],
-        sampling,
-        seed,
-        activation_cache=model.activation_cache,
-    )
-    return [_with(start, one, model.chat) for start, one in zip(starts, made, strict=True)]
+    completions = generator.generate([start.tokens for start in starts], sampling, seed)
+    return [_with(*pair, generator.chat) for pair in zip(starts, completions, strict=True)]
 
 
 @dataclass
@@ -133,7 +133,7 @@ class _EpisodeState:
     """An episode's dealings with its environment."""
 
     start: Trajectory
-    model: LanguageModel
+    generator: Generator
     turn_tokens: int
     turns: float
     dialogue: list[str] = field(default_factory=list)
@@ -148,12 +148,14 @@ class _EpisodeState:
         self.session = Session(self.start.request.problem, self.dialogue[::2])
         limits, used = self.session.environment, len(self.start.tokens)
         self.turns = min(len(self.dialogue) // 2 + self.turns, limits.max_turns)
-        longest = min(self.start.prompt_length + limits.max_episode_tokens, self.model.max_length)
+        longest = min(
+            self.start.prompt_length + limits.max_episode_tokens, self.generator.max_length
+        )
         self.room = longest - used
 
-    def hear(self, said: Tokens) -> Tokens:
+    def step(self, said: Tokens) -> Tokens:
         """The tokens that answer a turn, or none if the episode is over."""
-        chat, turn = self.model.chat, len(self.dialogue) // 2
+        chat, turn = self.generator.chat, len(self.dialogue) // 2
         tools = self.start.request.problem.tools
         self.dialogue += [action := chat.text_of_reply(said, tools), ""]
         try:
@@ -195,16 +197,16 @@ class _EpisodeState:
         )
 
 
-def _watch(games: Sequence[_EpisodeState]) -> None:
+def _watch(episodes: Sequence[_EpisodeState]) -> None:
     """An episode that was cut off says nothing about its environment."""
     by_environment = defaultdict(list)
-    for game in games:
-        if game.ending is not Ending.TRUNCATED:
-            by_environment[game.start.request.problem.environment].append(game)
+    for episode in episodes:
+        if episode.ending is not Ending.TRUNCATED:
+            by_environment[episode.start.request.problem.environment].append(episode)
     for stored, played in by_environment.items():
         subject = f"The environment {played[0].session.environment.name}"
-        ids = [game.start.request.problem.id for game in played]
-        WATCHES[stored].record([game.cause for game in played], subject, ids)
+        ids = [episode.start.request.problem.id for episode in played]
+        WATCHES[stored].record([episode.cause for episode in played], subject, ids)
 
 
 def _with(start: Trajectory, completion: Completion, chat: Chat) -> Trajectory:
@@ -215,49 +217,3 @@ def _with(start: Trajectory, completion: Completion, chat: Chat) -> Trajectory:
         author = Author.ENVIRONMENT if was_heard else Author.POLICY
         start, turn = start.extended(tokens, author, logprobs, turn), turn + was_heard
     return replace(start, ending=completion.ending, text=chat.text_of_reply(tokens))
-
-
-def graded_once(trajectories: list[Trajectory]) -> list[Trajectory]:
-    """For those that every process has. Each grades its share."""
-    own = [trajectories[row] for row in distributed.rank_range(len(trajectories))]
-    return list(chain(*distributed.run_on_every_rank(lambda: graded(own))))
-
-
-def graded(trajectories: list[Trajectory]) -> list[Trajectory]:
-    """Where no environment has given a reward, the problem's grader reads the last turn."""
-    rows = [
-        row
-        for row, t in enumerate(trajectories)
-        if t.reward is None and t.ending is not Ending.PAUSED
-    ]
-    pending = [trajectories[row] for row in rows]
-    replies = [t.text if t.ending is Ending.STOPPED else None for t in pending]
-    grades = grade_replies([t.request.problem for t in pending], replies)
-    for row, t, grade in zip(rows, pending, grades, strict=True):
-        trajectories[row] = (
-            replace(t, reward=grade.score, grading_fault=grade.fault) if grade else t
-        )
-    return [replace(t, text=transcript(t.dialogue)) if t.dialogue else t for t in trajectories]
-
-
-def attempt_problems(
-    model: LanguageModel,
-    problems: Sequence[Problem],
-    sampling: Sampling,
-    seed: int,
-    label: str | None = None,
-) -> list[Attempt]:
-    """A graded attempt at each problem, on the direct prompt alone."""
-    requests = [Request(problem) for problem in problems]
-    return [as_attempt(made) for made in roll_out(model, requests, sampling, seed, label)]
-
-
-def as_attempt(trajectory: Trajectory) -> Attempt:
-    reward, tokens = trajectory.reward, len(trajectory.trained_positions)
-    grade = None if reward is None else Grade(reward, trajectory.grading_fault)
-    truncated = trajectory.ending is Ending.TRUNCATED
-    attempt = as_graded(trajectory.request.problem, trajectory.text, truncated, tokens, grade)
-    if not trajectory.dialogue:
-        return attempt
-    ending, invalid = trajectory.ending.value, len(trajectory.invalid_turns)
-    return replace(attempt, dialogue=trajectory.dialogue, ending=ending, invalid_actions=invalid)

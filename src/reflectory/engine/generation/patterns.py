@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from reflectory.engine.generation.episodes import encode_prompts, graded_once, with_prompt
-from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.generation.episodes import encode_prompts, with_prompt
+from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.thoughts import continue_generation, shown
 from reflectory.engine.model import LanguageModel
+from reflectory.engine.rewards import assign_rewards
 from reflectory.engine.trajectory import Ending, Request, Trajectory
 from reflectory.seeding import derive_seed
 from reflectory.tasks.prompts import in_context
@@ -43,7 +44,7 @@ class Follower:
                 written[n] = longer
             if not (live := [n for n in live if written[n].ending is Ending.PAUSED]):
                 break
-        return graded_once([with_prompt(model, trajectory) for trajectory in written])
+        return assign_rewards([with_prompt(model, trajectory) for trajectory in written])
 
     def _shown(
         self, model: LanguageModel, so_far: Trajectory, actions: Pattern, limit: int

@@ -1,75 +1,32 @@
 """Sampling replies. Nothing is inherited from a model's own generation config."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from math import isnan, nan
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from reflectory.engine import distributed
 from reflectory.engine.attention.prefix_tree import Tokens
+from reflectory.engine.chat.encoding import Chat
 from reflectory.engine.cpu.activation_cache import ActivationCache
 from reflectory.engine.generation.decoders import decoding, remove_by_swap
+from reflectory.engine.generation.generator import (
+    Completion,
+    DecodingHook,
+    Sampling,
+    TurnHandler,
+)
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
 from reflectory.engine.trajectory import Ending
 from reflectory.errors import ReflectoryError
 from reflectory.progress import progress
 from reflectory.seeding import random_stream
-from reflectory.settings import Settings
-
-Replies = Mapping[int, Tokens]  # so far, by the index of their prompts, in the order of the rows
-
-
-class DecodingHook:
-    """This one changes nothing. Each serves a single call of the sampler, so it may keep state."""
-
-    def reading(self, replies: Replies) -> AbstractContextManager[None]:
-        """Around the pass in which the model reads each reply's last token."""
-        return nullcontext()
-
-    def adjust(self, logits: Tensor, replies: Replies) -> Tensor:
-        """[rows, vocabulary], for each reply's next token."""
-        return logits
-
-    def pauses(self, index: int, reply: Tokens) -> bool:
-        return False
-
 
 BLOCK = 128
-
-
-class Sampling(Settings):
-    """How replies are drawn."""
-
-    max_new_tokens: PositiveInt = 256
-    """The longest reply, or turn of an episode."""
-    temperature: NonNegativeFloat = 1.0
-    """0 is greedy."""
-    top_p: float = Field(default=1.0, gt=0, le=1)
-    """Draw only from the likeliest tokens that have this much probability together."""
-    batch_rows: PositiveInt = 64
-    """How many replies are decoded side by side."""
-
-
-@dataclass
-class Completion:
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)  # NaN for tokens that it was given
-    ending: Ending = Ending.TRUNCATED
-
-
-@dataclass(frozen=True)
-class TurnHandler:
-    """Answers the model's turns, so that a row goes on with its cache."""
-
-    # A prompt's index and the turn that was just written -> tokens to read, or none to end there
-    answer: Callable[[int, Tokens], Tokens]
-    room: int  # the most tokens that any row gains
 
 
 @dataclass
@@ -79,6 +36,38 @@ class _Row:
     stream: np.random.Generator
     in_turn: int = 0  # tokens written since it last read any
     unread: Tokens = ()  # those that the cache lacks, besides the last
+
+
+@dataclass
+class LocalGenerator:
+    """Generates with the model's own network, so its weights are never stale."""
+
+    model: LanguageModel
+    activation_cache: ActivationCache | None = None  # on a CPU, for the update to reuse
+
+    @property
+    def chat(self) -> Chat:
+        return self.model.chat
+
+    @property
+    def max_length(self) -> int:
+        return self.model.max_length
+
+    def generate(
+        self,
+        prompts: Sequence[Tokens],
+        sampling: Sampling,
+        seed: int,
+        *,
+        label: str | None = None,
+        turn_handler: TurnHandler | None = None,
+        hook: DecodingHook | None = None,
+    ) -> list[Completion]:
+        extras = self.activation_cache, turn_handler, hook
+        return sample(self.model, prompts, sampling, seed, label, *extras)
+
+    def sync_weights(self, policy: LanguageModel) -> None:
+        self.model = policy
 
 
 def sample(

@@ -12,7 +12,8 @@ from torch import Tensor
 from reflectory.engine.attention.prefix_tree import Tokens
 from reflectory.engine.chat.encoding import Chat
 from reflectory.engine.generation.episodes import append_turns, with_prompt
-from reflectory.engine.generation.sampler import DecodingHook, Sampling, sample
+from reflectory.engine.generation.generator import DecodingHook, Sampling
+from reflectory.engine.generation.sampler import sample
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import POLICY, Author, Ending, Request, Trajectory

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from reflectory.engine.attention.prefix_tree import Tokens
 from reflectory.engine.chat.encoding import END_THINK
-from reflectory.engine.generation.sampler import DecodingHook, Replies
+from reflectory.engine.generation.generator import DecodingHook, Replies
 from reflectory.engine.generation.thoughts import just_wrote
 from reflectory.engine.model import LanguageModel
 from reflectory.errors import ReflectoryError

@@ -8,8 +8,9 @@ from typing import Any
 
 from pydantic import Field, PositiveInt
 
-from reflectory.engine.generation.episodes import as_attempt, roll_out
-from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.attempts import as_attempt, roll_out
+from reflectory.engine.generation.generator import Sampling
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
 from reflectory.engine.trajectory import POLICY, Request
@@ -29,7 +30,7 @@ from reflectory.tasks.problems import Problem
 from reflectory.tasks.prompts import ContextBank
 from reflectory.training.batch import Step
 from reflectory.training.objective import Objective, Setup
-from reflectory.training.rollouts import demonstrations, generate_with_policy, on_policy
+from reflectory.training.rollouts import demonstrations
 from reflectory.training.settings import Training
 
 GROUP = 4  # replies to rank, for a method that itself samples only one
@@ -82,12 +83,12 @@ class Probe(Sampling):
         note(f"Probing the signals of {prompts * group} rollouts.")
         sized = training.model_copy(update={"prompts_per_step": prompts})
         step = Step(0, derive_seed("probe", self.seed), model, sized)
-        plain = replace(objective, source=on_policy, sampler=generate_with_policy, rollouts=group)
+        plain = replace(objective, source=None, generate=None, rollouts=group)
         rollouts = plain.collect(step)
         yield from ungraded(step)
         if rollouts:
-            lesson = plain.lesson(step, rollouts)
-            for finding in check_signals(lesson.batch, lesson.signals):
+            loss_batch = plain.loss_batch(step, rollouts)
+            for finding in check_signals(loss_batch.batch, loss_batch.signals):
                 yield unless_too_few(finding, "Raise `probe.total_rollouts`.")
 
     def try_context(
@@ -102,7 +103,9 @@ class Probe(Sampling):
         scores, cut_off, faults = {}, 0.0, list[bool]()
         for name, offset in {"direct": None, "own": 0, "control": 1}.items():
             requests = list(self._requests(chosen, bank, offset))
-            rollouts = roll_out(model, requests, self, self.seed, f"Probing {bank.name} ({name})")
+            rollouts = roll_out(
+                LocalGenerator(model), requests, self, self.seed, f"Probing {bank.name} ({name})"
+            )
             attempts = [as_attempt(rollout) for rollout in rollouts]
             scores[name] = Scores.of(attempts)
             faults += [bool(attempt.grading_fault) for attempt in attempts]

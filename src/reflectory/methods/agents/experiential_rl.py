@@ -3,7 +3,8 @@ from typing import Annotated, ClassVar
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from reflectory.engine.generation.episodes import roll_out, with_prompt
+from reflectory.engine.attempts import roll_out
+from reflectory.engine.generation.episodes import with_prompt
 from reflectory.engine.trajectory import POLICY, Author, Request, Trajectory
 from reflectory.methods.base import REINFORCING, Hook
 from reflectory.methods.baselines.grpo import Grpo
@@ -46,9 +47,9 @@ class ExperientialRl(Grpo):
         internalise = WrittenBy(Author.DEMONSTRATION, likelihood)
         return replace(host, source=self.try_twice, terms=(*terms, internalise))
 
-    def try_twice(self, step: Step, draw: Rollouts) -> list[Trajectory]:
+    def try_twice(self, step: Step, rollouts: Rollouts) -> list[Trajectory]:
         """A problem's first attempts, reflections, retries and lessons are a group each."""
-        first = on_policy(step, draw)
+        first = on_policy(step, rollouts)
         if not (failed := [t for t in first if (t.reward or 0) < self.threshold]):
             return first
         apart, sampling = step.training.prompts_per_step, step.training.sampling
@@ -56,13 +57,13 @@ class ExperientialRl(Grpo):
 
         asked = [self._to_reflect(t, memory, t.request.group + apart) for t in failed]
         brief = sampling.model_copy(update={"max_new_tokens": self.max_reflection_tokens})
-        reflections = roll_out(step.policy, asked, brief, step.seed("reflections"))
+        reflections = roll_out(step.generator, asked, brief, step.seed("reflections"))
         advice = [visible_reply(reflection.text).strip() for reflection in reflections]
         again = [
             self._to_retry(t.request, text, 2 * apart)
             for t, text in zip(failed, advice, strict=True)
         ]
-        retries = roll_out(step.policy, again, sampling, step.seed("retries"))
+        retries = roll_out(step.generator, again, sampling, step.seed("retries"))
         # A reflection earns what its retry does, so it is left out with one that has no grade.
         graded = [n for n, retry in enumerate(retries) if not retry.grading_fault]
         reflections, retries = ([made[n] for n in graded] for made in (reflections, retries))

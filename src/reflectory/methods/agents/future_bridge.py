@@ -7,7 +7,14 @@ from typing import Annotated, ClassVar
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from reflectory.engine.generation.episodes import append_turns, encode_prompts, play, propose
+from reflectory.engine.generation.episodes import (
+    append_turns,
+    encode_prompts,
+    propose,
+    run_episodes,
+)
+from reflectory.engine.generation.sampler import LocalGenerator
+from reflectory.engine.rewards import assign_rewards
 from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import TEACHER, Author, Ending, Trajectory
 from reflectory.errors import ReflectoryError
@@ -19,7 +26,7 @@ from reflectory.tasks.worker import GradingFault
 from reflectory.training.batch import Step, as_if_sampled, logprobs_under
 from reflectory.training.losses.distillation import always, sampled_opd
 from reflectory.training.objective import Objective, Setup
-from reflectory.training.rollouts import Rollouts, logged
+from reflectory.training.rollouts import Rollouts
 
 ROUNDING = 1e-5  # of a log-probability
 
@@ -50,7 +57,7 @@ class Bridges:
             append_turns(start, teacher.chat, t.dialogue[: 2 * turn], Author.HISTORY)
             for start, (t, turn) in zip(starts, places, strict=True)
         ]
-        offers = propose(teacher, histories, sampling, step.seed("bridges"))
+        offers = propose(LocalGenerator(teacher), histories, sampling, step.seed("bridges"))
         for (episode, turn), offer in zip(places, offers, strict=True):
             if offer.ending is Ending.STOPPED and (seen := _tried(offer)) is not None:
                 exchange = offer.text, seen
@@ -65,7 +72,9 @@ class Bridges:
         """The share of the next turns' tokens that the teacher rewards; None if they go astray."""
         starts = [branch.history(len(branch.dialogue) // 2) for branch in branches]
         sampling, seed = step.training.sampling, step.seed("continuations")
-        played = play(step.policy, starts, sampling, seed, turns=self.look_ahead)
+        played = assign_rewards(
+            run_episodes(step.generator, starts, sampling, seed, turns=self.look_ahead)
+        )
         sound = (Ending.STOPPED, Ending.OUT_OF_TURNS)
         return [
             float((rewards > ROUNDING).float().mean())
@@ -144,11 +153,13 @@ class ShrinkingPrefix:
     references: Mapping[str, tuple[str, ...]]  # dialogues, by problem id
     every: int
 
-    def __call__(self, step: Step, draw: Rollouts) -> list[Trajectory]:
+    def __call__(self, step: Step, rollouts: Rollouts) -> list[Trajectory]:
         policy, sampling, starts = step.policy, step.training.sampling, []
-        for start in encode_prompts(policy, draw(0), sampling.max_new_tokens):
+        for start in encode_prompts(policy, rollouts.choose_prompts(), sampling.max_new_tokens):
             reference = self.references.get(start.request.problem.id, ())
             turns = max(len(reference) // 2 - 1 - step.number // self.every, 0)
             starts.append(append_turns(start, policy.chat, reference[: 2 * turns], Author.HISTORY))
             step.log("replayed_turns", turns)
-        return logged(step, play(policy, starts, sampling, step.seed("rollouts", 0)))
+        return rollouts.reward(
+            run_episodes(step.generator, starts, sampling, step.seed("rollouts", 0))
+        )

@@ -117,7 +117,7 @@ class TipBanks:
         for domain in sorted({t.request.problem.domain for t in episodes}) if own.max_edits else ():
             seen = [t for t in episodes if t.request.problem.domain == domain]
             rate, tips = rates.get(domain, 0), banks.get(domain, [])
-            rate += own.success_rate_weight * (fmean(t.reward == 1 for t in seen) - rate)
+            rate += own.success_rate_weight * (fmean(t.correct for t in seen) - rate)
             card = self._card(seen, tips, mode := rules.mode(tips, rate))
             [review] = write_lines(self.reviewer, [card], own.sampling, step.seed("review", domain))
             banks[domain], rates[domain] = rules.edited(tips, review, mode), rate
@@ -126,12 +126,12 @@ class TipBanks:
 
     def _card(self, seen: list[Trajectory], tips: list[str], mode: Mode) -> Context:
         """A failure beside a success at the same task, as far as the batch has such a pair."""
-        won = {t.request.group: t.text for t in seen if t.reward == 1}
-        worst = min(seen, key=lambda t: (t.reward == 1, t.request.group not in won))
+        won = {t.request.group: t.text for t in seen if t.correct}
+        worst = min(seen, key=lambda t: (t.correct, t.request.group not in won))
         return in_context(
             self.settings.review_prompt,
             "failure",
-            "none" if worst.reward == 1 else worst.text,
+            "none" if worst.correct else worst.text,
             question=worst.request.problem.question,
             success=won.get(worst.request.group, "none"),
             tips="\n".join(f"{number}. {tip}" for number, tip in enumerate(tips, 1)) or "none",

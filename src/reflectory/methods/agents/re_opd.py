@@ -68,7 +68,7 @@ class ReplayedTurns:
         weights = np.array([self.decay ** (len(history) // 2) for _, history in self.pool])
         return np.asarray(weights / weights.sum())
 
-    def __call__(self, step: Step, draw: Rollouts) -> list[Trajectory]:
+    def __call__(self, step: Step, rollouts: Rollouts) -> list[Trajectory]:
         policy, sampling, starts = step.policy, step.training.sampling, []
         picks = step.random("turns").choice(
             len(self.pool), step.training.prompts_per_step, p=self.chances
@@ -76,4 +76,4 @@ class ReplayedTurns:
         for group, (problem, history) in enumerate(self.pool[pick] for pick in picks):
             [start] = encode_prompts(policy, [Request(problem, group)], sampling.max_new_tokens)
             starts += [append_turns(start, policy.chat, history, Author.HISTORY)] * self.rollouts
-        return logged(step, propose(policy, starts, sampling, step.seed("rollouts")))
+        return logged(step, propose(step.generator, starts, sampling, step.seed("rollouts")))

@@ -43,14 +43,14 @@ class StepOpsd(Grpo):
         return replace(host, reviews=(self.show_successes,), snapshot=teacher)
 
     def show_successes(self, step: Step, episodes: list[Trajectory]) -> list[Trajectory]:
-        firsts = {t.request.group: t.text for t in reversed(episodes) if t.reward == 1}
+        firsts = {t.request.group: t.text for t in reversed(episodes) if t.correct}
 
         def told(failure: Trajectory) -> Trajectory:
             request, success = failure.request, firsts[failure.request.group]
             context = in_context(self.prompt, "success", success, question=request.problem.question)
             return replace(failure, request=request.showing(HINDSIGHT, context))
 
-        return [told(t) if t.reward != 1 and t.request.group in firsts else t for t in episodes]
+        return [told(t) if not t.correct and t.request.group in firsts else t for t in episodes]
 
 
 @dataclass(frozen=True)

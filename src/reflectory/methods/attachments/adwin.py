@@ -7,13 +7,13 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from reflectory.engine.trajectory import Request, Trajectory
+from reflectory.engine.trajectory import Ending, Request, Trajectory
 from reflectory.methods.attachment import SAMPLED_OPD, Attachment
 from reflectory.methods.base import Hook
 from reflectory.training.batch import Step
 from reflectory.training.losses.signals import LossBatch
-from reflectory.training.objective import Gradient, Objective, Plan, Setup
-from reflectory.training.rollouts import Sampler
+from reflectory.training.objective import Gradient, Objective, Plan, Setup, one_batch
+from reflectory.training.rollouts import Generate, generate_with_policy
 
 
 class Adwin(Attachment):
@@ -36,7 +36,7 @@ class Adwin(Attachment):
     """Prompts that are answered in full for each choice."""
 
     def attach(self, host: Objective, setup: Setup) -> Objective:
-        return replace(host, plan=partial(self.plan, host.plan))
+        return replace(host, plan=partial(self.plan, host.plan or one_batch))
 
     def plan(
         self, usual: Plan, objective: Objective, step: Step, gradient: Gradient
@@ -46,7 +46,9 @@ class Adwin(Attachment):
             step.memory["window"] = self.window(objective, probe, gradient)
         step.log("window", window := step.memory["window"])
         if window < step.training.max_new_tokens:
-            objective = replace(objective, sampler=Windowed(objective.sampler, window))
+            objective = replace(
+                objective, generate=Windowed(objective.generate or generate_with_policy, window)
+            )
         return usual(objective, step, gradient)
 
     def window(self, objective: Objective, probe: Step, gradient: Gradient) -> int:
@@ -55,7 +57,7 @@ class Adwin(Attachment):
             return limit
 
         def direction(replies: list[Trajectory]) -> Tensor:
-            found = gradient([objective.lesson(probe, replies)])
+            found = gradient([objective.loss_batch(probe, replies)])
             return torch.nn.functional.normalize(found.double(), dim=0)
 
         full = direction(whole)
@@ -68,10 +70,11 @@ class Adwin(Attachment):
 
 @dataclass(frozen=True)
 class Windowed:
-    usual: Sampler
+    usual: Generate
     window: int
 
     def __call__(self, step: Step, requests: list[Request], seed: int) -> list[Trajectory]:
         brief = step.training.model_copy(update={"max_new_tokens": self.window})
         made = self.usual(replace(step, training=brief), requests, seed)
-        return [reply.paused_after(self.window) for reply in made]
+        # The replies that fit the window are not a fair sample, so none is graded.
+        return [replace(t.paused_after(self.window), ending=Ending.PAUSED) for t in made]

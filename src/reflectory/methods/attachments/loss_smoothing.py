@@ -7,7 +7,7 @@ from reflectory.methods.attachment import Attachment
 from reflectory.methods.base import AnyMethod, Hook, Method
 from reflectory.training.batch import Step
 from reflectory.training.losses.signals import LossBatch
-from reflectory.training.objective import Gradient, Objective, Plan, Setup
+from reflectory.training.objective import Gradient, Objective, Plan, Setup, one_batch
 from reflectory.training.settings import UnitInterval
 
 
@@ -43,7 +43,7 @@ class LossSmoothing(Attachment):
     def attach(self, host: Objective, setup: Setup) -> Objective:
         assert self.fades_out
         source = self.fades_out.objective(setup)
-        plan = HandOver(source, host.plan, self.transition_end)
+        plan = HandOver(source, host.plan or one_batch, self.transition_end)
         return replace(host, plan=plan, snapshot=host.snapshot or source.snapshot)
 
 
@@ -61,8 +61,8 @@ class HandOver:
         if weight == 1:
             return new
         aside = step.aside(step.memory.setdefault("source", {}))
-        old = self.source.plan(self.source, aside, gradient)
-        for name, lessons in {"host": new, "faded": old}.items():
-            step.log(f"grad_norm/{name}", float(gradient(lessons).norm()) if lessons else 0)
+        old = self.source.loss_batches(aside, gradient)
+        for name, batches in {"host": new, "faded": old}.items():
+            step.log(f"grad_norm/{name}", float(gradient(batches).norm()) if batches else 0)
         shares = [*((weight, one) for one in new), *((1 - weight, one) for one in old)]
         return [replace(one, weight=share * one.weight) for share, one in shares if share]

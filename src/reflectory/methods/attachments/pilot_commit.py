@@ -51,32 +51,37 @@ class PilotCommit(Attachment):
     def attach(self, host: Objective, setup: Setup) -> Objective:
         return replace(host, source=self.pilot_then_commit)
 
-    def pilot_then_commit(self, step: Step, draw: Rollouts) -> list[Trajectory]:
+    def pilot_then_commit(self, step: Step, rollouts: Rollouts) -> list[Trajectory]:
         wanted, now = step.training.prompts_per_step, step.number
         waiting = [one for one in step.memory.get("waiting", []) if now - one[0] <= self.max_wait]
         # The weights have changed since these were sampled.
         groups = [as_if_sampled(step, _AS_JSON.validate_json(text)) for _, text in waiting[:wanted]]
         for round_number in range(self.max_rounds):
-            groups += self._accepted(step, draw, round_number) if len(groups) < wanted else []
+            groups += self._accepted(step, rollouts, round_number) if len(groups) < wanted else []
         surplus = [[now, _AS_JSON.dump_json(group).decode()] for group in groups[wanted:]]
         step.memory["waiting"] = waiting[wanted:] + surplus
 
         chosen = dict(enumerate(groups[:wanted]))
         step.log("batch_filled", len(chosen) / wanted)
-        more = draw.ask({n: group[0].request.problem for n, group in chosen.items()}, draw.rollouts)
+        more = rollouts.requests_for(
+            {n: group[0].request.problem for n, group in chosen.items()}, rollouts.group_size
+        )
         piloted = [
             replace(t, request=replace(t.request, group=n)) for n in chosen for t in chosen[n]
         ]
-        return [*piloted, *draw.sample(more, self.max_rounds)]
+        return [*piloted, *rollouts.generate_and_reward(more, self.max_rounds)]
 
-    def _accepted(self, step: Step, draw: Rollouts, round_number: int) -> list[Group]:
+    def _accepted(self, step: Step, rollouts: Rollouts, round_number: int) -> list[Group]:
         solved = step.memory.setdefault("solved", {})
-        drawn = draw.mixture.choose(step, round_number)
+        drawn = rollouts.prompt_sampler.choose(step, round_number)
         tried = {n: p for n, p in enumerate(drawn, round_number * len(drawn)) if p.id not in solved}
-        sampled, accepted = draw.sample(draw.ask(tried, self.pilots), round_number), []
+        sampled, accepted = (
+            rollouts.generate_and_reward(rollouts.requests_for(tried, self.pilots), round_number),
+            [],
+        )
         for rows in rows_by_group(t.request.group for t in sampled):
             group = [sampled[row] for row in rows]
-            if self.accepts(success := fmean(t.reward == 1 for t in group)):
+            if self.accepts(success := fmean(t.correct for t in group)):
                 accepted.append(group)
             elif success == 1:
                 solved[group[0].request.problem.id] = step.number

@@ -14,8 +14,9 @@ from reflectory.engine import distributed
 from reflectory.engine.chat.encoding import Chat
 from reflectory.engine.chat.retelling import prefilled_for
 from reflectory.engine.generation.decoders import decoding, remove_by_swap
-from reflectory.engine.generation.episodes import encode_prompts, graded
-from reflectory.engine.generation.sampler import Sampling, choose_tokens
+from reflectory.engine.generation.episodes import encode_prompts
+from reflectory.engine.generation.generator import Sampling
+from reflectory.engine.generation.sampler import choose_tokens
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
 from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import Author, Ending, Request, Trajectory
@@ -57,7 +58,7 @@ class Relay:
     paragraphs: int
     stretch_tokens: int
 
-    def roll_out(
+    def generate(
         self,
         student: LanguageModel,
         teachers: Sequence[View],
@@ -78,7 +79,7 @@ class Relay:
                     student, teacher, taught[first : first + sampling.batch_rows], sampling
                 )
         written = [row.written for row in rows.values()]
-        made = list(chain(*distributed.run_on_every_rank(lambda: graded(written))))
+        made = list(chain(*distributed.all_gather_object(written)))
         tokens = sum(len(t.trained_positions) for t in made)
         TOKENS_SPENT.update(sampled=tokens, scored=tokens)
         return made
@@ -177,8 +178,8 @@ class RelayOpd(Attachment):
         def sample(step: Step, requests: list[Request], seed: int) -> list[Trajectory]:
             assert host.teacher_of
             teachers = [host.teacher_of(request.problem) for request in requests]
-            made = relay.roll_out(step.policy, teachers, requests, step.training.sampling, seed)
+            made = relay.generate(step.policy, teachers, requests, step.training.sampling, seed)
             step.log("relayed", *(Author.DEMONSTRATION in t.authors for t in made))
             return made
 
-        return replace(host, sampler=sample) if rethinking else host
+        return replace(host, generate=sample) if rethinking else host

@@ -56,7 +56,7 @@ class UniOpd(Attachment):
         mask = rewards.mask & (rewards.values.abs() < self.mask_beyond)
         means = batch.mean_of_each(rewards.values, mask).cpu().numpy()
         kept, shifts = ~np.isnan(means), np.zeros(len(means))
-        is_right = np.array([t.reward == 1 for t in batch.trajectories])
+        is_right = np.array([t.correct for t in batch.trajectories])
         for group, rows in enumerate(batch.groups):
             shuffled = batch.step.random("balance", group).permutation(rows)
             right, wrong = (shuffled[(kept & side)[shuffled]] for side in (is_right, ~is_right))

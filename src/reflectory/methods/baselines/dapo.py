@@ -5,7 +5,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from reflectory.methods.base import Hook
 from reflectory.methods.baselines.grpo import Grpo
-from reflectory.training.losses.advantages import OverlongPenalty, Reward
+from reflectory.training.losses.advantages import OverlongPenalty, ShapedReward
 from reflectory.training.losses.signals import AggregationName
 from reflectory.training.objective import Objective, Setup
 from reflectory.training.rollouts import DynamicSampling
@@ -26,7 +26,7 @@ class Dapo(Grpo):
     max_rounds: PositiveInt = 4
     """Rounds of sampling after which a step trains on the untied groups that it has."""
 
-    def reward(self) -> Reward:
+    def reward(self) -> ShapedReward:
         return OverlongPenalty(self.overlong_buffer)
 
     def objective(self, setup: Setup) -> Objective:

@@ -9,7 +9,7 @@ from reflectory.training.losses.advantages import (
     Advantage,
     Deviation,
     GroupRelative,
-    Reward,
+    ShapedReward,
     TurnRelative,
     outcome,
 )
@@ -51,7 +51,7 @@ class Grpo(Method):
             raise ValueError("`invalid_penalty` must be 0 without `relative_to: turns`")
         return self
 
-    def reward(self) -> Reward:
+    def reward(self) -> ShapedReward:
         return outcome
 
     def advantage(self, setup: Setup) -> Advantage:

@@ -54,7 +54,9 @@ class SequenceRatios:
             self._log_clipping(batch, log_ratios.exp(), advantages * (in_update & signal.mask))
             return loss_at(log_ratios)
 
-        return replace(signal, loss=loss_at(torch.zeros_like(old)), recompute_loss=renewed)
+        return replace(
+            signal, loss=loss_at(torch.zeros_like(old)), recompute_loss=renewed, clipped=None
+        )
 
     def _log_clipping(self, batch: Batch, ratios: Tensor, advantages: Tensor) -> None:
         """Of the replies that have an advantage, the share that the clip leaves no gradient."""

@@ -9,7 +9,8 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from reflectory.engine.generation.episodes import append_turns, propose, with_prompt
-from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.generation.generator import Sampling
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import POLICY, Author, Request, Trajectory
@@ -58,7 +59,12 @@ class Debate:
             heard = {state: "\n".join(replies) for state, replies in said.items()}
             for seat, speaker in enumerate(self.speakers):
                 starts = [self._start(speaker, *pair) for pair in heard.items()]
-                made = propose(speaker, starts, self.sampling, step.seed("debate", number, seat))
+                made = propose(
+                    LocalGenerator(speaker),
+                    starts,
+                    self.sampling,
+                    step.seed("debate", number, seat),
+                )
                 for replies, reply in zip(said.values(), made, strict=True):
                     replies.append(visible_reply(reply.text).strip())
         return [said[state] for state in states]

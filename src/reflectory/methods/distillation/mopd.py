@@ -12,7 +12,7 @@ from reflectory.settings import Names, NamesDomains
 from reflectory.training.batch import Batch
 from reflectory.training.losses.advantages import GroupRelative
 from reflectory.training.losses.distillation import TeacherLogRatio, TeacherOf, by_domain, target_of
-from reflectory.training.losses.divergences import bounded_ratio
+from reflectory.training.losses.policy_gradient import bounded_ratio
 from reflectory.training.losses.signals import Signal, sequence_mean
 from reflectory.training.objective import Objective, Setup
 

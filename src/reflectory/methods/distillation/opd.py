@@ -87,7 +87,8 @@ class Opd(Method):
         problems = (
             solved_problems(setup, self.demonstrations) if self.fixed_share else setup.problems
         )
-        source = MixedSource(on_policy, demonstrations, self.fixed_share)
+        mixed = MixedSource(on_policy, demonstrations, self.fixed_share)
+        source = mixed if self.fixed_share else None
         terms = (self._term(teacher_of),)
         return Objective(problems, terms, self.rollouts, source=source, teacher_of=teacher_of)
 

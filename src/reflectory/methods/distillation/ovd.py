@@ -6,9 +6,9 @@ from typing import Annotated, ClassVar
 from pydantic import Field, NonNegativeFloat
 
 from reflectory.endpoints import Reply
-from reflectory.engine.generation.episodes import graded_once
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
+from reflectory.engine.rewards import assign_rewards
 from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import TEACHER, Author, Request, Trajectory
 from reflectory.errors import ReflectoryError
@@ -96,13 +96,13 @@ class Substitute:
             for row, request, reply in zip(rows, requests, replies, strict=True)
             if not reply.truncated
         }
-        substitutes = as_if_sampled(step, graded_once([*answers.values()]))
+        substitutes = as_if_sampled(step, assign_rewards([*answers.values()]))
         step.log("replaced", len(answers) / len(sampled))
         return [*(dict(enumerate(sampled)) | dict(zip(answers, substitutes, strict=True))).values()]
 
     def _rejected(self, step: Step, sampled: list[Trajectory]) -> list[int]:
         own = self.settings
-        passed = {n: t for n, t in enumerate(sampled) if t.reward == 1 or not own.replace_wrong}
+        passed = {n: t for n, t in enumerate(sampled) if t.correct or not own.replace_wrong}
         if own.threshold and passed:
             grades = dict(zip(passed, self._grades(step, [*passed.values()]), strict=True))
             step.log("unreadable_grades", *(grade is None for grade in grades.values()))

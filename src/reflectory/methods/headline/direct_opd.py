@@ -11,8 +11,8 @@ from reflectory.methods.base import DISTILLING, Hook, Method
 from reflectory.settings import PairName
 from reflectory.training.batch import Batch
 from reflectory.training.losses.distillation import Shift
-from reflectory.training.losses.divergences import k3, kl
-from reflectory.training.losses.policy_gradient import clipped_loss
+from reflectory.training.losses.divergences import kl
+from reflectory.training.losses.policy_gradient import clipped_loss, k3
 from reflectory.training.losses.signals import Signal
 from reflectory.training.objective import Objective, Setup
 from reflectory.training.settings import UnitInterval

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from reflectory.engine.generation.episodes import as_attempt
+from reflectory.engine.attempts import as_attempt
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.scorer import Distribution, View
 from reflectory.engine.trajectory import HINDSIGHT, Trajectory

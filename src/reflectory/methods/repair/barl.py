@@ -81,7 +81,7 @@ def step_values(log_beliefs: Tensor, reward: float, beta: float) -> Tensor:
 
 def hypotheses(group: Sequence[Trajectory]) -> list[str]:
     """The right answer, and then the wrong ones that the group's replies end on."""
-    wrong = [t for t in group if t.reward != 1 and t.ending is Ending.STOPPED]
+    wrong = [t for t in group if not t.correct and t.ending is Ending.STOPPED]
     given = (answer_in(visible_reply(t.text)) for t in wrong)
     short = (answer for answer in given if answer and len(answer) <= LONGEST_HYPOTHESIS)
     return [*dict.fromkeys([group[0].request.problem.answer or "", *short])]

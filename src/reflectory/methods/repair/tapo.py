@@ -39,7 +39,7 @@ class Tapo(DrGrpo):
         if not library.templates:
             raise ReflectoryError(f"'{self.patterns}' is empty: its search solved no problem.")
         judge = setup.start if library.guiding.judge_prompt else setup.policy
-        return replace(super().objective(setup), sampler=Guided(library, self.templates, judge))
+        return replace(super().objective(setup), generate=Guided(library, self.templates, judge))
 
 
 @dataclass(frozen=True)

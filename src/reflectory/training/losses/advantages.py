@@ -16,7 +16,7 @@ STD_EPSILON = 1e-6
 
 Deviation = Literal["sample", "population", "none"]
 Advantage = Callable[[Batch], Tensor]  # [positions]
-Reward = Callable[[Batch, Trajectory], float]
+ShapedReward = Callable[[Batch, Trajectory], float]
 
 
 def outcome(batch: Batch, trajectory: Trajectory) -> float:
@@ -43,7 +43,7 @@ class GroupRelative:
     """A trajectory's reward, standardised within its group."""
 
     std: Deviation = "sample"
-    reward: Reward = outcome
+    reward: ShapedReward = outcome
 
     def __call__(self, batch: Batch) -> Tensor:
         rewards = [self.reward(batch, trajectory) for trajectory in batch.trajectories]
@@ -55,7 +55,7 @@ class TurnRelative:
     """Each turn has its episode's reward, standardised among all the turns of its group."""
 
     std: Deviation = "sample"
-    reward: Reward = outcome
+    reward: ShapedReward = outcome
     invalid_penalty: float = 0.0  # comes off the reward of a turn whose action was invalid
 
     def __call__(self, batch: Batch) -> Tensor:

@@ -10,9 +10,6 @@ from torch import Tensor
 from reflectory.engine.scorer import Distribution
 from reflectory.engine.vocabulary import IMPOSSIBLE
 
-# exp(20) is far inside float32's range, so neither a value nor its gradient overflows.
-MAX_LOG_RATIO = 20.0
-
 SupportName = Literal["student", "teacher", "union", "intersection"]
 
 
@@ -28,16 +25,6 @@ def generalised_jsd(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
         return kl(student, teacher)
     mixture = torch.logaddexp(teacher + math.log(beta), student + math.log(1 - beta))
     return beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture)
-
-
-def bounded_ratio(log_ratio: Tensor) -> Tensor:
-    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
-
-
-def k3(policy: Tensor, reference: Tensor) -> Tensor:
-    """Estimates KL(policy || reference) from the log-probabilities of sampled tokens."""
-    gap = (reference - policy).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-    return gap.exp() - gap - 1
 
 
 @dataclass(frozen=True)

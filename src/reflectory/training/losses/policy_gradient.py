@@ -1,6 +1,7 @@
 """Loss terms that several methods share."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,9 +10,10 @@ from reflectory.engine.scorer import Distribution, View
 from reflectory.engine.trajectory import Author
 from reflectory.training.batch import Batch
 from reflectory.training.losses.advantages import Advantage
-from reflectory.training.losses.divergences import bounded_ratio, k3
 from reflectory.training.losses.signals import Aggregation, Loss, Signal, Term, token_mean
 
+# exp(20) is far inside float32's range, so neither a value nor its gradient overflows.
+MAX_LOG_RATIO = 20.0
 # A ratio is bounded at exp(20), so it never reaches these.
 UNCLIPPED = {"clip_low": 1.0, "clip_high": 1e9}
 
@@ -48,11 +50,19 @@ class PolicyGradient:
             zero_gradient=advantages == 0,
             rewards=lambda: advantages,
             from_grader=self.from_grader,
+            clipped=partial(self.is_clipped, batch, advantages),
         )
 
     def loss(self, batch: Batch, advantages: Tensor) -> Loss:
         old = batch.sampler_logprobs
         return lambda policy, at: self.surrogate(policy.sampled - old[at], advantages[at])
+
+    def is_clipped(
+        self, batch: Batch, advantages: Tensor, policy: Distribution, at: Tensor
+    ) -> Tensor:
+        ratios = (policy.sampled - batch.sampler_logprobs[at]).exp()
+        too_high = (advantages[at] > 0) & (ratios > 1 + self.clip_high)
+        return too_high | ((advantages[at] < 0) & (ratios < 1 - self.clip_low))
 
     def surrogate(self, log_ratios: Tensor, advantages: Tensor) -> Tensor:
         return clipped_loss(log_ratios, advantages, self.clip_low, self.clip_high)
@@ -97,3 +107,13 @@ class EntropyBonus:
             return policy.entropy()
 
         return Signal("entropy", entropy, batch.mask, self.aggregation, -self.weight)
+
+
+def bounded_ratio(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+
+def k3(policy: Tensor, reference: Tensor) -> Tensor:
+    """Estimates KL(policy || reference) from the log-probabilities of sampled tokens."""
+    gap = (reference - policy).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return gap.exp() - gap - 1

@@ -67,6 +67,8 @@ class Signal:
     # if that is not the policy.
     teacher: Lookup | None = None
     baseline: Lookup | None = None
+    # The policy at some positions -> whether the clip takes each one's gradient away.
+    clipped: Loss | None = None
     # Some trajectories -> the loss for them once the weights have changed, if that is another.
     recompute_loss: Callable[[Sequence[int]], Loss] | None = None
 
@@ -76,7 +78,7 @@ Term = Callable[[Batch], Signal]
 
 @dataclass(frozen=True)
 class LossBatch:
-    """A batch's signals. One update may learn from several loss_batches, each with its weight."""
+    """A batch's signals. One update may learn from several of these, each with its weight."""
 
     batch: Batch
     signals: Sequence[Signal]
@@ -87,7 +89,7 @@ class LossBatch:
     def of(cls, batch: Batch, terms: Sequence[Term]) -> Self:
         return cls(batch, [term(batch) for term in terms], range(len(batch.trajectories)))
 
-    def part(self, update: int, updates: int) -> Self:
+    def minibatch(self, update: int, updates: int) -> Self:
         """For one of a step's updates: its share of the groups."""
         groups = np.array_split(range(len(self.batch.groups)), updates)[update]
         rows = [row for group in groups for row in self.batch.groups[group]]

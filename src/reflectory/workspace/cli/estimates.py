@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.loading.precision import DTYPES
 from reflectory.engine.loading.sources import ModelSource
 from reflectory.methods.arms import Arm, PhaseSettings, Student

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from reflectory.engine.chat.context_length import context_length
-from reflectory.engine.generation.sampler import Sampling
+from reflectory.engine.generation.generator import Sampling
 from reflectory.methods.arms import Arm, Student
 from reflectory.methods.base import Method, Untrained
 from reflectory.methods.baselines.sft import Sft

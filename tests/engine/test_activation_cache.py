@@ -15,7 +15,7 @@ from reflectory.training.step import take_step
 
 
 def gradients(model):
-    """With the activation_cache and without: each one's gradient, and its arithmetic."""
+    """With the cache and without: each one's gradient, and its arithmetic."""
     model.chat.stop_ids += tuple(range(20, 50))  # so that rows end and move at different times
     step, found = tiny.step_for(model, batch_rows=5, micro_batch_tokens=60), []
 
@@ -24,7 +24,7 @@ def gradients(model):
             _, gradient = tiny.loss_and_gradient([likelihood], step, trajectories)
         found.extend([gradient, counter.get_total_flops()])
 
-    with Learner(model).reusing_rollouts():
+    with Learner(model).reusing_activations():
         trajectories = tiny.objective_of(Grpo(rollouts=4), model).collect(step)
         measure()
     measure()
@@ -55,12 +55,15 @@ def test_with_an_adapter():
 
 
 def test_nothing_is_replayed_once_the_weights_have_changed():
-    def losses(activation_checkpointing):  # which does without the tape
+    def losses(activation_checkpointing):  # which does without the cache
         model = tiny.model()
         step = tiny.step_for(model, learning_rate=0.03, updates_per_step=3)
         learner = Learner(model, activation_checkpointing)
         learner.begin_phase(step.training)
-        take_step(tiny.objective_of(Opd(teacher="t"), model, t=tiny.model(seed=1)), step, learner)
+        with learner.reusing_activations():
+            take_step(
+                tiny.objective_of(Opd(teacher="t"), model, t=tiny.model(seed=1)), step, learner
+            )
         return torch.tensor(step.logged["loss"])
 
     tiny.assert_close(losses(False), losses(True), 1e-3)
@@ -69,7 +72,7 @@ def test_nothing_is_replayed_once_the_weights_have_changed():
 def test_gradients_added_in_place_over_micro_batches_are_autograds_own():
     model = tiny.model(attention_bias=True)
     step = tiny.step_for(model, micro_batch_tokens=60)
-    with Learner(model).reusing_rollouts():
+    with Learner(model).reusing_activations():
         trajectories = tiny.objective_of(Grpo(rollouts=4), model).collect(step)
         _, replayed = tiny.loss_and_gradient([likelihood], step, trajectories)
     _, computed = tiny.loss_and_gradient([likelihood], step, trajectories)

@@ -1,0 +1,86 @@
+"""What it takes to generate: token ids and settings go in, and completions come out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from reflectory.engine.attention.prefix_tree import Tokens
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.trajectory import Ending
+from reflectory.settings import Settings
+
+Replies = Mapping[int, Tokens]  # so far, by the index of their prompts, in the order of the rows
+
+
+class DecodingHook:
+    """This one changes nothing. Each serves a single call of the sampler, so it may keep state."""
+
+    def reading(self, replies: Replies) -> AbstractContextManager[None]:
+        """Around the pass in which the model reads each reply's last token."""
+        return nullcontext()
+
+    def adjust(self, logits: Tensor, replies: Replies) -> Tensor:
+        """[rows, vocabulary], for each reply's next token."""
+        return logits
+
+    def pauses(self, index: int, reply: Tokens) -> bool:
+        return False
+
+
+class Sampling(Settings):
+    """How replies are drawn."""
+
+    max_new_tokens: PositiveInt = 256
+    """The longest reply, or turn of an episode."""
+    temperature: NonNegativeFloat = 1.0
+    """0 is greedy."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Draw only from the likeliest tokens that have this much probability together."""
+    batch_rows: PositiveInt = 64
+    """How many replies are decoded side by side."""
+
+
+@dataclass
+class Completion:
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # NaN for tokens that it was given
+    ending: Ending = Ending.TRUNCATED
+
+
+@dataclass(frozen=True)
+class TurnHandler:
+    """Answers the model's turns, so that a row goes on with its cache."""
+
+    # A prompt's index and the turn that was just written -> tokens to read, or none to end there
+    answer: Callable[[int, Tokens], Tokens]
+    room: int  # the most tokens that any row gains
+
+
+class Generator(Protocol):
+    """Writes a model's replies. `LocalGenerator` does so in this process."""
+
+    @property
+    def chat(self) -> Chat: ...
+
+    @property
+    def max_length(self) -> int: ...
+
+    def generate(
+        self,
+        prompts: Sequence[Tokens],
+        sampling: Sampling,
+        seed: int,
+        *,
+        label: str | None = None,
+        turn_handler: TurnHandler | None = None,
+        hook: DecodingHook | None = None,
+    ) -> list[Completion]:
+        """One completion for each prompt. With a `label`, progress is shown under it."""
+
+    def sync_weights(self, policy: LanguageModel) -> None:
+        """Generate with this model's present weights from now on."""
