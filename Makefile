@@ -30,7 +30,7 @@ run: install
 
 $(LABS):
 	$(MAKE) run RECIPE=$@
-	cd runs/$@ && reflectory claims --into ../../docs/lab-results.md
+	cd runs/$@ && reflectory claims --into ../../docs/explanation/lab-results.md
 
 lint: install
 	.venv/bin/ruff check .

@@ -2,7 +2,7 @@
 #
 # A stage depends on small files under .plans/ rather than on whole layers: they hold the hashes
 # of just the code, files and models that it uses, and those of its entry's settings that can
-# change a result. See docs/architecture.md.
+# change a result. See docs/explanation/architecture.md.
 # `meta.gpus` is how many GPUs the Prefect flow reserves for a stage, unless its `compute` has more.
 # `exec` makes DVC the parent of a stage, which can then tell when DVC has died.
 stages:

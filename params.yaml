@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=params.schema.json
 # The default recipe. RL teaches a 135M model, and what RL changed in it is passed to a 360M
 # student. The 360M model's failures and advice then help two more 135M students.
-# docs/params.md describes every key.
+# docs/reference/params.md describes every key.
 format: 1
 seeds: [0]
 

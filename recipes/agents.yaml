@@ -1,4 +1,4 @@
-# SmolLM2 with a calculator, through every stage. docs/agents.md explains environments.
+# SmolLM2 with a calculator, through every stage. docs/how-to/agents.md explains environments.
 format: 1
 seeds: [0]
 

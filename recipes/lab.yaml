@@ -1,5 +1,5 @@
 # The lab: tiny models, pre-trained here with planted effects, test each method's claim.
-# docs/lab.md explains the task. The set-up was settled with every seed at 100 or 101.
+# docs/explanation/lab.md explains the task. The set-up was settled with every seed at 100 or 101.
 format: 1
 seeds: [0]
 

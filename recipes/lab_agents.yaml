@@ -1,5 +1,5 @@
 # The lab for agents: episodes of several turns in the crafting world.
-# docs/lab.md explains the task. The set-up was settled with every seed at 100 and above.
+# docs/explanation/lab.md explains the task. The set-up was settled with every seed at 100 and above.
 format: 1
 seeds: [0]
 

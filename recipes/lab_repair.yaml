@@ -1,5 +1,5 @@
 # The lab for repair, preferences and reflection at decoding time.
-# docs/lab.md explains the task. The set-up was settled with every seed at 100 and above.
+# docs/explanation/lab.md explains the task. The set-up was settled with every seed at 100 and above.
 format: 1
 seeds: [0]
 

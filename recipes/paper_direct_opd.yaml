@@ -1,5 +1,5 @@
 # Direct-OPD (arXiv:2607.05394) at the paper's scale, for eight 80 GB GPUs, beside plain OPD from the
-# same teacher. It has not run at this size. docs/papers.md says which choices are ours.
+# same teacher. It has not run at this size. docs/how-to/papers.md says which choices are ours.
 format: 1
 seeds: [0]
 precision: bf16

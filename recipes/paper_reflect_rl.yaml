@@ -1,5 +1,5 @@
 # ReflectRL (arXiv:2608.03972) at the paper's scale, for eight 80 GB GPUs: on GRPO and on OPD, each
-# beside its host. It has not run at this size. docs/papers.md says which choices are ours.
+# beside its host. It has not run at this size. docs/how-to/papers.md says which choices are ours.
 format: 1
 seeds: [0]
 precision: bf16

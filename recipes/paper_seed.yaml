@@ -1,5 +1,5 @@
 # SEED (arXiv:2607.14777) on question answering with search, at the paper's scale, for eight 80 GB GPUs,
-# beside GRPO. It has not run at this size. docs/papers.md says which choices are ours.
+# beside GRPO. It has not run at this size. docs/how-to/papers.md says which choices are ours.
 format: 1
 seeds: [0]
 precision: bf16

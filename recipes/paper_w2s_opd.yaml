@@ -1,5 +1,5 @@
 # W2S-OPD (arXiv:2607.26246) at the paper's scale, for eight 80 GB GPUs: its three contrasts, beside
-# plain OPD. It has not run at this size. docs/papers.md says which choices are ours.
+# plain OPD. It has not run at this size. docs/how-to/papers.md says which choices are ours.
 format: 1
 seeds: [0]
 precision: bf16

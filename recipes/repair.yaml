@@ -1,6 +1,6 @@
 # SmolLM2 repairs its own failures on real word problems, learns from pairs, and is decoded in three
 # other ways. It is a trial of the stages on a published model, far too short to rank the methods.
-# docs/results.md says where to get the files in data/word_problems/.
+# docs/explanation/results.md says where to get the files in data/word_problems/.
 format: 1
 seeds: [0]
 

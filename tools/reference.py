@@ -59,7 +59,7 @@ class Reference:
         sections: dict[Path, dict[str, str]] = {}
         for block, (page, _) in self.places.items():
             sections.setdefault(page, {})[f"<!-- keys: {block.__name__} -->"] = self.keys(block)
-        index = CHECKOUT / "docs" / "methods.md"
+        index = CHECKOUT / "docs/reference/methods.md"
         sections.setdefault(index, {})["<!-- methods -->"] = self.methods(index)
         return {page: filled(self.pages[page], own) for page, own in sections.items()}
 

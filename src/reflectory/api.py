@@ -1,4 +1,4 @@
-"""What a method of your own may import. docs/own-method.md shows one."""
+"""What a method of your own may import. docs/how-to/own-method.md shows one."""
 
 from reflectory.engine.scorer import Distribution, View
 from reflectory.engine.trajectory import POLICY, TEACHER

@@ -19,9 +19,11 @@ QUESTIONS = {f"Spell '{word}' backwards.": word[::-1] for word in WORDS}
 
 @pytest.fixture
 def own(tmp_path):
-    """The workspace of docs/own-data.md, with a tiny model in place of its download."""
+    """The workspace of docs/tutorials/own-data.md, with a tiny model in place of its download."""
     blocks = dict(
-        re.findall(r"```(\w+)\n(.*?)```", (CHECKOUT / "docs/own-data.md").read_text(), re.S)
+        re.findall(
+            r"```(\w+)\n(.*?)```", (CHECKOUT / "docs/tutorials/own-data.md").read_text(), re.S
+        )
     )
     params = YAML(typ="safe").load(blocks["yaml"])
     params["models"]["small"] = small_params()["models"]["tiny"]
@@ -36,9 +38,9 @@ def own(tmp_path):
 def test_the_documented_path_ends_in_a_report_that_follows_the_grader(own, monkeypatch):
     output = own.run("dvc", "repro")
     assert "is empty" not in output and "MLflow missed" not in output
-    snippet = re.search(r"```python\n(.*?)```", (CHECKOUT / "docs/tracking.md").read_text(), re.S)[
-        1
-    ]
+    snippet = re.search(
+        r"```python\n(.*?)```", (CHECKOUT / "docs/how-to/tracking.md").read_text(), re.S
+    )[1]
     own.run("python", "-c", snippet.replace("ARM-SEED", "trained-0"))
     assert [row["accuracy"] for row in own.json("reports/summary.json")["results"]] == [0, 0]
     (own.root / "graders.py").write_text("def check(response, answer):\n    return 1 / 0")

@@ -1,4 +1,4 @@
-"""The example in docs/own-method.md."""
+"""The example in docs/how-to/own-method.md."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 
 from reflectory.methods.arms import Arm
 
-PAGE = (Path(__file__).parents[2] / "docs" / "own-method.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/how-to/own-method.md").read_text()
 CODE, PARAMS = (re.search(rf"```{kind}\n(.*?)```", PAGE, re.S)[1] for kind in ("python", "yaml"))
 ARM = YAML(typ="safe").load(PARAMS)["students"]["mine"]
 

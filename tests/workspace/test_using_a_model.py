@@ -1,4 +1,4 @@
-"""The example in docs/tracking.md."""
+"""The example in docs/how-to/tracking.md."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ from reflectory.engine.loading.pretrained import save_model, wrap
 from reflectory.engine.loading.resources import Resources
 from reflectory.evaluation.benchmarks import Evaluation, read_responses
 
-PAGE = (Path(__file__).parents[2] / "docs" / "tracking.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/how-to/tracking.md").read_text()
 CODE = re.search(r"```python\n(.*?)```", PAGE, re.S)[1]
 WITH_OPTION = "{% if mood %}{{ mood }}{% endif %}"
 
