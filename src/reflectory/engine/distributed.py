@@ -1,26 +1,111 @@
-"""The processes that train one model together. Alone, a process is a team of one.
+"""The processes (ranks) that train one model together. All of this also works in one process.
 
 Every process runs the same code on the same batch. Only the heavy work is divided: sampling,
 scoring and gradients. So a method never needs to know how many processes there are.
 """
 
+import atexit
 import os
+import socket
+import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed
 from torch import Tensor
 
-from reflectory.engine import distributed
 from reflectory.engine.trajectory import Trajectory
 from reflectory.errors import ReflectoryError
 
 Value = TypeVar("Value")
 
-_NO_COLLECTIVES = ContextVar("apart", default=False)
+LOOPBACK = "127.0.0.1"
+# The slowest process keeps the others waiting for as long as its rollouts take.
+TIMEOUT = timedelta(hours=2)
+# Plain `srun` has its own names for the variables that torchrun sets.
+_SLURM_NAMES = {
+    "RANK": "SLURM_PROCID",
+    "WORLD_SIZE": "SLURM_STEP_NUM_TASKS",
+    "LOCAL_RANK": "SLURM_LOCALID",
+}
+
+_NO_COLLECTIVES = ContextVar("no_collectives", default=False)
+_writer: int | None = None  # the rank that writes this one's files, if machines may share a disk
+
+
+def init_process_group(output: Path | None = None) -> None:
+    """Join the processes that torchrun or Slurm started together with this one, if there are any.
+
+    Call it before loading a model, because it also chooses this process's GPU. Calling it again is
+    harmless. Of the machines that see the same `output` folder, only the first will write files.
+    """
+    global _writer
+    # Tasks of one `srun` may be unrelated jobs, so they join only if they were given an address.
+    if "WORLD_SIZE" not in os.environ and {"MASTER_ADDR", *_SLURM_NAMES.values()} <= {*os.environ}:
+        os.environ.update({name: os.environ[slurm] for name, slurm in _SLURM_NAMES.items()})
+    if os.environ.get("WORLD_SIZE", "1") != "1" and not torch.distributed.is_initialized():
+        _connect()
+    _writer = _first_rank_that_sees(output) if output and world_size() > 1 else None
+
+
+def _connect() -> None:
+    from accelerate import PartialState
+
+    env = os.environ
+    if missing := {"RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"} - {*env}:
+        raise ReflectoryError(
+            f"WORLD_SIZE is {env['WORLD_SIZE']}, but the environment lacks "
+            f"{', '.join(sorted(missing))}. Start the processes with torchrun, or unset WORLD_SIZE."
+        )
+    is_local = env["MASTER_ADDR"] in (LOOPBACK, "localhost")
+    if is_local or env.get("LOCAL_WORLD_SIZE") == env["WORLD_SIZE"]:
+        interface = "lo" if sys.platform == "linux" else "lo0"
+        env.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+        if env.get("TORCHELASTIC_USE_AGENT_STORE") != "True":  # otherwise torchrun is the server
+            env["MASTER_ADDR"] = LOOPBACK
+            if env["RANK"] == "0":
+                _server = serve_rendezvous(LOOPBACK, int(env["MASTER_PORT"]))
+    on_cpu = env.get("REFLECTORY_DEVICE") == "cpu" or not torch.cuda.is_available()
+    torch.distributed.init_process_group("gloo" if on_cpu else "nccl", timeout=TIMEOUT)
+    atexit.register(_disconnect)
+    PartialState(on_cpu)  # makes GPU number LOCAL_RANK this process's device
+
+
+def _disconnect() -> None:
+    # NCCL could wait for ever here if another process has failed. It is safe to leave it open.
+    if torch.distributed.is_initialized() and torch.distributed.get_backend() == "gloo":
+        torch.distributed.destroy_process_group()
+
+
+def serve_rendezvous(host: str, port: int) -> Any:
+    """Start the server at which processes meet, on that address alone. Port 0 picks a free one.
+
+    Left to itself, torch would listen on every interface. While the result is referenced, torch
+    uses this server whenever it is asked to serve the same port.
+    """
+    try:
+        listener = socket.create_server((host, port))
+    except (OSError, OverflowError) as error:
+        raise ReflectoryError(f"Cannot listen on {host}:{port}: {error}") from error
+    port = listener.getsockname()[1]
+    return torch.distributed.TCPStore(  # type: ignore[attr-defined]
+        host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+
+
+def _first_rank_that_sees(folder: Path) -> int:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=folder) as marker:
+        visible = [(folder / name).exists() for name in all_gather_object(Path(marker.name).name)]
+        torch.distributed.barrier()  # no marker is deleted until every rank has looked
+    torch.distributed.barrier()
+    return min(visible.index(True), rank() - local_rank())
 
 
 def world_size() -> int:
@@ -36,7 +121,7 @@ def local_rank() -> int:
 
 
 def rank_range(count: int) -> range:
-    """This process's run of `count` items. The runs follow each other in order of rank."""
+    """This process's consecutive part of `count` items. The parts are in order of rank."""
     return range(count * rank() // world_size(), count * (rank() + 1) // world_size())
 
 
@@ -44,7 +129,7 @@ def rank_range(count: int) -> range:
 def no_collectives() -> Iterator[None]:
     """Around work that processes do unequal amounts of, where waiting for the others would hang.
 
-    Trying to is an error even for a team of one, so that any test of a method finds it.
+    Trying to is an error even in a single process, so that any test of a method finds it.
     """
     token = _NO_COLLECTIVES.set(True)
     try:
@@ -64,9 +149,9 @@ def all_gather_object(value: Value) -> list[Value]:
     """Every process's value, in order of rank."""
     if not _has_others():
         return [value]
-    from accelerate.utils import gather_object
-
-    return list(gather_object([value]))
+    values: list[Any] = [None] * world_size()
+    torch.distributed.all_gather_object(values, value)
+    return values
 
 
 def all_reduce(tensor: Tensor) -> Tensor:
@@ -77,7 +162,7 @@ def all_reduce(tensor: Tensor) -> Tensor:
 
 
 def run_on_every_rank(work: Callable[[], Value]) -> list[Value]:
-    """What `work` gives in each process. If it fails in one it fails in all, and none waits on."""
+    """What `work` gives in each process. If it fails in one, it fails in all, so none hangs."""
     if world_size() == 1:
         return all_gather_object(work())
     results, failures = [], []
@@ -93,11 +178,14 @@ def run_on_every_rank(work: Callable[[], Value]) -> list[Value]:
 
 
 def once_per_machine(work: Callable[[], Value]) -> Value:
-    """For work on files. All wait for it, get their machine's result, and fail if any does."""
+    """Run `work` on files in one process per machine, or per disk if machines share the output.
+
+    Every process waits for it, gets the result for its own disk, and fails if any `work` fails.
+    """
     if world_size() == 1:
         return work()
-    results = run_on_every_rank(lambda: [] if local_rank() else [work()])
-    return results[rank() - local_rank()][0]
+    writer = rank() - local_rank() if _writer is None else _writer
+    return run_on_every_rank(lambda: [work()] if rank() == writer else [])[writer][0]
 
 
 # Positions x vocabulary entries that exist at once for one view: 64 MB or 512 MB in float32.
@@ -116,7 +204,7 @@ class RankShard:
 
     def __init__(self, trajectories: Sequence[Trajectory], device: torch.device) -> None:
         groups = list(dict.fromkeys(t.request.group for t in trajectories))
-        dealt = set(groups[distributed.rank() :: distributed.world_size()])
+        dealt = set(groups[rank() :: world_size()])
         is_own = [t.request.group in dealt for t in trajectories]
         self.rows = [row for row, own in enumerate(is_own) if own]
         lengths = torch.tensor([len(t.trained_positions) for t in trajectories])
@@ -127,7 +215,7 @@ class RankShard:
         self._owned = owned
 
     def places_of(self, positions: Tensor | slice) -> Tensor:
-        if distributed.world_size() > 1 and not self._owned[positions].all():
+        if world_size() > 1 and not self._owned[positions].all():
             raise ReflectoryError(
                 "With several processes, each holds only its share of a batch's distributions. "
                 "Read them inside a term's loss, or through `batch.share.map`."
@@ -142,4 +230,4 @@ class RankShard:
             wholes = wholes or [p.new_zeros(len(self.places), *p.shape[1:]) for p in pieces]
             for whole, piece in zip(wholes, pieces, strict=True):
                 whole[at] = piece
-        return [distributed.all_reduce(whole) for whole in wholes]
+        return [all_reduce(whole) for whole in wholes]
