@@ -1,14 +1,19 @@
 """A problem, and a model's graded attempt at one."""
 
 import hashlib
+import json
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
+from typing import Any, Self
 
 from reflectory.errors import ReflectoryError, suggest
+from reflectory.tasks.prompts import Context
+
+Message = Mapping[str, Any]  # a `role` and its `content`, as chat templates take them
 
 # Signs, decimal points and factorials tell problems apart; spacing and other punctuation do not.
 _BETWEEN_DIGITS = re.compile(r"(\d)(?:\s+|,\s+|\s*[;:]\s*)(?=\d)")
@@ -34,7 +39,12 @@ def question_id(question: str, seed: int | None = None) -> str:
 
 @dataclass(frozen=True)
 class Problem:
-    question: str
+    """A conversation that ends on a user's turn, and what it takes to grade the reply.
+
+    What has a structure of its own is held as JSON, so that a problem can be hashed and stored.
+    """
+
+    question: str  # the last user turn
     answer: str | None = None  # None cannot be graded; "" is for a grader that needs no answer
     solution: str | None = None
     domain: str = ""
@@ -47,15 +57,58 @@ class Problem:
     tools: str = ""  # that environment's, as JSON
     seed: int | None = None  # of a world that the environment made up
     dialogue: tuple[str, ...] = ()  # the solution as actions and observations in turn
+    earlier: str = ""  # the messages before the question as JSON, if there are any
+
+    @classmethod
+    def from_messages(cls, messages: Sequence[Message], **fields: Any) -> Self:
+        """From an optional system message, and then user and assistant turns."""
+        *earlier, last = _checked(messages)
+        stored = json.dumps(earlier, ensure_ascii=False) if earlier else ""
+        return cls(last["content"], earlier=stored, **fields)
+
+    @property
+    def messages(self) -> list[Message]:
+        return self.messages_ending_in(self.question)
+
+    def messages_ending_in(self, last_turn: str | Context) -> list[Message]:
+        """The conversation, with another last user turn in place of the question."""
+        return [*json.loads(self.earlier or "[]"), user_message(last_turn)]
 
     @cached_property
     def id(self) -> str:
-        return question_id(self.question, self.seed)
+        own = question_id(self.question, self.seed)
+        return (
+            hashlib.sha256((self.earlier + own).encode()).hexdigest()[:16] if self.earlier else own
+        )
 
     @property
     def solution_turns(self) -> tuple[str, ...]:
         """Replies and observations in turn, up to the last reply."""
         return self.dialogue[:-1] or ((self.solution,) if self.solution else ())
+
+
+def user_message(content: str | Context) -> Message:
+    return {"role": "user", "content": content}
+
+
+def _checked(messages: Sequence[Message]) -> list[Message]:
+    for number, message in enumerate(messages, 1):
+        roles = ["system", "user", "assistant"] if number == 1 else ["user", "assistant"]
+        if not isinstance(message, Mapping) or message.get("role") not in roles:
+            raise ReflectoryError(
+                f"Message {number} of a conversation needs a `role` among {', '.join(roles)}, "
+                f"but it is {str(message)[:80]}."
+            )
+        if not isinstance(message.get("content"), str) or message.get("tool_calls"):
+            raise ReflectoryError(
+                f"Message {number} of a conversation must have plain text as its `content`. "
+                "Images, lists of parts and tool calls are not supported."
+            )
+    if not messages or messages[-1]["role"] != "user":
+        raise ReflectoryError(
+            "A conversation must end on a user's message, for the model to answer."
+        )
+    return [{"role": message["role"], "content": message["content"]} for message in messages]
 
 
 def of_domains(problems: Sequence[Problem], domains: Sequence[str]) -> list[Problem]:
