@@ -3,7 +3,7 @@
 import ast
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 
@@ -11,8 +11,11 @@ import reflectory
 
 PACKAGE = Path(reflectory.__file__).parent
 
-# These import the file readers, which no other training needs. So they count only where they are
-# named, as planning does for the recipes that use them.
+# These only pass on names that other modules define. Code that imports a name from one of them
+# depends on the module that defines that name, and on no other.
+FACADES = {"reflectory": PACKAGE / "__init__.py", "reflectory.api": PACKAGE / "api.py"}
+# These import the file readers, which no other training needs. So imports of them are not
+# followed, and the `inputs` stage adds them for the recipes that use them.
 SEARCH = PACKAGE / "tasks" / "environments" / "search.py"
 GYM = PACKAGE / "tasks" / "gym.py"
 # A tool's docstring is shown to the model.
@@ -33,8 +36,8 @@ def code_hashes(*files: Path) -> dict[str, str]:
         inside = path.is_relative_to(PACKAGE)
         name = (path.relative_to(PACKAGE.parent) if inside else path).as_posix()
         if name not in hashes:
-            hashes[name], used = _examined(path.read_bytes(), path)
-            pending += (file for file in used if file not in (SEARCH, GYM))
+            hashes[name], used = _hash_and_imports(path.read_bytes(), path)
+            pending += used - {SEARCH, GYM, *FACADES.values()}
     return dict(sorted(hashes.items()))
 
 
@@ -80,22 +83,54 @@ def _is_docstring(line: ast.stmt) -> bool:
     return False
 
 
+def imports_in(nodes: Iterable[ast.AST]) -> Iterator[tuple[int, str]]:
+    """For each import, its number of leading dots and the dotted name of what it imports."""
+    for node in nodes:
+        match node:
+            case ast.Import(names):
+                yield from ((0, alias.name) for alias in names)
+            case ast.ImportFrom(module, names, level):
+                yield from ((level, f"{module or ''}.{a.name}".lstrip(".")) for a in names)
+
+
+def identifier(node: ast.AST) -> str:
+    """The name of a variable, an attribute or an import. It is empty for any other node."""
+    match node:
+        case ast.Name(name) | ast.Attribute(attr=name) | ast.alias(name):
+            return name
+    return ""
+
+
 @lru_cache(maxsize=512)
-def _examined(source: bytes, path: Path) -> tuple[str, list[Path]]:
+def _hash_and_imports(source: bytes, path: Path) -> tuple[str, set[Path]]:
     """The file's hash, and the library's files that it uses."""
     if path.suffix != ".py" or not (tree := syntax_tree(source)):
-        return hashlib.sha256(source).hexdigest()[:32], []
-    used = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            used += [file for alias in node.names for file in _module_files(alias.name)]
-        elif isinstance(node, ast.ImportFrom):
-            used += [
-                f for alias in node.names for f in _module_files(f"{node.module}.{alias.name}")
-            ]
-        elif isinstance(node, ast.Constant) and str(node.value).endswith(".html"):
-            used += [file for file in path.parent.glob("*.html") if file.name == node.value]
+        return hashlib.sha256(source).hexdigest()[:32], set()
+    nodes = list(ast.walk(tree))
+    imported = {name for _, name in imports_in(nodes)}
+    if not path.is_relative_to(PACKAGE):
+        imported |= _through_facades(imported, set(map(identifier, nodes)))
+    used = {file for name in imported for file in _module_files(name)}
+    constants = {node.value for node in nodes if isinstance(node, ast.Constant)}
+    used |= {page for page in path.parent.glob("*.html") if page.name in constants}
     return syntax_hash(tree, docstrings=path in TOOLS), used
+
+
+def _through_facades(imported: set[str], identifiers: set[str]) -> set[str]:
+    """The full names, in their own modules, of what a file takes from the facades."""
+    names = {name.rpartition(".")[2] for name in imported if name.rpartition(".")[0] in FACADES}
+    is_whole = "*" in names or not imported.isdisjoint(FACADES)  # as in `import reflectory.api`
+    if not names and not is_whole:
+        return set()
+    exports = {
+        name
+        for facade in FACADES.values()
+        for _, name in imports_in(ast.walk(ast.parse(facade.read_bytes())))
+    }
+    wanted = identifiers if is_whole else names
+    found = {name for name in exports if name.rpartition(".")[2] in wanted}
+    # A name that is computed, or that another file looks up, could be any of them.
+    return exports if is_whole and ("getattr" in identifiers or not found) else found
 
 
 def _module_files(dotted: str) -> Iterator[Path]:

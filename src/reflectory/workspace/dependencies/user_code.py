@@ -19,7 +19,12 @@ from pathlib import Path
 
 from reflectory.workspace import layout
 from reflectory.workspace.dependencies.file_hashes import Detail
-from reflectory.workspace.dependencies.fingerprints import PACKAGE, syntax_tree
+from reflectory.workspace.dependencies.fingerprints import (
+    PACKAGE,
+    identifier,
+    imports_in,
+    syntax_tree,
+)
 
 _IMPORTS_BY_NAME = {"import_module", "__import__", "run_module", "find_spec", "resolve_name"}
 _RUNS_A_FILE = {"spec_from_file_location", "SourceFileLoader", "run_path", "load_module", "exec"}
@@ -28,7 +33,7 @@ _READS_DOCSTRINGS = {"__doc__", "getdoc", "pydoc", "doctest"}
 _TAKES_THE_FOLDER = {"parent", "parents", "dirname", "with_name"}
 _DATA_SUFFIXES = (".json", ".jsonl", ".yaml", ".yml", ".toml", ".csv", ".tsv", ".txt", ".md")
 _WRITES = re.compile(r"write_\w+|(safe_)?dump|save\w*|to_(csv|json)|\w*FileHandler|basicConfig")
-_MOST_JOINS = 3  # of texts into the path of one folder
+_MAX_JOINS = 3  # how many string constants may be joined into the path of one folder
 
 
 def code_files(target: str, least: Detail = Detail.SYNTAX) -> dict[str, Detail]:
@@ -39,7 +44,7 @@ def code_files(target: str, least: Detail = Detail.SYNTAX) -> dict[str, Detail]:
     detail = max(least, *(module.reads for module in modules))
     names = [written.as_posix(), *(_named_like(written, module.path) for module in modules[1:])]
     files = {
-        name: max(detail, Detail.DOCSTRINGS) if module.lends_docstrings else detail
+        name: max(detail, Detail.DOCSTRINGS) if module.exposes_docstrings else detail
         for name, module in zip(names, modules, strict=True)
     }
     # A file that the code itself writes, such as a log, would make every stage stale as it ran.
@@ -65,7 +70,7 @@ class _Module:
         self.path = path
         tree = syntax_tree(path.read_bytes()) if path.suffix == ".py" and path.is_file() else None
         self.nodes = list(ast.walk(tree)) if tree else []
-        self.words = set(map(_word, self.nodes))
+        self.identifiers = set(map(identifier, self.nodes))
         constants = (node.value for node in self.nodes if isinstance(node, ast.Constant))
         self.texts = {c for c in constants if isinstance(c, str) and c.isprintable() and c}
         self.scripts = {text for text in self.texts if text.endswith(".py")}
@@ -74,37 +79,37 @@ class _Module:
     def moves_search_path(self) -> bool:
         """Whether it may load code from other folders than Python would look in."""
         modules = {name.partition(".")[0] for _, name in self.imports}
-        edits = modules & {"sys", "site"} and self.words & {"path", "addsitedir"}
-        return bool(edits or self.words & {"__path__", *_RUNS_A_FILE} or self.scripts)
+        edits = modules & {"sys", "site"} and self.identifiers & {"path", "addsitedir"}
+        return bool(edits or self.identifiers & {"__path__", *_RUNS_A_FILE} or self.scripts)
 
     @cached_property
     def imports(self) -> list[tuple[int, str]]:
         """How many packages up each starts, and its dotted name, in which `*` is any module."""
-        found = []
-        for node in self.nodes:
-            match node:
-                case ast.Import(names):
-                    found += [(0, alias.name) for alias in names]
-                case ast.ImportFrom(module, names, level):
-                    found += [(level, f"{module or ''}.{a.name}".lstrip(".")) for a in names]
+        found = list(imports_in(self.nodes))
         calls = {node.func: node for node in self.nodes if isinstance(node, ast.Call)}
         for node in self.nodes:
-            if _word(node) in _IMPORTS_BY_NAME and getattr(node, "asname", True):
+            if identifier(node) in _IMPORTS_BY_NAME and getattr(node, "asname", True):
                 found.append((0, _name_given(calls.get(node))))  # type: ignore[call-overload]
-        if self.words & _RUNS_A_FILE and not any(Path(s).stem.isidentifier() for s in self.scripts):
+        if self.identifiers & _RUNS_A_FILE and not any(
+            Path(s).stem.isidentifier() for s in self.scripts
+        ):
             found.append((0, "*"))
         return found
 
     @cached_property
     def folders_named(self) -> list[Path]:
-        """Those that its texts, or the variables that they name, spell from a folder above it."""
+        """Folders whose paths can be joined from its strings, or from variables that they name."""
         texts = self.texts | {
             place for text in self.texts for place in os.environ.get(text, "").split(os.pathsep)
         }
         steps = sorted(os.path.expanduser(text) for text in texts if text.strip("./ "))  # noqa: PTH111
-        starts = {Path.cwd(), Path.home(), *(up for p in _spellings(self.path) for up in p.parents)}
+        starts = {
+            Path.cwd(),
+            Path.home(),
+            *(up for p in _path_and_target(self.path) for up in p.parents),
+        }
         named: set[Path] = set()
-        for _ in range(_MOST_JOINS):
+        for _ in range(_MAX_JOINS):
             joined = (os.path.normpath(start / step) for start in starts for step in steps)
             named |= (starts := set(map(Path, filter(os.path.isdir, joined))) - named)
         return sorted(named)
@@ -122,26 +127,30 @@ class _Module:
     @property
     def writes(self) -> bool:
         """Whether it may write a file."""
-        opened = (n for n in self.nodes if isinstance(n, ast.Call) and _word(n.func) == "open")
+        opened = (n for n in self.nodes if isinstance(n, ast.Call) and identifier(n.func) == "open")
         given = (getattr(part, "value", None) for call in opened for part in ast.walk(call))
         modes = (text for text in given if isinstance(text, str) and set(text) <= set("rwaxbt+"))
         return any(set(mode) & set("wax+") for mode in modes) or any(
-            map(_WRITES.fullmatch, self.words)
+            map(_WRITES.fullmatch, self.identifiers)
         )
 
     @property
     def reads(self) -> Detail:
         """How much it may read of the text of code."""
-        uses = {node for node in self.nodes if _word(node) == "__file__"}
+        uses = {node for node in self.nodes if identifier(node) == "__file__"}
         for node in self.nodes:
-            if _word(getattr(node, "func", node)) in _TAKES_THE_FOLDER:
+            if identifier(getattr(node, "func", node)) in _TAKES_THE_FOLDER:
                 uses -= set(ast.walk(node))
-        if uses or self.words & _READS_SOURCE or self.path.name in self.scripts:
+        if uses or self.identifiers & _READS_SOURCE or self.path.name in self.scripts:
             return Detail.BYTES
-        return Detail.DOCSTRINGS if (self.words | self.texts) & _READS_DOCSTRINGS else Detail.SYNTAX
+        return (
+            Detail.DOCSTRINGS
+            if (self.identifiers | self.texts) & _READS_DOCSTRINGS
+            else Detail.SYNTAX
+        )
 
     @property
-    def lends_docstrings(self) -> bool:
+    def exposes_docstrings(self) -> bool:
         """Another library's decorator or base class may put a docstring into a prompt."""
         foreign = {
             alias.asname or alias.name.partition(".")[0]
@@ -156,14 +165,7 @@ class _Module:
             for node in self.nodes
             for part in (*getattr(node, "decorator_list", ()), *getattr(node, "bases", ()))
         )
-        return any(_word(node) in foreign for part in given for node in ast.walk(part))
-
-
-def _word(node: ast.AST) -> str:
-    match node:
-        case ast.Name(word) | ast.Attribute(attr=word) | ast.alias(word):
-            return word
-    return ""
+        return any(identifier(node) in foreign for part in given for node in ast.walk(part))
 
 
 def _name_given(call: ast.Call | None) -> str:
@@ -198,8 +200,10 @@ class _Search:
     def _used(self) -> Iterator[Path]:
         modules = self.found.values()
         movers = [module for module in modules if module.moves_search_path]
-        own = [path.parent for path in _spellings(self.first)] + [Path.cwd()] * bool(movers)
-        above = {up for mover in movers for path in _spellings(mover.path) for up in path.parents}
+        own = [path.parent for path in _path_and_target(self.first)] + [Path.cwd()] * bool(movers)
+        above = {
+            up for mover in movers for path in _path_and_target(mover.path) for up in path.parents
+        }
         likely = {*own, *(folder for mover in movers for folder in mover.folders_named)}
         likely |= {folder for folder in above if folder.is_relative_to(Path.cwd())}
         # For what is found nowhere else.
@@ -207,7 +211,9 @@ class _Search:
 
         for module in modules:
             for level, name in module.imports:
-                packages = (path.parents[level - 1 : level] for path in _spellings(module.path))
+                packages = (
+                    path.parents[level - 1 : level] for path in _path_and_target(module.path)
+                )
                 yield from self._files_of(name, chain(*packages)) if level else ()
         for name in {name for module in modules for level, name in module.imports if not level}:
             if name == "*":
@@ -246,7 +252,8 @@ class _Search:
         return self.listings[folder]
 
 
-def _spellings(path: Path) -> list[Path]:
+def _path_and_target(path: Path) -> list[Path]:
+    """The path as it is written and, if it goes through a link, where it leads."""
     return list(dict.fromkeys([path, path.resolve()]))
 
 
