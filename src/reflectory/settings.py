@@ -1,12 +1,13 @@
 """The base of every typed block of params, and the way one block names another."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
 
-from reflectory.errors import suggest
+from reflectory.errors import ReflectoryError, suggest
 
 EntryKind = Literal[
     "start",
@@ -73,7 +74,7 @@ class Settings(BaseModel):
                 # Pydantic would take true for 1.
                 if isinstance(value, bool) and cls.model_fields[key].annotation is not bool:
                     raise ValueError(f"`{key}` cannot be {str(value).lower()}")
-            return {key: cls._over_default(key, value) for key, value in given.items()}
+            return {key: cls._over_default(key, _with_paths_as_text(v)) for key, v in given.items()}
         return given
 
     @classmethod
@@ -122,3 +123,50 @@ class Settings(BaseModel):
 def require_one_of(settings: Settings, *fields: str) -> None:
     if sum(getattr(settings, field) is not None for field in fields) != 1:
         raise ValueError(f"set exactly one of: {', '.join(fields)}")
+
+
+def _with_paths_as_text(value: Any) -> Any:
+    """In Python, a folder may be a `Path` wherever params would give its name."""
+    if type(value) is dict:
+        return {key: _with_paths_as_text(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_with_paths_as_text, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def parse(kind: Any, given: object, key: str, given_in: object) -> Any:
+    """`given` as settings of this kind, or an error that names each wrong key."""
+    try:
+        return TypeAdapter(kind).validate_python(given)
+    except ValidationError as error:
+        described = [_describe(key, given, found) for found in error.errors()]
+        raise mistakes(described, given_in) from None
+
+
+def mistakes(descriptions: list[str], given_in: object) -> ReflectoryError:
+    listed = "".join(f"\n  {description}" for description in dict.fromkeys(descriptions))
+    return ReflectoryError(f"{given_in} needs correcting:{listed}")
+
+
+def _describe(key: str, given: Any, error: Mapping[str, Any]) -> str:
+    path = [key] if key else []
+    for part in error["loc"]:
+        # Pydantic also lists the member of a union that it tried, which is no key of the user's.
+        if isinstance(given, list) or (isinstance(given, dict) and part in given):
+            given = given[part] if isinstance(given, dict) or part < len(given) else None
+            path.append(str(part))
+    where, message = ".".join(path) or "top level", error["msg"].removeprefix("Value error, ")
+    match error["type"]:
+        case "value_error":
+            return f"{where}: {message}"
+        case "missing":
+            return f"{where}: `{error['loc'][-1]}` is missing."
+        case "string_pattern_mismatch":
+            return f"{where}: a name is a lower-case letter, then up to 63 letters, digits or _."
+        case "dict_type" | "model_type" | "model_attributes_type":
+            return f"{where}: must be a map, not {error['input']!r:.60}. An empty one is {{}}."
+        case "tuple_type":
+            return f"{where}: must be a list, as in [a, b], not {error['input']!r:.60}."
+        case "union_tag_not_found":
+            return f"{where}: {error['ctx']['discriminator']} is missing."
+    return f"{where}: {message} (found {error['input']!r:.60})."

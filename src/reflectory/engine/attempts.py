@@ -19,6 +19,7 @@ def roll_out(
     label: str | None = None,
     hook: DecodingHook | None = None,
 ) -> list[Trajectory]:
+    """Generate a trajectory for each request, and give it its reward."""
     return assign_rewards(generate(generator, requests, sampling, seed, label, hook))
 
 
@@ -36,7 +37,8 @@ def attempt_problems(
 
 def as_attempt(trajectory: Trajectory) -> Attempt:
     reward, tokens = trajectory.reward, len(trajectory.trained_positions)
-    grade = None if reward is None else Grade(reward, trajectory.grading_fault)
+    fault, verdict = trajectory.grading_fault, trajectory.verdict
+    grade = None if reward is None else Grade(reward, fault, verdict=verdict)
     truncated = trajectory.ending is Ending.TRUNCATED
     attempt = as_graded(trajectory.request.problem, trajectory.text, truncated, tokens, grade)
     if not trajectory.dialogue:

@@ -52,7 +52,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Trajectory:
-    """Token ids with aligned arrays. A single answer is an episode of one turn."""
+    """A prompt and all that followed it, as token ids. A single answer is one turn."""
 
     request: Request
     tokens: tuple[int, ...] = ()
@@ -66,6 +66,8 @@ class Trajectory:
     dialogue: tuple[str, ...] = ()  # in an environment: each action, then its observation
     invalid_turns: tuple[int, ...] = ()
     notes: Mapping[str, float] = field(default_factory=dict)  # from a review, for a term
+    reward_parts: Mapping[str, float] = field(default_factory=dict)  # by name, if it has several
+    verdict: bool | None = None  # on whether it is correct, where the reward gave one
 
     def extended(
         self,
@@ -110,14 +112,14 @@ class Trajectory:
             len(self.tokens) <= (end := self.prompt_length + count)
             and self.ending is Ending.STOPPED
         ):
-            return replace(self, reward=None)
+            return replace(self, reward=None, reward_parts={}, verdict=None)
         arrays = self.tokens[:end], self.authors[:end], self.turns[:end]
         logprobs = self.sampler_logprobs[:end]
         return type(self)(self.request, *arrays, logprobs, Ending.PAUSED, notes=self.notes)
 
     @property
     def correct(self) -> bool:
-        return self.reward == 1
+        return self.reward == 1 if self.verdict is None else self.verdict
 
     @property
     def reply(self) -> tuple[int, ...]:

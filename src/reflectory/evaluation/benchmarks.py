@@ -24,12 +24,15 @@ class Evaluation(Sampling):
     """How every model is tested."""
 
     max_new_tokens: PositiveInt = 512
-    """Give starting models room: a reply that is cut off counts as wrong."""
+    """The most tokens in a reply. One that is cut off counts as wrong, so leave enough room for
+    the starting model's replies too."""
     temperature: NonNegativeFloat = 0.0
+    """The sampling temperature. At 0, decoding is greedy."""
     samples: PositiveInt = 1
-    """Attempts per problem: the k of avg@k, and the largest of pass@k."""
+    """How many replies are drawn for each problem. It is the k of avg@k, and the largest k for
+    which pass@k is reported."""
     seed: int = 0
-    """Of the sampling."""
+    """The random seed for sampling the replies."""
 
     @model_validator(mode="after")
     def _samples_differ(self) -> Self:
@@ -45,29 +48,37 @@ class Evaluation(Sampling):
         heuristics: Heuristics | None = None,
         variant: Variant | None = None,
     ) -> dict[str, float]:
+        """Test the model on each benchmark, store its replies in `out`, and return the metrics."""
         metrics: dict[str, float] = {}
         for name, problems in benchmarks.items():
             label = f"Evaluating {model.name} on {name}"
-            requests = list(map(Request, problems))
-            if heuristics:
-                requests = list(map(heuristics.shown_with, requests))
-            repeated = [request for request in requests for _ in range(self.samples)]
-            made = roll_out(
-                LocalGenerator(model),
-                repeated,
-                self,
-                self.seed,
-                label,
-                variant(model) if variant else None,
-            )
-            asked = [request.problem for request in repeated]
-            attempts = with_reflections(list(map(as_attempt, made)), asked, model.chat)
+            attempts = self.attempts(model, problems, label, heuristics, variant)
+            asked = [problem for problem in problems for _ in range(self.samples)]
+            attempts = with_reflections(attempts, asked, model.chat)
             write_table(out / f"{name}.parquet", Attempt, attempts)
-            scores = figures(attempts) | {
-                f"pass_at_{k}": v for k, v in pass_at_each_k(attempts).items()
-            }
-            metrics |= {f"test/{name}/{metric}": value for metric, value in scores.items()}
+            metrics |= {f"test/{name}/{key}": value for key, value in metrics_of(attempts).items()}
         return metrics
+
+    def attempts(
+        self,
+        model: LanguageModel,
+        problems: Sequence[Problem],
+        label: str | None = None,
+        heuristics: Heuristics | None = None,
+        variant: Variant | None = None,
+    ) -> list[Attempt]:
+        """`samples` graded replies to each problem. `reflectory.evaluate` calls this too."""
+        requests = list(map(Request, problems))
+        if heuristics:
+            requests = list(map(heuristics.shown_with, requests))
+        repeated = [request for request in requests for _ in range(self.samples)]
+        hook = variant(model) if variant else None
+        made = roll_out(LocalGenerator(model), repeated, self, self.seed, label, hook)
+        return list(map(as_attempt, made))
+
+
+def metrics_of(attempts: Sequence[Attempt]) -> dict[str, float]:
+    return figures(attempts) | {f"pass_at_{k}": v for k, v in pass_at_each_k(attempts).items()}
 
 
 def read_responses(folder: Path) -> dict[str, list[Attempt]]:

@@ -31,7 +31,7 @@ def with_reflections(
     ]
     grades = grade([problems[row] for row, _ in doubtful], [one.sentence for _, one in doubtful])
     # A candidate that cannot be graded is taken to be as right as the reply's final answer.
-    is_right = {k: g.score >= 1 for k, g in zip(doubtful, grades, strict=True) if not g.fault}
+    is_right = {k: g.correct for k, g in zip(doubtful, grades, strict=True) if not g.fault}
 
     def labelled(row: int, attempt: Attempt) -> Attempt:
         labels, previous = [], None

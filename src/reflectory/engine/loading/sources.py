@@ -20,19 +20,20 @@ _DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 class ModelSource(Settings):
     hub: str | None = None
-    """A Hugging Face name."""
+    """The name of a model on the Hugging Face Hub."""
     revision: str | None = None
-    """A commit of the hub model. Without one, the latest is taken and recorded."""
+    """The commit of the Hub model to use. Without one, the latest is taken and recorded."""
     shape: dict[str, Any] | None = None
-    """With `hub`: the sizes in its config. `reflectory check` then needs no network."""
+    """A copy of the sizes in the Hub model's config, which lets `reflectory check` work without
+    the network."""
     folder: str | None = None
-    """A model on this machine. Changing its files makes the stage stale."""
+    """The folder of a model on this machine. Changing its files makes the stage run again."""
     config: dict[str, Any] | None = None
-    """A transformers config with its `model_type`, to be given random weights."""
+    """A transformers config, including its `model_type`, for a new model with random weights."""
     vocabulary: int = Field(default=512, ge=261)
-    """With `config`: the most tokens for the tokenizer, which is learnt from the training set."""
+    """The largest vocabulary of a new model's tokenizer, which is learnt from the training set."""
     seed: int = 0
-    """Of the random weights and of the warm start."""
+    """The random seed for a new model's weights and for the warm start."""
 
     @model_validator(mode="after")
     def _is_one_origin(self) -> Self:
@@ -144,7 +145,7 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise ReflectoryError(
             f"The hub has no model '{name}'. Check the spelling; for a private one, run "
-            "`hf auth login`; for a model on this machine, use `folder` in place of `hub`."
+            "`hf auth login`; for a model on this machine, give its `folder`."
         ) from error
     except OSError as error:
         reason = str(error).strip().partition("\n")[0]

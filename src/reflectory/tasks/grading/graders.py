@@ -3,7 +3,8 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import lru_cache
@@ -39,9 +40,22 @@ Fault = Literal["timeout", "error"]
 
 @dataclass(frozen=True)
 class Grade:
-    score: float  # from 0 to 1; only 1 is correct
-    fault: Fault | None = None  # why it is 0 without being known to be wrong
-    cause: str | None = field(default=None, compare=False)  # of the fault, in words
+    """What a reward says of one reply."""
+
+    score: float
+    """The reward. A built-in grader gives a number from 0 to 1."""
+    fault: Fault | None = None
+    """Set if the reply could not be graded. It is then left out, and does not count as wrong."""
+    cause: str | None = field(default=None, compare=False)
+    """What caused the fault, in words."""
+    verdict: bool | None = None
+    """Whether the reply is correct. By default, it is if its score is at least 1."""
+    parts: Mapping[str, float] = field(default_factory=dict)
+    """Named parts of the score, which are logged as `reward/NAME`."""
+
+    @property
+    def correct(self) -> bool:
+        return self.score >= 1 if self.verdict is None else self.verdict
 
 
 class Grader(Settings):
@@ -50,20 +64,22 @@ class Grader(Settings):
     name: Literal[
         "auto", "numeric", "math", "choice", "exact", "f1", "function", "judge", "reasoning_gym"
     ] = "auto"
-    """Which grader. It follows from `function` or `endpoint`, if one is set."""
+    """Which grader to use. You can leave it out if you set `function` or `endpoint`."""
     tolerance: float = Field(default=0, ge=0, lt=1)
-    """Of `numeric`: how far off a number may be, as a share of the reference."""
+    """How far a number may be from the reference and still be right, as a share of the
+    reference. Only the `numeric` grader uses it."""
     function: str | None = None
-    """Your own, as in `graders.py:check`."""
+    """A grading function of your own, named by its file, as in `graders.py:check`."""
     endpoint: Endpoint | None = None
-    """A hosted judge."""
+    """The hosted model that judges each reply."""
     prompt: Annotated[str, with_placeholders("response")] = JUDGE_PROMPT
-    """The judge's, with `{response}` and any of `{question}` and `{answer}`."""
+    """The prompt that the judge is given. It must contain `{response}`, and may contain
+    `{question}` and `{answer}`."""
     max_new_tokens: int = Field(default=512, gt=0)
-    """The judge's longest reply, which must end on yes or no. One that is cut off before its
-    verdict is asked for again, with more room."""
+    """The most tokens in the judge's reply, which must end on yes or no. If the reply is cut off
+    before its verdict, the judge is asked again with a higher limit."""
     timeout_seconds: PositiveFloat = 5
-    """The time that algebra or a function gets for one call."""
+    """The time limit for one symbolic comparison, or for one call of your function."""
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -143,7 +159,7 @@ class Grader(Settings):
             answers = self._references(problem)
             return Grade(max(float(self._score(problem, answer, reply)) for answer in answers))
         except GradingFault as fault:
-            return _failed("timeout" if isinstance(fault, GradingTimeout) else "error", str(fault))
+            return failed("timeout" if isinstance(fault, GradingTimeout) else "error", str(fault))
 
     def _references(self, problem: Problem) -> list[str]:
         """Any of them will do. But several letters are all to be chosen, and so are one."""
@@ -190,6 +206,12 @@ class Grader(Settings):
 # The recipe's graders, by their stored form, which does not say how fast to ask a judge.
 IN_USE: dict[str, Grader] = {}
 
+# What a problem carries as its grader when a function in the caller's process grades it.
+PYTHON_FUNCTION = '{"name":"python"}'
+# Grades bare text in place of every problem's own grader. `engine.rewards.using_reward` sets it.
+GRADE_INSTEAD: ContextVar[Callable[[Sequence[Problem], Sequence[str]], list[Grade]] | None]
+GRADE_INSTEAD = ContextVar("grade_instead", default=None)
+
 
 def _spelt_out(given: Any) -> Any:
     if isinstance(given, str):
@@ -206,10 +228,14 @@ AnyGrader = Annotated[Grader, BeforeValidator(_spelt_out, json_schema_input_type
 
 def grade(problems: Sequence[Problem], responses: Sequence[str]) -> list[Grade]:
     """Each response, by its problem's own grader."""
+    if grade_instead := GRADE_INSTEAD.get():
+        return grade_instead(problems, responses)
     rows_of, grades = defaultdict(list), dict[int, Grade]()
     for row, problem in enumerate(problems):
         rows_of[problem.grader].append(row)
     for stored, rows in rows_of.items():
+        if stored == PYTHON_FUNCTION:
+            raise ReflectoryError("A Python function grades these problems: give it as `reward`.")
         grader = IN_USE.get(stored) or Grader.model_validate_json(stored or "{}")
         # In parts, so that a function that hangs is found out before thousands of replies wait.
         size = 1024 if grader.endpoint else 64
@@ -239,7 +265,7 @@ def as_graded(
     asked = problem.id, problem.question, problem.answer
     if grade is None:
         return Attempt(*asked, response, None, truncated, tokens)
-    return Attempt(*asked, response, grade.score >= 1, truncated, tokens, grade.score, grade.fault)
+    return Attempt(*asked, response, grade.correct, truncated, tokens, grade.score, grade.fault)
 
 
 @lru_cache(maxsize=4096)
@@ -249,11 +275,12 @@ def _equal_by_algebra(answer: str, given: str, seconds: float) -> bool:
 
 def _judged(verdict: Reply) -> Grade:
     if (agrees := verdict_of(verdict)) is None:
-        return _failed("error", verdict.fault or "the judge did not end on yes or no")
+        return failed("error", verdict.fault or "the judge did not end on yes or no")
     return Grade(float(agrees))
 
 
-def _failed(fault: Fault, cause: str) -> Grade:
+def failed(fault: Fault, cause: str) -> Grade:
+    """The grade of a reply that could not be graded, which is counted."""
     if not GRADING_FAULTS[f"{fault}s"]:
         note(f"A reply could not be graded, and is left out: {cause}. Any more are only counted.")
     GRADING_FAULTS[f"{fault}s"] += 1

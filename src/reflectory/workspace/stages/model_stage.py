@@ -41,23 +41,29 @@ class _TimedResources(Resources):
 
 @contextmanager
 def model_stage() -> Iterator[tuple[Stage, Resources]]:
+    with running_stage() as stage, model_resources(stage) as resources:
+        yield stage, resources
+
+
+@contextmanager
+def model_resources(stage: Stage) -> Iterator[Resources]:
+    """The models and mined data that the stage may read. What it spends goes into its record."""
     keep_freed_memory()
     os.environ.setdefault(REPLIES, str(layout.local_state() / "replies"))
-    with running_stage() as stage:
-        use_recipes_judges(stage.inputs.recipe)
-        if gpus := os.environ.get("CUDA_VISIBLE_DEVICES"):
-            stage.record.tags["gpus"] = gpus
-        folders = {name: Path(folder) for name, folder in stage.inputs.folders.items()}
-        precision: Precision = stage.inputs.params["precision"] or "fp32"
-        stage.record.params["precision"] = precision
-        resources = _TimedResources(folders, stage.settings(ChatSettings, "chat"), precision)
-        with watching_faults():
-            yield stage, resources
-        metrics = stage.record.metrics
-        metrics[LOADING] = resources.loading_seconds
-        for name, kind in TOKEN_COSTS.items():
-            metrics[f"cost/{name}"] = metrics.get(f"cost/{name}", 0) + TOKENS_SPENT[kind]
-        metrics |= {f"cost/endpoint/{name}": count for name, count in PAID_FOR.items()}
-        metrics |= {f"grading_faults/{name}": count for name, count in GRADING_FAULTS.items()}
-        if torch.cuda.is_initialized():
-            metrics["cost/peak_gpu_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9
+    use_recipes_judges(stage.inputs.recipe)
+    if gpus := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        stage.record.tags["gpus"] = gpus
+    folders = {name: Path(folder) for name, folder in stage.inputs.folders.items()}
+    precision: Precision = stage.inputs.params["precision"] or "fp32"
+    stage.record.params["precision"] = precision
+    resources = _TimedResources(folders, stage.settings(ChatSettings, "chat"), precision)
+    with watching_faults():
+        yield resources
+    metrics = stage.record.metrics
+    metrics[LOADING] = resources.loading_seconds
+    for name, kind in TOKEN_COSTS.items():
+        metrics[f"cost/{name}"] = metrics.get(f"cost/{name}", 0) + TOKENS_SPENT[kind]
+    metrics |= {f"cost/endpoint/{name}": count for name, count in PAID_FOR.items()}
+    metrics |= {f"grading_faults/{name}": count for name, count in GRADING_FAULTS.items()}
+    if torch.cuda.is_initialized():
+        metrics["cost/peak_gpu_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9

@@ -10,13 +10,11 @@ from reflectory.engine import distributed
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import TOKEN_COSTS
 from reflectory.methods.arms import Arm
-from reflectory.methods.base import Untrained
+from reflectory.runs.run import run_training
 from reflectory.seeding import derive_seed
 from reflectory.tasks.data.splits import read_split
-from reflectory.tasks.problems import of_domains
-from reflectory.training.checkpoints import Checkpoints
 from reflectory.training.settings import Checkpointing
-from reflectory.training.trainer import Trainer, TrainingResult, train_and_save
+from reflectory.training.trainer import TrainingResult
 from reflectory.workspace import layout
 from reflectory.workspace.config.params import parse, read_params
 from reflectory.workspace.dependencies.fingerprints import digest
@@ -28,40 +26,24 @@ def train_arm(
     stage: Stage, resources: Resources, arm: Arm, seed: int, out: Path, repeats: int = 1
 ) -> None:
     stage.record.tags |= {"method": arm.last_method, "start": arm.start, "seed": str(seed)}
-    problems = arm.chosen_from(every := read_split(layout.CURATED, "train"), resources)
-    left_out = frozenset(p.id for p in every) - {p.id for p in problems}
-    held = (
-        of_domains(read_split(layout.CURATED, "validation"), arm.domains) if arm.validation else []
-    )
-    # A team's processes must also agree on the settings that the fingerprint leaves out.
+    problems = read_split(layout.CURATED, "train")
+    validation_problems = read_split(layout.CURATED, "validation")
+    # The processes must also agree on the settings that the fingerprint leaves out.
     agreed = digest([stage.record.fingerprint, arm.model_dump(mode="json")])
     with distributed_run(arm.compute, agreed), alone(stage):
         for repeat in range(repeats):
-            own_seed = derive_seed(seed, "repeat", repeat) if repeat else seed
-            policy = resources.trainable(arm.start)
-            if arm.adapter:
-                arm.adapter.attach(policy, own_seed)
-            trainer = Trainer(
-                policy,
-                arm.expanded_phases(),
+            result = run_training(
+                arm,
                 problems,
                 resources,
-                own_seed,
-                Checkpoints(stage.checkpoint_folder / (str(repeat) if repeats > 1 else "")),
-                checkpointing(),
-                arm.validation,
-                held,
-                on_step=(lambda _: None) if repeat else stage.show_history,
-                compute=arm.compute,
-                left_out=left_out,
+                seed=derive_seed(seed, "repeat", repeat) if repeat else seed,
+                output_dir=layout.repeat_of(out, repeat),
+                checkpoint_dir=stage.checkpoint_folder / (str(repeat) if repeats > 1 else ""),
+                checkpointing=checkpointing(),
+                validation_problems=validation_problems,
+                on_step=None if repeat else stage.show_history,
             )
-            merge = not arm.adapter or arm.adapter.merge
-            record_outcome(
-                stage, train_and_save(trainer, layout.repeat_of(out, repeat), merge), repeat
-            )
-            del policy, trainer  # to make room for the next
-    if isinstance(arm.method, Untrained):
-        arm.method.write_decoding_assets(out, resources.model(arm.start), problems, resources)
+            record_outcome(stage, result, repeat)
 
 
 def checkpointing() -> Checkpointing:

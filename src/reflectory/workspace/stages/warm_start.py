@@ -4,10 +4,10 @@ from pathlib import Path
 
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
+from reflectory.methods.arms import Arm
 from reflectory.methods.baselines.sft import Sft
+from reflectory.runs.run import run_training
 from reflectory.tasks.data.splits import read_split
-from reflectory.training.checkpoints import Checkpoints
-from reflectory.training.trainer import Trainer, train_and_save
 from reflectory.workspace import layout
 from reflectory.workspace.config.starting_models import StartingModel
 from reflectory.workspace.stages.stage import Stage
@@ -17,16 +17,16 @@ from reflectory.workspace.stages.training_stage import alone, checkpointing, rec
 def warm_up(
     stage: Stage, resources: Resources, start: StartingModel, policy: LanguageModel, out: Path
 ) -> None:
-    assert start.warm_start
-    trainer = Trainer(
-        policy,
-        Sft().phases(start.warm_start),
-        start.lessons(read_split(layout.CURATED, "train")),
-        resources,
-        start.seed,
-        Checkpoints(stage.checkpoint_folder),
-        checkpointing(),
-        on_step=stage.show_history,
-    )
     with alone(stage):
-        record_outcome(stage, train_and_save(trainer, out))
+        result = run_training(
+            Arm(start=policy.name, method=Sft(), training=start.warm_start),
+            start.lessons(read_split(layout.CURATED, "train")),
+            resources,
+            seed=start.seed,
+            output_dir=out,
+            checkpoint_dir=stage.checkpoint_folder,
+            checkpointing=checkpointing(),
+            on_step=stage.show_history,
+            policy=policy,
+        )
+    record_outcome(stage, result)

@@ -1,0 +1,55 @@
+"""Training one arm and saving its model. `reflectory.train` and the stages both call this."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from reflectory.engine.loading.resources import Resources
+from reflectory.engine.model import LanguageModel
+from reflectory.methods.arms import Arm
+from reflectory.methods.base import Untrained
+from reflectory.tasks.problems import Problem, of_domains
+from reflectory.training.checkpoints import Checkpoints
+from reflectory.training.settings import Checkpointing
+from reflectory.training.trainer import Trainer, TrainingResult, train_and_save
+
+
+def run_training(
+    arm: Arm,
+    problems: list[Problem],
+    resources: Resources,
+    *,
+    seed: int,
+    output_dir: Path,
+    checkpoint_dir: Path,
+    checkpointing: Checkpointing,
+    validation_problems: Sequence[Problem] = (),
+    on_step: Callable[[list[dict[str, float]]], None] | None = None,
+    policy: LanguageModel | None = None,
+) -> TrainingResult:
+    """Resume from whatever `checkpoint_dir` holds, so the caller names it after the run's inputs.
+
+    `policy` is the starting model, if that is in memory and not among the `resources`.
+    """
+    chosen = arm.chosen_from(problems, resources)
+    policy = policy or resources.trainable(arm.start)
+    if arm.adapter:
+        arm.adapter.attach(policy, seed)
+    trainer = Trainer(
+        policy,
+        arm.expanded_phases(),
+        chosen,
+        resources,
+        seed,
+        Checkpoints(checkpoint_dir),
+        checkpointing,
+        arm.validation,
+        of_domains(validation_problems, arm.domains) if arm.validation else [],
+        on_step=on_step or (lambda history: None),
+        compute=arm.compute,
+        left_out=frozenset(p.id for p in problems) - {p.id for p in chosen},
+    )
+    result = train_and_save(trainer, output_dir, merge=not arm.adapter or arm.adapter.merge)
+    if isinstance(method := arm.method, Untrained):
+        del policy, trainer  # to make room for the frozen start
+        method.write_decoding_assets(output_dir, resources.model(arm.start), chosen, resources)
+    return result
