@@ -50,7 +50,7 @@ class Grade:
     """What caused the fault, in words."""
     verdict: bool | None = None
     """Whether the reply is correct. By default, it is if its score is at least 1."""
-    parts: Mapping[str, float] = field(default_factory=dict)
+    parts: Mapping[str, float] = field(default_factory=dict, hash=False)
     """Named parts of the score, which are logged as `reward/NAME`."""
 
     @property
