@@ -246,6 +246,17 @@ def test_the_questions_own_numbers_are_not_taken_for_the_answer(question, answer
         *("答えは42ではない。", "I doubt that it is 42.", "I can't say how long 42 pages take."),
         *("-\\boxed{42}", "\\boxed{42}\\pi", "\\boxed{42} + 1", "\\boxed{42} million"),
         *("less than \\boxed{42}", "It costs over $42.", "It is just short of 42.", "42未満です。"),
+        *(
+            "under \\boxed{42}",
+            "almost $\\boxed{42}$",
+            "\\frac{\\boxed{42}}{5}",
+            "2^{\\boxed{42}}",
+        ),
+        *(
+            "\\sqrt{\\boxed{42}}",
+            "He sells 42, so he has none left.",
+            "It is 42. Just kidding, 50.",
+        ),
         "\\boxed{42}\nThe final answer is 50 dollars per day.",
         *("The answer is ~~42~~ 50.", "The answer is 42. No, 50.", "Answer: 42, unless it is 50."),
         "The answer is 42 if it rains on day 3, otherwise 50.",
@@ -273,6 +284,14 @@ def test_a_value_that_is_denied_changed_or_replaced_is_wrong(response):
 )
 def test_what_chat_models_write_around_a_right_answer_does_no_harm(response):
     assert passes("42", response)
+
+
+def test_the_answer_may_be_the_subject_of_the_questions_own_words():
+    question = "What is the capital of Peru?"
+    assert passes("Lima", "Lima is the capital of Peru.", question)
+    assert passes("Lima", "The capital is Lima, located on the coast.", question)
+    assert not passes("Lima", "Lima is the capital of Chile.", question)
+    assert not passes("Lima", "Lima is not the capital of Peru.", question)
 
 
 def test_repeating_the_questions_sum_is_no_answer():
@@ -363,6 +382,7 @@ def test_exact_ignores_what_has_none(answer, response):
         (("Rome", "Paris"), "It could be Rome, but it could be Paris."),
         (("Rome", "Paris"), "The answer is Rome. Or maybe Paris."),
         (("Rome", "Paris"), "\\boxed{Rome} or Paris"),
+        (("Rome", "Paris"), "The capital is Rome, and the runner-up is Paris."),
         (("Rome", "Paris"), "Oslo\nRome\nParis"),
         (("\\sqrt{2}",), "The answer is less than $\\sqrt{2}$."),
         (("\\sqrt{2}",), "The answer is $\\sqrt{2}$ plus 1."),

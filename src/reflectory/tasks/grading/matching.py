@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from reflectory.tasks.grading import words
@@ -49,12 +49,14 @@ def says(answer: str, reply: str, question: str, compare: Compare) -> float:
         return 1.0  # no one statement could hold it
     seeks_formula = bool(NOTATION.search(answer)) and not re.search(r"(?<!\\)\b[^\W\d]{3}", answer)
     given = standing_answers(reply, question, TextReader(seeks_formula))
-    return min((_best_reading(answer, text, compare) for text in given), default=0.0)
+    return min(
+        (_best_reading(answer, readings(text, question), compare) for text in given), default=0.0
+    )
 
 
-def _best_reading(answer: str, text: str, compare: Compare) -> float:
+def _best_reading(answer: str, tried: Iterable[str], compare: Compare) -> float:
     best = 0.0
-    for reading in dict.fromkeys(readings(text)):
+    for reading in dict.fromkeys(tried):
         if (best := max(best, float(compare(answer, reading)))) == 1:
             break
     return best

@@ -27,7 +27,8 @@ _RETRACTION = re.compile(
     r"(?:^|(?<=[.!?] )|(?<=\d, ))(?:(?:but|no|oh|hmm|sorry|wait|actually)\W{1,3}){0,3}"
     r"(?:that|this)(?:'s| is| was) (?:wrong|incorrect|not (?:right|correct))\b(?! because)"
     r"|\b(?<!if )(?:I made (?:a mistake|an error)|I mis(?:calculated|counted|read))(?! earlier)"
-    r"|\b(?:my mistake|oops|no, wait|correction(?=:)|scratch that|I take that back|I give up)"
+    r"|\b(?:my mistake|oops|no, wait|correction(?=:)|scratch that|just kidding"
+    r"|I take that back|I give up)"
     r"|\b(?:wait|actually),? no\b(?! \w)|(?<=\d\. )no,(?= \S+$)"
     r"|\b(?:wait|actually),?(?= it(?:'s| is| should be) \S{1,20}(?: \w+)?\.?$| [\dA-J]+\.?$)"
     r"|\bI (?:cannot|can't|don't|do not) (?:tell|know|say|decide)(?! if| whether)[^.,\n]*",

@@ -22,9 +22,10 @@ _TAGS = re.compile(
 )
 _IN_JSON = re.compile(r'"(?:final_)?answer": ?(?:"([^"\n]{1,400})"|(-?[\d.]{1,99}))', re.IGNORECASE)
 # What touches a box belongs to its value, as in -[5], "less than [5]", [4]π and "[5] is wrong".
+# "At most [5]" is left alone, since that is how a solution states the maximum it was asked for.
 _BEFORE_BOX = re.compile(
-    rf"(?:(?:{languages.NOT}|\b(?:less|more|fewer|greater) than|\btwice)(?: be)?[ $*]*(?:\\\( ?)?"
-    r"|(?<![\w.])\d+|(?<![\w-])-|\}\{)$"
+    rf"(?:(?:{languages.NOT}|{languages.BEYOND}|\btwice)"
+    r"(?: be)?[ $*]*(?:\\\( ?)?|(?<![\w.])\d+|(?<![\w-])-|(?:\}|\^|\\sqrt|\\[dt]?frac)\{|\^)$"
 )
 _AFTER_BOX = re.compile(
     rf" ?(?:\\pi\b|π|\\sqrt\S+|\}}\{{|(?:\+|×|\\times|\\cdot) ?\d+\b(?!.{{0,30}}=))"

@@ -13,13 +13,17 @@ _BARE = re.compile(
     r"|\$[^$=]+\$"
 )
 _REASON = re.compile(
-    rf",? (?:{languages.BECAUSE}|which\b|as\b(?! well))|, (?:not|by|although|where|using)\b"
+    rf",? (?:{languages.BECAUSE}|which\b|as\b(?! well))"
+    r"|, (?:not|by|although|where|using|located|known)\b"
 )
 _UNDECIDED = re.compile(rf"{languages.NOT}|{languages.DOUBT}|{languages.WRONG}|\b(?:or|oder|ou)\b")
 _CALLED_RIGHT = re.compile(
     r"(?:(?:so|thus|therefore),? )?(.+) is (?:the )?(?:correct|right|best)\b", re.IGNORECASE
 )
 _LINK = re.compile(r"(?:\b(?:is|are|was|were|equals|be|get|choose|pick|select)|\b[Ii]t's)\b:? ")
+_SECOND_CLAIM = re.compile(
+    rf"{_LINK.pattern}.{{1,200}}(?:\b(?:and|while|whereas)|;) .{{0,99}}{_LINK.pattern}"
+)
 _FORMULA = re.compile(r"\$\$(.+?)\$\$|(?<!\\)\$(.+?)(?<!\\)\$(?!\d)|\\[(\[](.+?)\\[)\]]", re.DOTALL)
 _QUALIFIED = re.compile(
     rf"(?:{languages.BEYOND}|{languages.PART_OF}|{languages.AT_LEAST}|{languages.AT_MOST}"
@@ -44,18 +48,26 @@ class TextReader:
         return bool(_BARE.fullmatch(text))
 
 
-def readings(text: str) -> Iterator[str]:
+def readings(text: str, question: str = "") -> Iterator[str]:
     """One claim, from all of its sentence down to its value. A hedge is never trimmed."""
     yield text
     if re.search(languages.DOUBT, text):
         return
     yield (claim := _REASON.split(text)[0])
-    if _UNDECIDED.search(claim):
+    if _UNDECIDED.search(claim) or _SECOND_CLAIM.search(claim):
         return
     subject = _CALLED_RIGHT.match(claim)
-    yield subject[1] if subject else _LINK.split(claim)[-1]
+    sides = _LINK.split(claim)
+    yield subject[1] if subject else sides[-1]
+    if len(sides) == 2 and _repeats(sides[1], question):
+        yield sides[0].strip()  # as in "Canberra is the capital of Australia"
     if len(formulas := list(_FORMULA.finditer(claim))) == 1:
         [formula] = formulas
         before, after = claim[: formula.start()].rstrip("*"), claim[formula.end() :]
         if not _QUALIFIED.search(before) and not _GOES_ON.match(after):
             yield formula[formula.lastindex or 0]
+
+
+def _repeats(text: str, question: str) -> bool:
+    said, asked = (re.findall(r"\w+", one.casefold()) for one in (text, question))
+    return len(said) > 1 and {*said} <= {*asked}
