@@ -19,15 +19,17 @@ class Claim(Settings):
     """A comparison that is named beforehand."""
 
     says: str
-    """The claim, in words."""
+    """The claim as a sentence, for the table of claims."""
     benchmark: str
-    """Where it is measured."""
+    """The benchmark on which the claim is measured."""
     beats: tuple[str, ...] = Field(min_length=1)
-    """Models or arms. The control is compared with the first."""
+    """The models or arms that the arm is claimed to beat. The control is compared with the first of
+    them."""
     control: str
-    """An arm that is the same but for what should make the method work."""
+    """The name of an arm that is the same, except that it lacks what should make the method
+    work."""
     control_has: str
-    """What the control has instead, in words."""
+    """A few words on what the control arm has instead."""
 
 
 def claims_table(

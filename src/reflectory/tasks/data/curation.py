@@ -33,15 +33,16 @@ class DataSettings(Settings):
     """The problems to train and to test on."""
 
     train: dict[Name, Source] = Field(default_factory=dict)
-    """Sources, by name."""
+    """The sources of training problems, each under a name of your choice."""
     test: dict[Name, Source] = Field(default_factory=dict)
-    """Sources, by name. Each is a benchmark."""
+    """The sources of test problems. Each one is reported as a benchmark under its name."""
     validation_problems: NonNegativeInt = 0
-    """Training problems to set aside for validation."""
+    """The number of training problems that are set aside for validation."""
     held_out_problems: NonNegativeInt = 0
-    """Training problems to set aside as a further benchmark, named `held_out`."""
+    """The number of training problems that are set aside as a further benchmark, named
+    `held_out`."""
     seed: int = 0
-    """Of generating and splitting."""
+    """The random seed for generating problems and for splitting them."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -37,23 +37,26 @@ class Source(DataFiles):
     """Has one of `file`, `hub`, `reasoning_gym`, `generator` and `chains`, or an environment."""
 
     generator: Literal["arithmetic"] | None = None
-    """Word problems with worked solutions."""
+    """Generates arithmetic word problems with worked solutions, in place of reading a file."""
     chains: Chains | None = None
-    """The lab's task."""
+    """Generates the lab's task, a chain of operations on one digit, with these settings."""
     reasoning_gym: str | None = None
-    """The name of one of its tasks."""
+    """Generates problems from the reasoning-gym task of this name."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
-    """That task's settings."""
+    """The settings of the `reasoning_gym` task."""
     environment: AnyEnvironment | None = None
-    """Makes its problems episodes of several turns. Some also pose the problems."""
+    """Turns each problem into an episode of several turns in this environment. Some environments
+    also generate the problems."""
     problems: PositiveInt | None = None
-    """How many to generate, or to take at random from the data."""
+    """The number of problems to generate, or to take at random from the data."""
     max_operations: Literal[1, 2] = 2
     """The most arithmetic steps that a generated problem takes."""
     domain: str | None = None
-    """The tag of its problems; by default, its name."""
+    """A tag for this source's problems, by which arms can choose them. By default it is the
+    source's name."""
     weight: PositiveFloat | None = None
-    """Its share of the training prompts. Give all training sources one, or none."""
+    """The share of the training prompts that comes from this source. Give every training source a
+    weight, or none of them."""
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:

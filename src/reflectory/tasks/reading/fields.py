@@ -69,31 +69,31 @@ class Columns(Settings):
     """
 
     question: Paths = ()
-    """The problem's text. Several are joined, as paragraphs."""
+    """The column with the problem's text. Several columns are joined as paragraphs."""
     context: Paths = ()
-    """Further fields that the answer depends on. They are put before the question."""
+    """Further columns that the answer depends on. They are put before the question."""
     answer: Paths = ()
-    """The reference."""
+    """The column with the reference answer."""
     solution: Paths = ()
-    """A worked solution."""
+    """The column with a worked solution."""
     aliases: Paths = ()
-    """Other answers that count as right."""
+    """The column with other answers that also count as right."""
     choices: Paths = ()
-    """The options of a multiple-choice question."""
+    """The columns with the options of a multiple-choice question."""
     wrong_choices: Paths = ()
-    """Wrong options, which are shuffled together with the answer."""
+    """The columns with wrong options, which are shuffled together with the answer."""
     ignore: Paths = ()
-    """Fields that have no bearing on the answer, and are left out without a note."""
+    """Columns that have no bearing on the answer. They are left out without a note."""
     domain: Paths = ()
-    """A tag for each problem."""
+    """The column with a tag for each problem."""
     response: Paths = ()
-    """Of imported traces: the reply, or a list of them."""
+    """In imported traces, the column with the reply or with a list of replies."""
     thinking: Paths = ()
-    """Of imported traces: the reasoning, if it has a field of its own."""
+    """In imported traces, the column with the reasoning, if that is stored apart from the reply."""
     correct: Paths = ()
-    """Of imported traces: the verdict."""
+    """In imported traces, the column that says whether the reply is right."""
     finished: Paths = ()
-    """Of imported traces: whether the reply came to its end."""
+    """In imported traces, the column that says whether the reply came to its end."""
 
     def paths(self, role: str) -> tuple[str, ...]:
         return getattr(self, role, ()) or tuple(USUAL[role].split())

@@ -34,25 +34,31 @@ class DataFiles(Settings):
     """How a file or a data set is read and graded."""
 
     file: str | None = None
-    """A path, or a pattern such as `shards/*.jsonl.gz`."""
+    """The path of a data file, or a pattern such as `shards/*.jsonl.gz`."""
     hub: str | None = None
-    """A Hugging Face data set. Its loading script is never run."""
+    """The name of a data set on the Hugging Face Hub. Its loading script is never run."""
     subset: str | None = None
-    """Of the data set, if it has several."""
+    """The subset of the Hub data set to read, if it has several."""
     split: str | None = None
-    """Of the data set. By default `train`, or `test` for a benchmark."""
+    """The split of the Hub data set to read. By default it is `train`, or `test` for a
+    benchmark."""
     revision: str | None = None
-    """A commit of the data set. Without one, nothing notices when it changes."""
+    """The commit of the Hub data set to read. Without one, nothing notices when the data set
+    changes."""
     columns: Columns = Field(default_factory=Columns)
-    """Where its fields are, if not under their usual names."""
+    """Says which columns hold the question, the answer and so on, if they do not have the usual
+    names."""
     encoding: str | None = None
-    """As in `cp1251`, if it cannot be told from the file."""
+    """The file's text encoding, such as `cp1251`. It is needed only if it cannot be told from the
+    file."""
     decimal: DecimalMark | None = None
-    """The decimal mark, if it cannot be told from the file."""
+    """The decimal mark in the file's numbers. It is needed only if it cannot be told from the
+    file."""
     choice_answers: ChoiceAnswers | None = None
-    """How an answer names a choice, if it cannot be told from the file."""
+    """How the answer column names one of the options. It is needed only if it cannot be told from
+    the file."""
     grader: AnyGrader = Field(default_factory=Grader)
-    """How replies are scored."""
+    """The reward function that scores replies to these problems."""
 
     @field_validator("encoding")
     @classmethod
