@@ -7,7 +7,7 @@ WORKSPACE := $(if $(filter default,$(RECIPE)),.,runs/$(RECIPE))
 
 LABS := $(basename $(notdir $(wildcard recipes/lab*.yaml)))
 
-.PHONY: install run $(LABS) lint docs test test-all gpu
+.PHONY: install run $(LABS) lint docs site test test-all gpu
 
 install: .venv/.installed
 
@@ -42,6 +42,11 @@ lint: install
 docs: install
 	.venv/bin/python tools/reference.py
 	.venv/bin/python tools/schema.py
+
+# Builds the manual as a site. `make test` builds it too, and fails on a broken link.
+site: install
+	.venv/bin/mkdocs build
+	@echo "Open .site/index.html, or run .venv/bin/mkdocs serve to have search as well."
 
 test: lint
 	.venv/bin/pytest --numprocesses 2 --dist loadgroup -m 'not slow'

@@ -3,6 +3,7 @@
 import json
 import re
 
+import manual
 import pytest
 from ruamel.yaml import YAML
 from stand_in import completion, question_of, serving
@@ -12,31 +13,35 @@ from reflectory.workspace.scheduling.sweeps import lay_out_sweep
 
 pytestmark = pytest.mark.slow
 
+TUTORIAL = "docs/tutorials/own-data.md"
 KEY = "made-up-key-for-this-test"
 WORDS = [a + b + c for a in "bdfglmnp" for b in "aeiou" for c in "krst"]
 QUESTIONS = {f"Spell '{word}' backwards.": word[::-1] for word in WORDS}
 
 
+def shrink(name, text):
+    """The tutorial's files, with enough rows, and a tiny model in place of the download."""
+    if name == "problems.csv":
+        return text + "".join(f"{question},{answer}\n" for question, answer in QUESTIONS.items())
+    if name == "params.yaml":
+        params = YAML(typ="safe").load(text)
+        params["models"]["small"] = small_params()["models"]["tiny"]
+        params["students"]["trained"]["training"]["steps"] = 2
+        return json.dumps(params)
+    return text
+
+
 @pytest.fixture
 def own(tmp_path):
-    """The workspace of docs/tutorials/own-data.md, with a tiny model in place of its download."""
-    blocks = dict(
-        re.findall(
-            r"```(\w+)\n(.*?)```", (CHECKOUT / "docs/tutorials/own-data.md").read_text(), re.S
-        )
-    )
-    params = YAML(typ="safe").load(blocks["yaml"])
-    params["models"]["small"] = small_params()["models"]["tiny"]
-    params["students"]["trained"]["training"]["steps"] = 2
-    workspace = Workspace.create(tmp_path / "workspace", params, EXPERT_KEY=KEY)
-    rows = "".join(f"{question},{answer}\n" for question, answer in QUESTIONS.items())
-    (workspace.root / "problems.csv").write_text(blocks["csv"] + rows)
-    (workspace.root / "graders.py").write_text(blocks["python"])
+    workspace = Workspace.create(tmp_path / "workspace", EXPERT_KEY=KEY)
+    for name, text in manual.files_of(TUTORIAL).items():
+        (workspace.root / name).write_text(shrink(name, text))
     return workspace
 
 
-def test_the_documented_path_ends_in_a_report_that_follows_the_grader(own, monkeypatch):
-    output = own.run("dvc", "repro")
+def test_the_documented_path_ends_in_a_report_that_follows_the_grader(tmp_path, monkeypatch):
+    own, output = manual.follow(TUTORIAL, tmp_path, shrink)
+    assert re.findall(r'"correct": (\w+)', output) == ["true", "false"]
     assert "is empty" not in output and "MLflow missed" not in output
     snippet = re.search(
         r"```python\n(.*?)```", (CHECKOUT / "docs/how-to/tracking.md").read_text(), re.S

@@ -1,0 +1,68 @@
+# The manual as a site: `make site` builds it, and `mkdocs serve` shows it as you edit.
+site_name: Reflectory
+site_dir: .site
+dev_addr: 127.0.0.1:8000
+use_directory_urls: false  # so that the built pages also open from disk
+hooks: [tools/site_hooks.py]
+
+strict: true
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: readthedocs
+  highlightjs: false  # it would come from another host; Pygments colours the code instead
+
+markdown_extensions:
+  - codehilite: {guess_lang: false, noclasses: true}
+  - toc: {permalink: "#"}
+
+nav:
+  - Start here: index.md
+  - Tutorials:
+      - tutorials/python.md
+      - tutorials/weak-to-strong.md
+      - tutorials/own-data.md
+  - How-to guides:
+      - how-to/own-method.md
+      - how-to/agents.md
+      - how-to/experts.md
+      - how-to/long-runs.md
+      - how-to/reproducing.md
+      - how-to/tracking.md
+      - how-to/scheduling.md
+      - how-to/scale.md
+      - how-to/papers.md
+      - how-to/training-faults.md
+  - Reference:
+      - reference/from-trl.md
+      - reference/glossary.md
+      - reference/api.md
+      - reference/commands.md
+      - reference/params.md
+      - Methods:
+          - reference/methods.md
+          - reference/methods/headline.md
+          - reference/methods/baselines.md
+          - reference/methods/distillation.md
+          - reference/methods/attachments.md
+          - reference/methods/agents.md
+          - reference/methods/repair.md
+          - reference/methods/decoding.md
+      - reference/metrics.md
+      - reference/data.md
+      - reference/grading.md
+      - reference/models.md
+      - reference/formats.md
+  - Explanation:
+      - explanation/one-step.md
+      - explanation/architecture.md
+      - explanation/evaluation.md
+      - explanation/curation.md
+      - explanation/results.md
+      - explanation/lab.md
+      - explanation/lab-results.md
+      - explanation/performance.md
