@@ -38,7 +38,7 @@ KEY = "made-up-key-for-this-test"
 @pytest.fixture(autouse=True)
 def quick_and_apart(monkeypatch, tmp_path):
     monkeypatch.setenv(endpoints.REPLIES, str(tmp_path / "replies"))
-    monkeypatch.setattr(calling, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0.001)
     calling.REFUSED_FIELDS.clear()
     refusals.refusals_of.cache_clear()
 
@@ -340,6 +340,56 @@ def test_the_key_is_sent_and_appears_nowhere_else(monkeypatch, tmp_path):
             endpoint.write(["other"])
     [kept] = tmp_path.rglob("*.json")
     assert KEY not in f"{refusal.value} {endpoint!r} {kept.read_text()}"
+
+
+@pytest.mark.parametrize("key_variable", [None, "TEST_KEY"])
+def test_what_the_environment_holds_for_openai_reaches_no_other_server(key_variable, monkeypatch):
+    seen, strayed = [], []
+    with (
+        serving(lambda request: seen.append(request.headers) or completion("4")) as url,
+        serving(strayed.append) as other,
+    ):
+        for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+            monkeypatch.setenv(f"OPENAI_{name}", "private")
+        monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: private\nX-Team: private")
+        monkeypatch.setenv("OPENAI_BASE_URL", other)
+        monkeypatch.setenv("TEST_KEY", KEY)
+        Endpoint(url=url, name="m", key_variable=key_variable).write(["?"])
+    [headers] = seen
+    assert headers["Authorization"] == (key_variable and f"Bearer {KEY}")
+    assert "private" not in str(headers) and "stainless" not in str(headers).lower()
+    assert not strayed
+
+
+def test_a_redirect_is_not_followed():
+    strayed = []
+    with (
+        serving(strayed.append) as other,
+        serving(lambda _: (307, b"", {"Location": other})) as url,
+        pytest.raises(ReflectoryError, match="status 307"),
+    ):
+        Endpoint(url=url, name="m").write(["?"])
+    assert not strayed
+
+
+def test_a_long_retry_after_is_waited_for_by_every_thread_until_the_run_stops():
+    seen = []
+
+    def answer(request):
+        seen.append(question_of(request))
+        if seen[-1] == "limited":
+            return 429, b"", {"Retry-After": 300}
+        time.sleep(0.3)
+        return (404, b"gone", {}) if question_of(request) == "fatal" else (503, b"", {})
+
+    with serving(answer) as url, pytest.raises(ReflectoryError, match="gone"):
+        Endpoint(url=url, name="m").write(["fatal", "busy", "limited"])
+    assert sorted(seen) == ["busy", "fatal", "limited"]
+
+
+def test_the_client_is_imported_only_when_an_endpoint_is_asked():
+    code = "import sys, reflectory.endpoints; sys.exit('openai' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 SECRET = "sk-Qx7/ab+Zt9w3KpL0/mN5vR8yD2hJ6fG4cB1e="

@@ -7,21 +7,22 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import unquote, urlsplit
 
-import httpx
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, field_validator
 
-from reflectory.endpoints.calling import PAID_FOR, Caller
 from reflectory.endpoints.refusals import refusals_of
-from reflectory.endpoints.replies import KeptReply, Reply
+from reflectory.endpoints.replies import PAID_FOR, KeptReply, Reply
 from reflectory.endpoints.requests import Request
 from reflectory.errors import ReflectoryError
 from reflectory.progress import note, progress
 from reflectory.redaction import is_placeholder, without_secret
 from reflectory.seeding import derive_seed
 from reflectory.settings import Settings
+
+if TYPE_CHECKING:
+    from reflectory.endpoints.calling import Caller
 
 # Reasoning counts toward a reply's limit, so a verdict or a skill can be cut off before it begins.
 MORE_TOKENS_TO_THINK = (2048, 8192)
@@ -38,19 +39,19 @@ class Endpoint(Settings):
     )
 
     url: str
-    """The address, up to and including /v1."""
+    """The server's base URL, up to and including `/v1`."""
     name: str
-    """The server's name for the model."""
+    """The name by which the server knows the model."""
     key_variable: str | None = None
-    """The environment variable that holds the API key. Without it, no key is sent."""
+    """The environment variable that holds the API key. If you omit it, no key is sent."""
     concurrency: int = Field(default=4, ge=1, le=256)
-    """Requests at a time, in each process."""
-    retries: NonNegativeInt = 6
-    """Further tries of a request that failed for a passing reason."""
+    """The number of requests that each process may have in flight at once."""
+    retries: NonNegativeInt = 10
+    """How many times to retry a request after a temporary failure, such as status 429 or 503."""
     timeout_seconds: PositiveFloat = 600
-    """For one request."""
+    """The longest time to wait for one request, in seconds."""
     extra: dict[str, JsonValue] = Field(default_factory=dict)
-    """Further fields of each request. Null takes one away."""
+    """Extra fields for the JSON body of every request. A null value removes that field."""
 
     @field_validator("url")
     @classmethod
@@ -113,13 +114,15 @@ class Endpoint(Settings):
     def _replies(
         self, requests: list[Request], label: str | None, usable: Usable | None
     ) -> list[Reply]:
-        key, refusals, replies = self.key(), refusals_of(self.url, self.name), []
+        from reflectory.endpoints.calling import Caller  # `openai` is slow to import
+
+        caller = Caller(self.url, self.name, self.key(), self.retries, self.timeout_seconds)
+        refusals, replies = refusals_of(self.url, self.name), []
         with (
-            httpx.Client(timeout=self.timeout_seconds, limits=httpx.Limits()) as client,
+            caller.connection,
             ThreadPoolExecutor(self.concurrency) as pool,
             progress(label, len(requests)) as advance,
         ):
-            caller = Caller(client, self.url, self.name, key, self.retries, self.timeout_seconds)
             try:
                 arriving = pool.map(partial(_kept_or_new, caller, usable), requests)
                 for request, reply in zip(requests, arriving, strict=True):
@@ -134,7 +137,7 @@ class Endpoint(Settings):
                 kept = "Any replies so far are kept for the next run."
                 raise ReflectoryError(f"{error} {kept}") from None
             finally:
-                caller.stopping.set()  # requests under way are finished and kept
+                caller.connection.stopping.set()  # requests under way are finished and kept
         if (thinking := sum(not (r.has_answer or r.fault) for r in replies)) > len(replies) / 2:
             note(
                 f"{thinking:,} of {len(replies):,} replies of '{self.name}' were cut off while it "
@@ -143,7 +146,7 @@ class Endpoint(Settings):
         return replies
 
 
-def _kept_or_new(caller: Caller, usable: Usable | None, request: Request) -> Reply:
+def _kept_or_new(caller: "Caller", usable: Usable | None, request: Request) -> Reply:
     """Without `usable`, the request keeps to its own limit, and any reply will do."""
     roomier = [request, *map(request.with_more_tokens, MORE_TOKENS_TO_THINK if usable else ())]
     usable = usable or (lambda reply: True)

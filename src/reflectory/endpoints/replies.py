@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,8 @@ from reflectory.errors import ReflectoryError
 from reflectory.storage import read_json, write_json
 
 REPLIES = "REFLECTORY_REPLIES"  # the variable that names the folder of kept replies
+# "requests" that were answered, their "tokens", and those "refused". Kept replies cost nothing.
+PAID_FOR: Counter[str] = Counter()
 
 # Servers have their own words for why a reply ended. Any that is not here means a fault.
 _FINISHED = re.compile(r"((stop|eos|end)(ped|_\w+)?|completed?|finished|done|normal|success|null)?")
