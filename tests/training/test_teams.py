@@ -21,7 +21,7 @@ from reflectory.training.checkpoints import Checkpoints
 from reflectory.training.settings import Checkpointing, Compute, Training, Validation
 from reflectory.training.step import accumulate_gradients
 from reflectory.training.trainer import Trainer, make_learner
-from reflectory.workspace.stages.distributed_launch import distributed_run
+from reflectory.workspace.stages.distributed_launch import distributed_run, launch
 
 STRATEGIES = ("ddp", "fsdp2")
 METHODS = {
@@ -189,4 +189,6 @@ def test_all_processes_stop_together_with_the_cause(case, found):
 
 
 if __name__ == "__main__":
+    if "RANK" not in os.environ:
+        sys.exit(launch(Compute(processes=2), sys.argv))
     work_as_a_team(Path(sys.argv[1]))

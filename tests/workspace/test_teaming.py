@@ -25,11 +25,16 @@ def test_a_team_that_loses_a_process_says_so_and_resumes_to_the_same_weights(sma
         team = psutil.Process(dvc.pid).children(recursive=True)
         listening = [c for p in team for c in p.net_connections() if c.status == "LISTEN"]
         assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
-        [helper] = [process for process in team if "REFLECTORY_HELPER" in process.environ()]
+        [helper] = [process for process in team if process.environ().get("RANK") == "1"]
         os.kill(helper.pid, signal.SIGKILL)
         assert dvc.wait() != 0
     log = small.log("dvc").read_text()
     assert "Process 1 ended with -9" in log and "Traceback" not in log
+    saved = small.checkpoints("distill@one-0")
+    with small.started("dvc", "repro", "distill@one-0") as dvc:
+        wait_until(lambda: small.checkpoints("distill@one-0")[-1:] > saved[-1:])
+        os.killpg(dvc.pid, signal.SIGKILL)
+        wait_until(lambda: not small.processes(), 60)
     small.repro("distill@one-0")
     assert small.json("models/students/one-0/training.json")["resumed_from"] > 0
     assert small.weights("one-0") == undisturbed.weights("one-0")

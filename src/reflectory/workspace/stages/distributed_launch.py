@@ -1,20 +1,21 @@
-"""Running one stage as several processes, on one machine or more.
+"""Running a training stage as several processes, on one machine or more.
 
-The process that DVC started leads its machine, and starts helpers that run the same script.
+The process that DVC started becomes torch's launcher, the one behind `torchrun`. It runs the
+stage's script again once per rank. Each machine's first rank writes the records and the console.
 """
 
+import logging
 import os
-import socket
-import subprocess
+import signal
 import sys
 import tempfile
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from datetime import timedelta
-from typing import IO
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
+import psutil
 import torch
 
 from reflectory.engine import distributed
@@ -22,47 +23,84 @@ from reflectory.errors import ReflectoryError
 from reflectory.progress import note
 from reflectory.training.settings import Compute
 from reflectory.workspace import layout
+from reflectory.workspace.config.params import parse, read_params
 
-# The slowest process keeps the others waiting for as long as its rollouts take.
-PATIENCE = timedelta(hours=2)
-SECONDS_TO_NOTICE_A_LOSS = 30
+_LOST = "Another process of this stage has ended. Run again to resume."
 
-Helpers = dict["subprocess.Popen[bytes]", IO[bytes]]  # with the file of each one's output
+
+def launch_if_distributed(stage: str) -> None:
+    """If a training stage's `compute` asks for several processes, run them all and then exit."""
+    kind, _, key = stage.partition("@")
+    layer, arm = {"teach": "teachers", "distill": "students"}[kind], key.partition("-")[0]
+    given = read_params().get(layer, {}).get(arm, {}).get("compute", {})
+    compute: Compute = parse(Compute, given, f"{layer}.{arm}.compute")
+    if (needed := compute.gpus) > 1 and 0 < (visible := torch.cuda.device_count()) < needed:
+        raise ReflectoryError(f"compute needs {needed} GPUs; {visible} are visible.")
+    if compute.processes * compute.machines > 1 and not _is_rank():
+        sys.exit(launch(compute, sys.orig_argv[1:]))
+
+
+def launch(compute: Compute, python_arguments: list[str]) -> int:
+    """Run this machine's ranks, and return the exit status."""
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    machine, host, port = _rendezvous_address(compute)
+    server = None if machine else distributed.serve_rendezvous(host, port)
+    os.environ["OMP_NUM_THREADS"] = str(max(torch.get_num_threads() // compute.processes, 1))
+    logging.disable()  # the launcher would bury a clear error under its own report
+    with tempfile.TemporaryDirectory() as logs:
+        config = LaunchConfig(
+            min_nodes=compute.machines,
+            max_nodes=compute.machines,
+            nproc_per_node=compute.processes,
+            rdzv_backend="static",
+            rdzv_endpoint=f"{host}:{server.port if server else port}",
+            rdzv_configs={"rank": machine, "timeout": distributed.TIMEOUT.seconds},
+            run_id="reflectory",
+            max_restarts=0,
+            logs_specs=DefaultLogsSpecs(logs, dict.fromkeys(range(1, compute.processes), Std.ALL)),
+        )
+        try:
+            _forwarding_signals(lambda: elastic_launch(config, sys.executable)(*python_arguments))
+        except ChildFailedError as error:
+            _report(error.failures, Path(logs))
+            return 1
+        except torch.distributed.DistError as error:
+            raise ReflectoryError(f"The machines could not meet at {host}:{port}.") from error
+    return 0
 
 
 @contextmanager
 def distributed_run(compute: Compute, fingerprint: str) -> Iterator[None]:
-    if (needed := compute.gpus) > 1 and 0 < torch.cuda.device_count() < needed:
-        raise ReflectoryError(
-            f"compute needs {needed} GPUs; {torch.cuda.device_count()} are visible."
-        )
-    if compute.processes * compute.machines == 1:
+    """In each rank, around training. It joins the others, and checks that all do the same job."""
+    size = int(os.environ["WORLD_SIZE"]) if _is_rank() else 1
+    if (wanted := compute.processes * compute.machines) != size:
+        raise ReflectoryError(f"compute asks for {wanted} processes, but {size} were started.")
+    if size == 1:
         yield
         return
-    with ExitStack() as stack:
-        machine, host, port = _meeting_place(compute)
-        place = int(os.environ.get(layout.HELPER, 0))
-        listener = None if machine or place else _listen(host, port)
-        port = listener.getsockname()[1] if listener else port
-        helpers = {} if place else stack.enter_context(_helpers(compute, f"{host}:{port}"))
-        try:
-            _join(compute, machine, place, host, port, listener)
-            if len(set(distributed.all_gather_object(fingerprint))) > 1:
-                raise ReflectoryError("The machines' params, code or inputs differ.")
-            yield
-        except RuntimeError as error:
-            if "gloo" not in str(error) and not isinstance(error, torch.distributed.DistError):
-                raise
-            raise ReflectoryError(_describe_loss(helpers)) from error
-        torch.distributed.destroy_process_group()
+    try:
+        distributed.init_process_group()
+        if len(set(distributed.all_gather_object(fingerprint))) > 1:
+            raise ReflectoryError("The machines' params, code or inputs differ.")
+        yield
+    except BaseException as error:
+        # When one rank fails, the launcher ends the others, which must first record the cause.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        is_gloo = isinstance(error, RuntimeError) and "gloo" in str(error)
+        if is_gloo or isinstance(error, torch.distributed.DistError):
+            raise ReflectoryError(_LOST) from error
+        raise
 
 
-def _meeting_place(compute: Compute) -> tuple[int, str, int]:
-    """This machine's number, and the address of the first."""
-    if compute.machines == 1 and layout.HELPER not in os.environ:
-        return 0, "127.0.0.1", 0
+def _rendezvous_address(compute: Compute) -> tuple[int, str, int]:
+    """This machine's number, and the host and port of machine 0."""
+    if compute.machines == 1:
+        return 0, distributed.LOOPBACK, 0
     with suppress(KeyError, ValueError):
-        machine = int(os.environ[layout.MACHINE]) if compute.machines > 1 else 0
+        machine = int(os.environ[layout.MACHINE])
         host, port = os.environ[layout.LEADER].rsplit(":", 1)
         if 0 <= machine < compute.machines:
             return machine, host, int(port)
@@ -72,79 +110,44 @@ def _meeting_place(compute: Compute) -> tuple[int, str, int]:
     )
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    """Left to itself, torch would listen on every interface."""
-    try:
-        return socket.create_server((host, port))
-    except (OSError, OverflowError) as error:
-        raise ReflectoryError(
-            f"Cannot listen on {host}:{port} for other machines: {error}"
-        ) from error
+def _is_rank() -> bool:
+    """Whether a launcher started this process as one of several."""
+    return "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
-def _join(
-    compute: Compute, machine: int, place: int, host: str, port: int, listener: socket.socket | None
-) -> None:
-    from accelerate import PartialState
+def _forwarding_signals(run: Callable[[], object]) -> None:
+    """Let the ranks answer each signal, and DVC's death, by finishing their step and saving it.
 
-    rank, size = machine * compute.processes + place, compute.machines * compute.processes
-    threads = max(torch.get_num_threads() // compute.processes, 1)
-    torch.set_num_threads(threads)
-    variables = {
-        "RANK": rank,
-        "WORLD_SIZE": size,
-        "LOCAL_RANK": place,
-        "LOCAL_WORLD_SIZE": compute.processes,
-        "MASTER_ADDR": host,
-        "MASTER_PORT": port,
-        "OMP_NUM_THREADS": threads,
-    }
-    if host == "127.0.0.1":
-        loopback = "lo" if sys.platform == "linux" else "lo0"
-        variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    os.environ.update({name: str(value) for name, value in variables.items()})
-    descriptor = listener.detach() if listener else None
-    store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
-        host, port, size, not rank, PATIENCE, master_listen_fd=descriptor
-    )
-    on_cpu = os.environ.get("REFLECTORY_DEVICE") == "cpu" or not torch.cuda.is_available()
-    PartialState(on_cpu, store=store, rank=rank, world_size=size, timeout=PATIENCE)
+    On the main thread, torch's launcher would take the signals itself and soon kill the ranks.
+    """
+
+    def forward(number: int, _frame: object = None) -> None:
+        if not (ranks := psutil.Process().children()):
+            os._exit(128 + number)  # it is still waiting for other machines
+        for rank in ranks:
+            with suppress(psutil.NoSuchProcess):
+                rank.send_signal(number)
+
+    signal.signal(signal.SIGINT, forward)
+    signal.signal(signal.SIGTERM, forward)
+    parent = os.getppid()
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run)
+        while not wait([running], timeout=0.2).done:
+            if os.getppid() != parent:
+                parent = os.getppid()
+                forward(signal.SIGTERM)
+    running.result()
 
 
-@contextmanager
-def _helpers(compute: Compute, leader: str) -> Iterator[Helpers]:
-    helpers: Helpers = {}
-    over = threading.Event()
-    with ExitStack() as logs:
-        try:
-            for place in range(1, compute.processes):
-                log = logs.enter_context(tempfile.TemporaryFile())
-                variables = {**os.environ, layout.HELPER: str(place), layout.LEADER: leader}
-                command = [sys.executable, *sys.orig_argv[1:]]
-                helpers[subprocess.Popen(command, env=variables, stdout=log, stderr=log)] = log
-            threading.Thread(target=_watch, args=[helpers, over], daemon=True).start()
-            yield helpers
-        finally:
-            over.set()
-            for helper in helpers:
-                helper.kill()  # all that they had to give has been gathered
-                helper.wait()
-
-
-def _watch(helpers: Helpers, over: threading.Event) -> None:
-    """Waiting for a dead process can last for ever, and cannot be interrupted."""
-    while not over.wait(1):
-        if any(helper.poll() for helper in helpers) and not over.wait(SECONDS_TO_NOTICE_A_LOSS):
-            note(f"Error: {_describe_loss(helpers)}")
-            os._exit(1)
-
-
-def _describe_loss(helpers: Helpers) -> str:
-    time.sleep(3)  # a process closes its connections before it has said why
-    lines = ["Another process of this stage has ended. Run again to resume."]
-    for place, (helper, log) in enumerate(helpers.items(), 1):
-        log.seek(0)
-        last_words = log.read().decode(errors="replace").strip().splitlines()[-1:]
-        if helper.poll():
-            lines.append(f"  Process {place} ended with {helper.returncode}: {''.join(last_words)}")
-    return "\n".join(lines)
+def _report(failures: Mapping[int, Any], logs: Path) -> None:
+    """Say once what the console has not shown: a kill, or the last line of a hidden rank."""
+    ranks_by_ending: dict[str, int] = {}
+    for rank, failure in sorted(failures.items()):
+        files = logs.glob(f"*/*/{failure.local_rank}/stderr.log")
+        output = "".join(file.read_text(errors="replace") for file in files).strip()
+        if output or failure.exitcode < 0:
+            last_line = output.rpartition("\n")[2]
+            ranks_by_ending.setdefault(f"{failure.exitcode}: {last_line}".rstrip(": "), rank)
+    for ending, rank in ranks_by_ending.items():
+        note(f"Process {rank} ended with {ending}")
