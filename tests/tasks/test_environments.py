@@ -19,12 +19,12 @@ from reflectory.tasks.environments.calculator import calculator, demonstration
 from reflectory.tasks.environments.crafting import (
     ITEMS,
     Crafting,
-    CraftingWorld,
+    CraftingEnv,
     Quest,
     longest_plan,
     rules,
 )
-from reflectory.tasks.environments.interface import Outcome
+from reflectory.tasks.environments.interface import StepResult
 from reflectory.tasks.environments.search import Search
 from reflectory.tasks.environments.sessions import Session
 from reflectory.tasks.environments.tools import Toolbox
@@ -40,7 +40,7 @@ def posed(tmp_path):
 
 
 def played(settings, quest, actions):
-    world = CraftingWorld(settings)
+    world = CraftingEnv(settings)
     world.reset({"question": quest.question})
     return [world.step(action) for action in actions]
 
@@ -215,12 +215,12 @@ def test_a_reply_that_only_speaks_of_the_tool_is_final(reply):
 
 
 def test_a_reward_within_rounding_of_an_end_is_that_end():
-    assert Outcome(reward=0.7 + 0.2 + 0.1).reward == Outcome(reward=1 + 1e-12).reward == 1
-    assert Outcome(reward=0.3 - 0.1 - 0.2).reward == 0
-    assert Outcome(reward=0.999).reward == 0.999
+    assert StepResult(reward=0.7 + 0.2 + 0.1).reward == StepResult(reward=1 + 1e-12).reward == 1
+    assert StepResult(reward=0.3 - 0.1 - 0.2).reward == 0
+    assert StepResult(reward=0.999).reward == 0.999
     for reward in (1.01, float("nan")):
         with pytest.raises(ValueError, match="from 0 to 1"):
-            Outcome(reward=reward)
+            StepResult(reward=reward)
 
 
 def test_a_worked_solution_becomes_calls():

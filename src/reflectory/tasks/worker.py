@@ -1,4 +1,4 @@
-"""Running a grading function in a process that can be killed.
+"""Running a grader or an environment in a process that can be killed.
 
 A signal's handler cannot stop a long multiplication, and works only on the main thread.
 """
@@ -36,7 +36,7 @@ class Worker:
     """Calls `module:function` or `file.py:function`. It is started again after any failure."""
 
     def __init__(self, target: str, only_computes: bool = False) -> None:
-        """One that only computes is timed by the processor, so a busy machine is no fault."""
+        """With `only_computes`, limits are in CPU time, so a busy machine causes no timeout."""
         self.target, self._lock = target, threading.Lock()
         self._timer = signal.ITIMER_PROF if only_computes else signal.ITIMER_REAL
         self._process: subprocess.Popen[bytes] | None = None
@@ -88,10 +88,10 @@ class Worker:
             if (status := self._stop()) in (-signal.SIGALRM, -signal.SIGPROF) or not in_time:
                 raise GradingTimeout("it ran out of time")
             raise GradingFault(f"its process ended with status {status}")
-        succeeded, outcome = json.loads(line)
+        succeeded, result = json.loads(line)
         if not succeeded:
-            raise GradingFault(outcome)
-        return outcome
+            raise GradingFault(result)
+        return result
 
     def _stop(self) -> int | None:
         process, self._process = self._process, None

@@ -61,7 +61,7 @@ class Learner:
 
     @contextmanager
     def accumulating(self, micro_batches: int) -> Iterator[None]:
-        """Around an update's passes. Afterwards the gradients are those of the whole team."""
+        """Around an update's passes. Afterwards the gradients are summed over all ranks."""
         idle_passes = max(distributed.all_gather_object(micro_batches)) - micro_batches
         # transformers checkpoints only in training mode, which would also turn dropout on.
         wrapped = {m: partial(checkpoint, m.forward, use_reentrant=False) for m in self.recomputed}

@@ -1,4 +1,4 @@
-"""A planning world: make a target item from an inventory, one rule at a time.
+"""A planning environment: make a target item from an inventory, one rule at a time.
 
     have ore coal sand want nail
     mix ore coal    > got iron
@@ -17,7 +17,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 from reflectory.errors import ReflectoryError
 from reflectory.seeding import derive_seed, random_stream
 from reflectory.settings import Settings
-from reflectory.tasks.environments.interface import Outcome, Task
+from reflectory.tasks.environments.interface import StepResult, Task
 
 Theme = Literal["forge", "kitchen", "alchemy"]
 
@@ -92,15 +92,16 @@ class Crafting(Settings):
     """The `options` of the environment `crafting`."""
 
     themes: tuple[Theme, ...] = Field(default=("forge",), min_length=1)
-    """The rule domains, which share no item."""
+    """The sets of crafting rules to draw quests from. No item is in two themes."""
     horizon: tuple[int, int] = (2, 4)
-    """The fewest and the most steps of a gold plan."""
+    """The smallest and the largest number of steps in a quest's shortest plan."""
     spare_turns: NonNegativeInt = 0
-    """Turns that are allowed beyond that plan."""
+    """The number of turns that the model gets beyond the length of the shortest plan."""
     quality: float = Field(default=1, gt=0, le=1)
-    """Of demonstrations: how often a rule's second input is remembered."""
+    """The probability that a step of a demonstration includes its rule's second input. Values
+    below 1 give demonstrations with mistakes."""
     show_rules: bool = False
-    """List the rules in the prompt, for a model that was not pre-trained on them."""
+    """Whether to list the rules in the prompt, for a model that was not pre-trained on them."""
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
@@ -145,14 +146,14 @@ class Crafting(Settings):
         self, quest: Quest, random: np.random.Generator, careful: frozenset[str] = frozenset()
     ) -> tuple[str, ...]:
         """Rules whose first input is among `careful` are always applied rightly."""
-        world, dialogue = CraftingWorld(self), list[str]()
-        world.reset({"question": quest.question})
+        env, dialogue = CraftingEnv(self), list[str]()
+        env.reset({"question": quest.question})
         while True:
-            inputs = rules()[Quest(frozenset(world.held), quest.target).plan[0]]
+            inputs = rules()[Quest(frozenset(env.held), quest.target).plan[0]]
             recalls = inputs[0] in careful or random.random() < self.quality
-            outcome = world.step(action := " ".join(["mix", *inputs[: 2 if recalls else 1]]))
-            dialogue += [action, outcome.observation]
-            if outcome.done:
+            result = env.step(action := " ".join(["mix", *inputs[: 2 if recalls else 1]]))
+            dialogue += [action, result.observation]
+            if result.done:
                 return tuple(dialogue)
 
     def _asked(self, quest: Quest) -> str:
@@ -163,7 +164,7 @@ class Crafting(Settings):
         return "\n".join([*listed, "Reply with one mix at a time.", quest.question])
 
 
-class CraftingWorld:
+class CraftingEnv:
     def __init__(self, settings: Crafting) -> None:
         self.settings = settings
 
@@ -172,7 +173,7 @@ class CraftingWorld:
         self.held, self.target = set(quest.held), quest.target
         self.turns_left = len(quest.plan) + self.settings.spare_turns
 
-    def step(self, action: str) -> Outcome:
+    def step(self, action: str) -> StepResult:
         verb, *inputs = action.casefold().strip(" .\n").rpartition("\n")[2].split() or [""]
         can_mix = verb == "mix" and len(inputs) == len({*inputs}) and self.held >= {*inputs}
         made = _outputs().get(frozenset(inputs)) if can_mix else None
@@ -180,4 +181,4 @@ class CraftingWorld:
         self.turns_left -= 1
         won = self.target in self.held
         observation = f"got {made}" if made else NOTHING
-        return Outcome(observation, won or not self.turns_left, float(won), not can_mix)
+        return StepResult(observation, won or not self.turns_left, float(won), not can_mix)

@@ -10,8 +10,8 @@ Task = dict[str, Any]  # question, answer, row and seed
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """Of one action. A user's environment returns these as a dict, or the observation alone."""
+class StepResult:
+    """What one action led to. A user's `step` returns these as a dict, or the observation alone."""
 
     observation: str = ""
     done: bool = False
@@ -29,12 +29,12 @@ class Outcome:
 
 
 class Env(Protocol):
-    """One is made for each episode. The same task and actions must give the same outcomes."""
+    """One is made for each episode. The same task and actions must give the same results."""
 
     def reset(self, task: Task) -> str | None:
         """The first message. It is used only where the task is a seed, with no question yet."""
 
-    def step(self, action: str) -> Outcome | dict[str, Any] | str: ...
+    def step(self, action: str) -> StepResult | dict[str, Any] | str: ...
 
 
 def transcript(dialogue: Sequence[str]) -> str:

@@ -23,19 +23,19 @@ class Search(Settings):
     """The `options` of the environment `search`."""
 
     corpus: str | None = None
-    """A file of passages, or a pattern."""
+    """The file that holds the passages, or a glob pattern for several files."""
     hub: str | None = None
-    """In place of `corpus`: a Hugging Face data set of passages."""
+    """A data set of passages on the Hugging Face Hub, to use in place of `corpus`."""
     subset: str | None = None
-    """Of that data set, if it has several."""
+    """The subset (configuration) of the `hub` data set, if it has several."""
     split: str = "train"
-    """Of that data set."""
+    """The split of the `hub` data set that holds the passages."""
     revision: str | None = None
-    """A commit of that data set. Without one, nothing notices when it changes."""
+    """The commit of the `hub` data set to read. Without one, a change on the Hub reruns nothing."""
     results: PositiveInt = 3
-    """Passages for each query."""
+    """The number of passages that one search returns."""
     max_words: PositiveInt = 80
-    """The most of each passage to show."""
+    """The number of words after which each returned passage is cut off."""
 
     @model_validator(mode="after")
     def _has_one_corpus(self) -> Self:

@@ -8,7 +8,7 @@ from typing import Any
 
 from reflectory.errors import ReflectoryError
 from reflectory.tasks.environments import hosting
-from reflectory.tasks.environments.interface import Outcome, Task
+from reflectory.tasks.environments.interface import StepResult, Task
 from reflectory.tasks.environments.settings import Environment, environment_of
 from reflectory.tasks.grading.final_answer import visible_reply
 from reflectory.tasks.problems import Problem
@@ -18,19 +18,19 @@ _episodes = count()
 
 
 class Session:
-    """Given earlier actions, it goes on from the state that they led to."""
+    """One episode. Given earlier actions, it continues from the state that they led to."""
 
     def __init__(self, problem: Problem, actions: Sequence[str] = ()) -> None:
         self.problem, self.environment = problem, environment_of(problem.environment)
         self.actions, self._episode = [*map(_action_in, actions)], next(_episodes)
 
-    def step(self, reply: str) -> Outcome:
+    def step(self, reply: str) -> StepResult:
         """Raises GradingFault if the environment raises, hangs or dies."""
         self.actions.append(_action_in(reply))
         asked = {"task": task_of(self.problem), "episode": self._episode, "actions": self.actions}
         seconds = self.environment.timeout_seconds * len(self.actions)
         stored = self.problem.environment
-        return Outcome(**_ask(self.environment, "act", seconds, environment=stored, **asked))
+        return StepResult(**_ask(self.environment, "act", seconds, environment=stored, **asked))
 
     def close(self) -> None:
         with suppress(GradingFault):

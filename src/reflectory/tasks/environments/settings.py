@@ -10,15 +10,15 @@ from pydantic import BeforeValidator, Field, JsonValue, PositiveFloat, PositiveI
 from reflectory.errors import suggest
 from reflectory.settings import Settings
 from reflectory.tasks.environments.calculator import calculator
-from reflectory.tasks.environments.crafting import Crafting, CraftingWorld
+from reflectory.tasks.environments.crafting import Crafting, CraftingEnv
 from reflectory.tasks.environments.interface import Env
 from reflectory.tasks.environments.search import Search
 from reflectory.tasks.environments.tools import Toolbox
 from reflectory.tasks.environments.wrappers import (
     Gymnasium,
-    GymnasiumWorld,
+    GymnasiumEnv,
     TextWorld,
-    TextWorldGame,
+    TextWorldEnv,
 )
 from reflectory.tasks.worker import load_target
 
@@ -32,18 +32,21 @@ OPTIONS: dict[str, type[Settings]] = {
 
 
 class Environment(Settings):
-    """What turns problems into episodes. A name alone will do."""
+    """An environment, which turns problems into multi-turn episodes. You may give only its name."""
 
     name: str
-    """A built-in one, or `FILE.py:NAME` of a class or of a function to use as a tool."""
+    """The name of a built-in environment, or `FILE.py:NAME` of your own environment class or of a
+    function to offer as a tool."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
-    """Its own settings."""
+    """The settings of a built-in environment, or the keyword arguments of your own class."""
     max_turns: PositiveInt = 10
-    """The most in an episode."""
+    """The largest number of turns that the model may take in one episode."""
     max_episode_tokens: PositiveInt = 2048
-    """Of all turns and observations together. `max_new_tokens` limits each turn."""
+    """The limit on the tokens of an episode's turns and observations together. Each single turn is
+    limited by `max_new_tokens`."""
     timeout_seconds: PositiveFloat = 10
-    """For one step of an environment that runs your code or another library's."""
+    """The time limit, in seconds, for one step of an environment that runs your code or another
+    library's."""
 
     @model_validator(mode="after")
     def _is_known(self) -> Self:
@@ -59,7 +62,7 @@ class Environment(Settings):
 
     @property
     def is_ours(self) -> bool:
-        """Any other could hang or crash, and so runs in a process that can be killed."""
+        """Ours run in this process. Any other could hang or crash, so it runs in a worker."""
         return self.name in ("calculator", "crafting", "search")
 
     @property
@@ -68,19 +71,19 @@ class Environment(Settings):
 
     @property
     def stored(self) -> str:
-        """As a problem carries it."""
+        """These settings as JSON, which is how a problem stores them."""
         return self.model_dump_json(exclude_defaults=True)
 
     def new_world(self) -> Env:
         match self.own_settings:
             case Crafting() as crafting:
-                return CraftingWorld(crafting)
+                return CraftingEnv(crafting)
             case Search() as search:
                 return Toolbox(search.tool())
             case Gymnasium() as gymnasium:
-                return GymnasiumWorld(gymnasium)
+                return GymnasiumEnv(gymnasium)
             case TextWorld():
-                return TextWorldGame()
+                return TextWorldEnv()
             case Settings():
                 return Toolbox(calculator)
         if inspect.isclass(named := load_target(self.name)):

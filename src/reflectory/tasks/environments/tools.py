@@ -9,7 +9,7 @@ from typing import Any, get_type_hints
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from reflectory.tasks.environments.calls import Arguments, literal, read_call
-from reflectory.tasks.environments.interface import Outcome, Task
+from reflectory.tasks.environments.interface import StepResult, Task
 
 
 class Toolbox:
@@ -41,14 +41,14 @@ class Toolbox:
     def reset(self, task: Task) -> None:
         pass
 
-    def step(self, action: str) -> Outcome:
+    def step(self, action: str) -> StepResult:
         try:
             if (given := read_call(action, self.tools[0]["function"])) is None:
-                return Outcome(done=True)
+                return StepResult(done=True)
             call = self._bound(given)
-            return Outcome(str(self.tool(*call.args, **call.kwargs)))
+            return StepResult(str(self.tool(*call.args, **call.kwargs)))
         except ValueError as error:
-            return Outcome(f"Error: {error}", invalid=True)
+            return StepResult(f"Error: {error}", invalid=True)
 
     def _bound(self, given: Arguments) -> inspect.BoundArguments:
         required = {name for name, p in self.parameters.items() if p.is_required}

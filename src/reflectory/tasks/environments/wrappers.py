@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field, JsonValue, PositiveFloat
 
 from reflectory.settings import Settings
-from reflectory.tasks.environments.interface import Outcome, Task
+from reflectory.tasks.environments.interface import StepResult, Task
 from reflectory.tasks.worker import load_target
 
 
@@ -14,14 +14,15 @@ class Gymnasium(Settings):
     """The `options` of the environment `gymnasium`."""
 
     make: str
-    """A registered id, or `FILE.py:NAME` of a class or function."""
+    """The id of a registered Gymnasium environment, or `FILE.py:NAME` of a class or function that
+    makes one."""
     arguments: dict[str, JsonValue] = Field(default_factory=dict)
-    """What it is called with."""
+    """The keyword arguments with which the environment is made."""
     best_return: PositiveFloat = 1
-    """The sum of rewards that counts as a full success."""
+    """The sum of rewards that counts as a full success. An episode's sum is divided by it."""
 
 
-class GymnasiumWorld:
+class GymnasiumEnv:
     def __init__(self, settings: Gymnasium) -> None:
         self.best, self.total = settings.best_return, 0.0
         arguments: dict[str, Any] = settings.arguments
@@ -35,11 +36,11 @@ class GymnasiumWorld:
     def reset(self, task: Task) -> Any:
         return self.inner.reset(seed=task["seed"])[0]
 
-    def step(self, action: str) -> Outcome:
+    def step(self, action: str) -> StepResult:
         observation, reward, terminated, truncated, details = self.inner.step(action)
         self.total += float(reward)
         score, invalid = min(max(self.total / self.best, 0), 1), bool(details.get("invalid"))
-        return Outcome(observation, bool(terminated or truncated), score, invalid)
+        return StepResult(observation, bool(terminated or truncated), score, invalid)
 
     def close(self) -> None:
         getattr(self.inner, "close", lambda: None)()
@@ -49,10 +50,10 @@ class TextWorld(Settings):
     """The `options` of the environment `textworld`."""
 
     games: str
-    """A pattern for `.z8` files as `tw-make` writes them, each with its `.json` beside it."""
+    """A glob pattern for `.z8` games from `tw-make`. Each needs its `.json` file beside it."""
 
 
-class TextWorldGame:
+class TextWorldEnv:
     def reset(self, task: Task) -> str:
         import textworld
 
@@ -62,15 +63,17 @@ class TextWorldGame:
         self.state = self.game.reset()
         return f"{self.state.objective}\n\n{_tidied(self.state.description)}\n\n{self._choices()}"
 
-    def step(self, action: str) -> Outcome:
+    def step(self, action: str) -> StepResult:
         command = " ".join(action.casefold().strip(" .>\n").rpartition("\n")[2].split())
         # Nothing else reaches the interpreter, whose own commands can write files.
         if command not in map(str.casefold, self.state.admissible_commands):
-            return Outcome(f"You cannot do that. {self._choices()}", invalid=True)
+            return StepResult(f"You cannot do that. {self._choices()}", invalid=True)
         self.state, score, done = self.game.step(command)
         reward = 1 if self.state.won else min(max(score / (self.state.max_score or 1), 0), 0.99)
-        told = _tidied(self.state.feedback.rpartition("\n>")[0] or self.state.feedback)
-        return Outcome(told if done else f"{told}\n\n{self._choices()}", done, reward)
+        observation = _tidied(self.state.feedback.rpartition("\n>")[0] or self.state.feedback)
+        return StepResult(
+            observation if done else f"{observation}\n\n{self._choices()}", done, reward
+        )
 
     def close(self) -> None:
         self.game.close()
