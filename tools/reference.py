@@ -3,6 +3,7 @@
 A line `<!-- keys: CLASS -->` or `<!-- methods -->` marks a table's place, up to `<!-- end -->`.
 """
 
+import inspect
 import json
 import os
 import re
@@ -79,7 +80,7 @@ class Reference:
             for key in shown
             if key not in ("kind", "task")
         ]
-        intro = [] if is_method else [block.__doc__ or ""]
+        intro = [] if is_method else [inspect.cleandoc(block.__doc__ or "")]
         intro += (
             [f"It takes the keys of {self.link(parent, page)}{', and these:' if rows else '.'}"]
             if parent
@@ -88,7 +89,8 @@ class Reference:
         table = ["| Key | Default | Meaning |", "|---|---|---|", *rows] if rows else []
         return "\n\n".join(filter(None, [" ".join(intro).strip(), "\n".join(table)]))
 
-    def default(self, block: type[Settings], key: str) -> str:
+    @staticmethod
+    def default(block: type[Settings], key: str) -> str:
         if issubclass(block, Attachment) and key == "host":
             usual = block.usual_host
             return f"`{as_yaml(usual if len(usual) > 1 else usual['name'])}`"
@@ -104,9 +106,12 @@ class Reference:
         kinds = [*within(block.model_fields[key].annotation)]
         choices = [f"`{c}`" for k in kinds if get_origin(k) is Literal for c in get_args(k)]
         links = [self.link(k, page) for k in kinds if isinstance(k, type) and k in self.places]
-        listed = " or ".join(filter(None, [", ".join(choices[:-1]), *choices[-1:]]))
-        parts = [meaning(block, key), listed and f"It takes {listed}."]
-        return " ".join(filter(None, [*parts, f"See {', '.join(links)}." * bool(links)]))
+        listed = " and ".join(filter(None, [", ".join(choices[:-1]), *choices[-1:]]))
+        text = meaning(block, key)
+        names_them_all = all(choice in text for choice in choices)
+        parts = [text, "" if names_them_all else f"The choices are {listed}."]
+        parts.append(f"See {', '.join(links)}." if links else "")
+        return " ".join(" ".join(parts).split())  # a line break would end the table's row
 
     def methods(self, origin: Path) -> str:
         rows = ["| Method | What it does | Kind | Paper |", "|---|---|---|---|"]
