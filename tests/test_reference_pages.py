@@ -24,7 +24,9 @@ SOURCE = {
 
 def sections(page):
     """The text under each heading."""
-    _, *parts = re.split(r"^#+ (.+)\n", (CHECKOUT / "docs/reference" / page).read_text(), flags=re.M)
+    _, *parts = re.split(
+        r"^#+ (.+)\n", (CHECKOUT / "docs/reference" / page).read_text(), flags=re.M
+    )
     return dict(zip(parts[::2], parts[1::2], strict=True))
 
 
@@ -63,7 +65,9 @@ def patterns_of_logged_names(text):
                 called in CALLS_THAT_NAME
             ):
                 prefix = CALLS_THAT_NAME[called]
-            case ast.Subscript(ast.Attribute(attr="metrics") | ast.Name("metrics" | "counts"), name):
+            case ast.Subscript(
+                ast.Attribute(attr="metrics") | ast.Name("metrics" | "counts"), name
+            ):
                 prefix = ""
             case _:
                 continue
@@ -97,7 +101,9 @@ def block_with(key, method):
     *path, last = (part for part in key.split(".") if part != "NAME")
     blocks = [Student, Recipe]
     for part in path:
-        kinds = within(next(b for b in blocks if part in b.model_fields).model_fields[part].annotation)
+        kinds = within(
+            next(b for b in blocks if part in b.model_fields).model_fields[part].annotation
+        )
         blocks = [k for k in kinds if isinstance(k, type) and issubclass(k, Settings)]
         blocks = [all_methods()[method]] if part == "method" else blocks
     return next(block for block in blocks if last in block.model_fields), last
