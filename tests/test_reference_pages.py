@@ -53,40 +53,45 @@ def test_every_command_and_option_is_described():
     }
 
 
-METRICS = first_column("".join(sections("metrics.md").values()))
-CALLS_THAT_NAME = {"log": "", "_add": "", "Signal": "loss/", "Finding": ""}
+_, *DEFINITIONS = sections("metrics.md").values()
+METRICS = first_column("".join(DEFINITIONS))
 
 
-def patterns_of_logged_names(text):
-    """From `step.log(NAME)`, `Signal(NAME)`, `metrics[NAME]`, `counts[NAME]` and the like."""
-    for node in ast.walk(ast.parse(text)):
-        match node:
-            case ast.Call(ast.Attribute(attr=called) | ast.Name(called), [name, *_]) if (
-                called in CALLS_THAT_NAME
-            ):
-                prefix = CALLS_THAT_NAME[called]
-            case ast.Subscript(
-                ast.Attribute(attr="metrics") | ast.Name("metrics" | "counts"), name
-            ):
-                prefix = ""
-            case _:
-                continue
-        match name:
-            case ast.Constant(str(whole)):
-                yield re.escape(prefix + whole)
-            case ast.JoinedStr([ast.Constant(str(start)), *_]):
-                yield re.escape(prefix + start) + ".+"
+def logged_names(node, counts_data):
+    """The prefix and the expression of each name that this piece of syntax logs."""
+    match node:
+        case ast.Call(ast.Attribute(attr="log" | "_add") | ast.Name("Finding"), [name, *_]):
+            return [("", name)]
+        case ast.Call(ast.Name("Signal"), [name, *_]):
+            return [("loss/", name)]
+        case ast.Subscript(ast.Attribute(attr="metrics") | ast.Name("metrics"), name):
+            return [("", name)]
+        case ast.AugAssign(ast.Attribute(attr="metrics"), _, ast.Dict(names)):
+            return [("", name) for name in names]
+        case ast.Subscript(ast.Name("counts"), name) if counts_data:
+            return [("", name)]
+        case ast.Call(ast.Name("Counter"), _, keywords) if counts_data:
+            return [("", ast.Constant(keyword.arg)) for keyword in keywords]
+    return []
+
+
+def patterns_of_logged_names():
+    for path, text in SOURCE.items():
+        counts_data = path.parent.name in ("mining", "data")
+        for node in ast.walk(ast.parse(text)):
+            for prefix, name in logged_names(node, counts_data):
+                match name:
+                    case ast.Constant(str(whole)):
+                        yield re.escape(re.sub("^dropped/.*", "dropped/REASON", prefix + whole))
+                    case ast.JoinedStr([ast.Constant(str(start)), *_]):
+                        yield re.escape(prefix + start) + ".+"
 
 
 def test_every_logged_metric_is_defined():
-    logged = {
-        pattern
-        for text in SOURCE.values()
-        if re.search(r"\.log\(|Signal\(|Finding\(|(metrics|counts)\[", text)
-        for pattern in patterns_of_logged_names(text)
-    }
-    assert {"reward", "loss/policy", "tokens/.+", "tied_groups", "failures_repaired"} <= logged
-    assert [p for p in sorted(logged) if not any(re.fullmatch(p, name) for name in METRICS)] == []
+    logged = set(patterns_of_logged_names())
+    assert {"reward", "loss/policy", "tokens/.+", "kl/teacher", "unsolved"} <= logged
+    missing = [p for p in sorted(logged) if not any(re.fullmatch(p, name) for name in METRICS)]
+    assert not missing, f"define {missing} in docs/reference/metrics.md"
 
 
 def test_every_defined_metric_is_in_the_source():
