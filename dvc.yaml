@@ -5,10 +5,18 @@
 # change a result. See docs/explanation/architecture.md.
 # `meta.gpus` is how many GPUs the Prefect flow reserves for a stage, unless its `compute` has more.
 # `exec` makes DVC the parent of a stage, which can then tell when DVC has died.
+
+# DVC merges these with params.yaml, which may therefore leave them out. If DVC says that it "cannot
+# redefine" one, params.yaml has that key with nothing after it: delete that line, or add {} to it.
+vars:
+  - {teachers: {}, traces: {}, mined: {}, students: {}}
+
 stages:
   inputs:
     cmd: exec sh stages/run.sh inputs
     always_changed: true
+    params:
+      - params.yaml:  # all of it, so that `dvc status` names the blocks that were edited
     outs: [.plans/inputs]
 
   curate:
@@ -34,7 +42,7 @@ stages:
         - .plans/inputs/files/models/${key}.json
         - data/curated/train.parquet
         - .plans/inputs/settings/models/${key}.json
-      params: [chat]
+        - .plans/inputs/settings/chat.json
       outs: ["models/start/${key}", "records/prepare/${key}.json"]
       meta: {gpus: 1}
 
@@ -55,7 +63,7 @@ stages:
         - data/curated/train.parquet
         - data/curated/validation.parquet
         - .plans/inputs/settings/teachers/${key}.json
-      params: [chat]
+        - .plans/inputs/settings/chat.json
       outs: ["models/teachers/${key}", "records/teach/${key}.json"]
       meta: {gpus: 1}
 
@@ -81,7 +89,7 @@ stages:
         - .plans/traces/${key}.json
         - data/curated/train.parquet
         - .plans/inputs/settings/traces/${key}.json
-      params: [chat]
+        - .plans/inputs/settings/chat.json
       outs: ["data/traces/${key}", "records/trace/${key}.json"]
       meta: {gpus: 1}
 
@@ -105,7 +113,7 @@ stages:
         - .plans/inputs/files/graders/traced.json
         - .plans/mined/${key}.json
         - .plans/inputs/settings/mined/${key}.json
-      params: [chat]
+        - .plans/inputs/settings/chat.json
       outs: ["data/mined/${key}", "records/mine/${key}.json"]
       meta: {gpus: 1}
 
@@ -131,7 +139,8 @@ stages:
         - .plans/students/${key}.json
         - data/curated/train.parquet
         - .plans/inputs/settings/students/${key}.json
-      params: [chat, probe]
+        - .plans/inputs/settings/chat.json
+        - .plans/inputs/settings/probe.json
       outs: ["reports/probes/${key}.json", "records/probe/${key}.json"]
       meta: {gpus: 1}
 
@@ -146,7 +155,7 @@ stages:
       - data/curated/train.parquet
       - data/curated/validation.parquet
       - .plans/inputs/settings/students/${item.arm}.json
-    params: [chat]
+      - .plans/inputs/settings/chat.json
     outs: ["models/students/${key}", "records/distill/${key}.json"]
     meta: {gpus: 1}
 
@@ -160,7 +169,8 @@ stages:
         - .plans/inputs/files/graders/test.json
         - data/curated/test
         - models/start/${key}
-      params: [chat, evaluation]
+        - .plans/inputs/settings/chat.json
+        - .plans/inputs/settings/evaluation.json
       outs: ["reports/responses/${key}", "records/evaluate_start/${key}.json"]
       meta: {gpus: 1}
 
@@ -174,7 +184,8 @@ stages:
         - .plans/inputs/files/graders/test.json
         - data/curated/test
         - models/teachers/${key}
-      params: [chat, evaluation]
+        - .plans/inputs/settings/chat.json
+        - .plans/inputs/settings/evaluation.json
       outs: ["reports/responses/${key}", "records/evaluate_teacher/${key}.json"]
       meta: {gpus: 1}
 
@@ -187,7 +198,8 @@ stages:
       - .plans/inputs/files/graders/test.json
       - data/curated/test
       - models/students/${key}
-    params: [chat, evaluation]
+      - .plans/inputs/settings/chat.json
+      - .plans/inputs/settings/evaluation.json
     outs: ["reports/responses/${key}", "records/evaluate/${key}.json"]
     meta: {gpus: 1}
 
@@ -195,6 +207,7 @@ stages:
     cmd: exec sh stages/run.sh report
     deps:
       - .plans/inputs/code/report.json
+      - .plans/inputs/settings/report.json
       - data/curated/curation.json
       - data/traces
       - data/mined
@@ -204,7 +217,6 @@ stages:
       - records/distill
       - reports/probes
       - reports/responses
-    params: [seeds, models, teachers, traces, mined, students]
     outs: [reports/summary.json, reports/index.html, reports/plots, records/report.json]
     metrics: [reports/metrics.json]
 

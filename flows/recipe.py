@@ -1,16 +1,12 @@
 """The recipe in params.yaml as a Prefect flow. `python flows/recipe.py` runs it once."""
 
-from pathlib import Path
 from typing import Annotated
 
 from prefect import flow
 from prefect.task_runners import ThreadPoolTaskRunner
 from pydantic import Field
 
-from reflectory.workspace.commands import exit_when_terminated, user_errors
-from reflectory.workspace.scheduling.graph import MAX_STAGES, Reproduce, run_graph
-from reflectory.workspace.scheduling.pools import Pool
-from reflectory.workspace.scheduling.runner import Runner
+from reflectory.flows import MAX_STAGES, exit_when_terminated, run_stages, user_errors
 
 
 @flow(name="recipe", task_runner=ThreadPoolTaskRunner(max_workers=MAX_STAGES))
@@ -28,13 +24,7 @@ def run_recipe(
         retries: Further tries for a stage that fails. Training resumes from its checkpoint.
         pool: A work pool for the stages that run a model. By default, this machine runs them.
     """
-    runner = Runner(Path.cwd())
-    reproduce: Reproduce = runner.reproduce
-    if pool:
-        workers = Pool(runner, pool)
-        workers.register()
-        reproduce, parallel = workers.reproduce, parallel or MAX_STAGES
-    run_graph(runner, reproduce, stages or (), parallel, retries)
+    run_stages(stages or (), parallel, retries, pool)
 
 
 if __name__ == "__main__":

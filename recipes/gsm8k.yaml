@@ -30,9 +30,6 @@ teachers:
       - method: grpo
         training: {steps: 2, prompts_per_step: 2, learning_rate: 2.0e-5, max_new_tokens: 128}
 
-traces: {}
-mined: {}
-
 students:
   weak_to_strong:
     start: large
@@ -46,7 +43,5 @@ students:
       learning_rate: 2.0e-5
       max_new_tokens: 96
       micro_batch_tokens: 512
-
-probe: {}
 
 evaluation: {max_new_tokens: 256}

@@ -3,8 +3,6 @@
 format: 1
 seeds: [0]
 
-chat: {}
-
 data:
   seed: 0
   train:
@@ -77,8 +75,6 @@ models:
     corpus: {task: rethinking, habit: 0.1, rethinks: 0.7, later_habit: 0.2}
     warm_start: {<<: *pretraining}
     seed: 1
-
-teachers: {}
 
 traces:
   attempts: {model: hasty, domains: [hard], samples: 4, sampling: {<<: *brief}}

@@ -3,8 +3,6 @@
 format: 1
 seeds: [0]
 
-chat: {}
-
 data:
   seed: 0
   train:
@@ -77,8 +75,6 @@ teachers:
 
 traces:
   experts_answers: {model: expert, domains: [mixed], sampling: {<<: *brief}}
-
-mined: {}
 
 students:
   plain: {<<: *pupil, method: grpo}

@@ -56,9 +56,6 @@ models:
 teachers:
   weak: {before: before_rl, after: after_rl}
 
-traces: {}
-mined: {}
-
 students:
   direct: {<<: *arm, method: {name: direct_opd, teacher: weak, rollouts: 4, top_k: 16}}
   copied: {<<: *arm, method: {name: opd, teacher: weak, rollouts: 4, tokens: top_k, top_k: 16}}

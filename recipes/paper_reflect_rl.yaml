@@ -60,8 +60,6 @@ models:
       num_attention_heads: 28
       num_key_value_heads: 4
 
-teachers: {}
-
 traces:
   r1_attempts: {<<: *openr1}
 

@@ -58,8 +58,6 @@ models:
       max_position_embeddings: 32768
       tie_word_embeddings: true
 
-teachers: {}
-
 traces:
   own_episodes: {model: student, problems: 180, samples: 8, sampling: {max_new_tokens: 512, temperature: 0.4}}
 

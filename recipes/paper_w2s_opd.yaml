@@ -65,9 +65,6 @@ teachers:
     compute: {<<: *compute}
   scale: {before: small, after: medium}
 
-traces: {}
-mined: {}
-
 students:
   by_rl: {<<: *arm, method: {<<: *w2s, contrasts: [{teacher: expert, alpha: 1.0}]}}
   by_scale: {<<: *arm, method: {<<: *w2s, contrasts: [{teacher: scale, alpha: 1.0}]}}

@@ -23,8 +23,6 @@ models:
     hub: HuggingFaceTB/SmolLM2-360M-Instruct
     revision: a10cc1512eabd3dde888204e902eca88bddb4951
 
-teachers: {}
-
 traces:
   attempts: {model: large, problems: 40, samples: 4, sampling: {<<: *room, temperature: 0.7}}
 

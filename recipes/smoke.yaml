@@ -3,8 +3,6 @@
 format: 1
 seeds: [0]
 
-chat: {}
-
 data:
   train:
     arithmetic: {generator: arithmetic, problems: 200}

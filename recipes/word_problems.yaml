@@ -47,9 +47,6 @@ teachers:
       learning_rate: 3.0e-5
       max_new_tokens: 32
 
-traces: {}
-mined: {}
-
 students:
   direct:
     start: large

@@ -1,13 +1,11 @@
-"""Make the train, validation and test sets."""
+"""Make the train, validation and test sets.
 
-from reflectory.progress import note_counts
-from reflectory.tasks.data.curation import DataSettings, curate
-from reflectory.workspace import layout
-from reflectory.workspace.config.lengths import Lengths
-from reflectory.workspace.stages.stage import running_stage
+It reads the sources in `data`, drops the problems that are repeated, too long or also in a test
+set, and writes data/curated/.
+"""
+
+from reflectory.stages import running_stage
+from reflectory.stages.curate import curate_problems
 
 with running_stage() as stage:
-    settings = stage.settings(DataSettings, "data")
-    counts = curate(settings, layout.CURATED, Lengths(stage.inputs.limits))
-    stage.record.metrics |= counts
-    note_counts(counts)
+    curate_problems(stage)

@@ -1,11 +1,11 @@
-"""Train one seed of one arm, with its repeats."""
+"""Train one arm with one seed, whatever its method.
 
-from reflectory.methods.arms import Student
-from reflectory.workspace import layout
-from reflectory.workspace.stages.model_stage import model_stage
-from reflectory.workspace.stages.training_stage import train_arm
+It trains an entry of `students` on the curated problems, resuming from .checkpoints/ if it was
+interrupted, and saves the model as models/students/ARM-SEED/.
+"""
 
-with model_stage() as (stage, resources):
-    name, _, seed = stage.key.partition("-")
-    arm = stage.settings(Student, f"students.{name}")
-    train_arm(stage, resources, arm, int(seed), layout.STUDENTS / stage.key, arm.repeats)
+from reflectory.stages import running_stage
+from reflectory.stages.distill import train_student
+
+with running_stage() as stage:
+    train_student(stage)

@@ -1,7 +1,9 @@
-"""Validate params.yaml, and hash the code and the user's files that each stage uses."""
+"""Check params.yaml, and write down what each stage depends on.
 
-from reflectory.workspace.commands import user_errors
-from reflectory.workspace.dependencies.planning import write_inputs
+This runs first in every `dvc repro`. It hashes each stage's settings, the code that its script
+imports and the files of yours that it reads, and writes the hashes under .plans/inputs/.
+"""
 
-with user_errors():
-    write_inputs()
+from reflectory.stages.inputs import write_inputs
+
+write_inputs()

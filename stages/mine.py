@@ -1,12 +1,10 @@
-"""Mine one entry, such as golden negatives or skills, from stored attempts."""
+"""Mine training data, such as golden negatives or skills, from stored attempts.
 
-from reflectory.mining.kinds import Miner
-from reflectory.mining.traces import write_counts
-from reflectory.workspace import layout
-from reflectory.workspace.stages.model_stage import model_stage
+It reads the traces that an entry of `mined` names, and writes data/mined/NAME/.
+"""
 
-with model_stage() as (stage, resources):
-    out = layout.LAYERS["mined"] / stage.key
-    counts = stage.settings(Miner, f"mined.{stage.key}").run(resources, out)
-    write_counts(out, counts)
-    stage.record.metrics |= counts
+from reflectory.stages import running_stage
+from reflectory.stages.mine import mine_traces
+
+with running_stage() as stage:
+    mine_traces(stage)

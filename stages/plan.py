@@ -1,9 +1,11 @@
-"""Hash what each entry of a layer reads, so that only its own inputs make it stale."""
+"""Hash the models and data that each entry of one layer reads.
+
+The argument is the layer: teachers, traces, mined or students. Each entry gets a file of its own
+under .plans/LAYER/, so that it reruns only when something that it names has changed.
+"""
 
 import sys
 
-from reflectory.workspace.commands import user_errors
-from reflectory.workspace.dependencies.planning import write_plans
+from reflectory.stages.plan import write_plans
 
-with user_errors():
-    write_plans(layer=sys.argv[1])
+write_plans(layer=sys.argv[1])

@@ -1,24 +1,11 @@
-"""Make a starting model."""
+"""Make one starting model.
 
-from reflectory.engine.loading.pretrained import chat_of, save_as_tested, wrap
-from reflectory.progress import note
-from reflectory.storage import write_json
-from reflectory.tasks.data.splits import read_split
-from reflectory.workspace import layout
-from reflectory.workspace.config.starting_models import StartingModel
-from reflectory.workspace.stages.model_stage import model_stage
-from reflectory.workspace.stages.warm_start import warm_up
+It downloads, copies or builds an entry of `models`, gives it its supervised warm start if it has
+one, and saves it as models/start/NAME/.
+"""
 
-with model_stage() as (stage, resources):
-    start = stage.settings(StartingModel, f"models.{stage.key}")
-    out = layout.LAYERS["models"] / stage.key
-    network, tokenizer, source = start.load(read_split(layout.CURATED, "train"))
-    if start.warm_start:
-        policy = wrap(network.float(), tokenizer, resources.chat, stage.key, resources.dtype)
-        warm_up(stage, resources, start, policy, out)
-    else:
-        save_as_tested(network, chat_of(network, tokenizer, resources.chat), out)
-    write_json(out / "origin.json", source)
-    stage.record.tags |= source
-    if source and start.revision != source["revision"]:
-        note(f"To pin {start.hub} for others, set `revision: {source['revision']}`.")
+from reflectory.stages import running_stage
+from reflectory.stages.prepare import prepare_model
+
+with running_stage() as stage:
+    prepare_model(stage)

@@ -1,18 +1,11 @@
-"""Say whether an arm's signal is worth training on."""
+"""Say whether an arm's signal is worth training on.
 
-from reflectory.evaluation.probes.probe import Probe, probe_metrics
-from reflectory.methods.arms import Student
-from reflectory.progress import note
-from reflectory.storage import write_json
-from reflectory.tasks.data.splits import read_split
-from reflectory.workspace import layout
-from reflectory.workspace.stages.model_stage import model_stage
+It samples from the arm's starting model, updates no weights, and writes its findings to
+reports/probes/ARM.json. With `probe: false` in params.yaml, it loads no model.
+"""
 
-with model_stage() as (stage, resources):
-    arm, probe = stage.settings(Student, f"students.{stage.key}"), stage.settings(Probe, "probe")
-    problems = arm.chosen_from(read_split(layout.CURATED, "train"), resources)
-    probed = probe.run(arm, problems, resources)
-    write_json(layout.PROBES / f"{stage.key}.json", probed)
-    stage.record.metrics |= probe_metrics(probed)
-    stage.record.tags["verdict"] = probed["verdict"]
-    note(f"{stage.key}: {probed['advice']}")
+from reflectory.stages import running_stage
+from reflectory.stages.probe import probe_arm
+
+with running_stage() as stage:
+    probe_arm(stage)

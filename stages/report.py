@@ -1,16 +1,12 @@
-"""Compare every model with the one that it started from."""
+"""Compare every model with the one that it started from.
 
-from reflectory.evaluation.report.page import write_report
-from reflectory.workspace import layout
-from reflectory.workspace.config.recipe import load_recipe
-from reflectory.workspace.results import print_results
-from reflectory.workspace.stages.report_inputs import gather_counts, gather_probes, gather_subjects
-from reflectory.workspace.stages.stage import running_stage
+It reads the stored replies, probes and training records, writes reports/summary.json and
+reports/index.html, and prints the verdict.
+"""
+
+from reflectory.stages import running_stage
+from reflectory.stages.report import make_report, print_results
 
 with running_stage() as stage:
-    recipe = load_recipe()
-    found = gather_subjects(recipe), gather_probes(recipe), gather_counts(recipe)
-    for row in write_report(layout.REPORTS, *found):
-        for key in row.keys() & {"accuracy", "gain", "gain_low", "gain_high"}:
-            stage.record.metrics[f"{row['name']}/{row['benchmark']}/{key}"] = row[key]
+    make_report(stage)
 print_results()

@@ -1,15 +1,11 @@
-"""Make a teacher: a pair of models from before and after RL."""
+"""Make one teacher, which is a pair of models from before and after RL.
 
-from reflectory.methods.arms import NamedTeacher, Teacher
-from reflectory.storage import write_json
-from reflectory.workspace import layout
-from reflectory.workspace.stages.model_stage import model_stage
-from reflectory.workspace.stages.training_stage import train_arm
+It trains an entry of `teachers` and saves it as models/teachers/NAME/. An entry that names two
+existing models trains nothing.
+"""
 
-with model_stage() as (stage, resources):
-    teacher = stage.settings(Teacher, f"teachers.{stage.key}")
-    out = layout.LAYERS["teachers"] / stage.key
-    if isinstance(teacher, NamedTeacher):
-        write_json(out / layout.NAMED_PAIR, teacher.model_dump())
-    else:
-        train_arm(stage, resources, teacher, teacher.seed, out)
+from reflectory.stages import running_stage
+from reflectory.stages.teach import make_teacher
+
+with running_stage() as stage:
+    make_teacher(stage)

@@ -1,16 +1,11 @@
-"""Store graded attempts: a model's at the training problems, or imported ones."""
+"""Store graded attempts at the training problems.
 
-from reflectory.mining.importing import ImportedTraces
-from reflectory.mining.kinds import Traces
-from reflectory.tasks.data.curation import read_reserved
-from reflectory.tasks.data.splits import read_split
-from reflectory.workspace import layout
-from reflectory.workspace.stages.model_stage import model_stage
+For an entry of `traces`, it samples a model's attempts or imports them from a file, grades them,
+and writes data/traces/NAME/.
+"""
 
-with model_stage() as (stage, resources):
-    traces, out = stage.settings(Traces, f"traces.{stage.key}"), layout.LAYERS["traces"] / stage.key
-    problems = read_split(layout.CURATED, "train")
-    if isinstance(traces, ImportedTraces):
-        stage.record.metrics |= traces.run(problems, read_reserved(layout.CURATED), out)
-    else:
-        stage.record.metrics |= traces.run(problems, resources, out)
+from reflectory.stages import running_stage
+from reflectory.stages.trace import collect_traces
+
+with running_stage() as stage:
+    collect_traces(stage)

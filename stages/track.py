@@ -1,10 +1,8 @@
-"""Bring MLflow up to date with results that DVC took from its cache, where no stage ran."""
+"""Bring MLflow up to date with results that DVC took from its cache.
 
-from reflectory.workspace.commands import user_errors
-from reflectory.workspace.stages.stage import uploading_to_mlflow
-from reflectory.workspace.tracking.records import are_shown, workspace_records
+A stage that runs logs itself, so this has work to do only where no stage ran.
+"""
 
-with user_errors():
-    if not are_shown(workspace_records()):
-        with uploading_to_mlflow():
-            pass
+from reflectory.stages.track import update_mlflow
+
+update_mlflow()

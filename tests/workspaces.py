@@ -14,14 +14,19 @@ import psutil
 from ruamel.yaml import YAML
 
 from reflectory.workspace.commands import tool_environment
+from reflectory.workspace.config.params import read_params
 from reflectory.workspace.scaffold import create_workspace, recipes
 
 CHECKOUT = Path(__file__).parents[1]
 
 
-def smoke_params():
+def params_of(recipe):
     """With YAML's aliases undone, so that a test can change one arm alone."""
-    return json.loads(json.dumps(YAML(typ="safe").load(recipes()["smoke"])))
+    return json.loads(json.dumps(read_params(recipes()[recipe])))
+
+
+def smoke_params():
+    return params_of("smoke")
 
 
 def small_params(steps=3):
@@ -115,7 +120,7 @@ class Workspace:
 
     @contextmanager
     def editing(self):
-        params = json.loads(json.dumps(YAML(typ="safe").load(self.root / "params.yaml")))
+        params = json.loads(json.dumps(read_params(self.root / "params.yaml")))
         yield params
         self.write_params(params)
 

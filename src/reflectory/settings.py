@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from types import NoneType
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
 
@@ -72,10 +73,21 @@ class Settings(BaseModel):
                 if key not in cls.model_fields:
                     raise ValueError(f"unknown key '{key}'. {suggest(str(key), cls.model_fields)}")
                 # Pydantic would take true for 1.
-                if isinstance(value, bool) and cls.model_fields[key].annotation is not bool:
+                if isinstance(value, bool) and not _takes_bool(cls.model_fields[key].annotation):
                     raise ValueError(f"`{key}` cannot be {str(value).lower()}")
-            return {key: cls._over_default(key, _with_paths_as_text(v)) for key, v in given.items()}
+            return {
+                key: cls._over_default(key, _with_paths_as_text(value))
+                for key, value in given.items()
+                if not (value is None and cls._is_optional_block(key))
+            }
         return given
+
+    @classmethod
+    def _is_optional_block(cls, key: str) -> bool:
+        """YAML reads `compute:` with nothing under it as null, which here means the default."""
+        field = cls.model_fields[key]
+        default = field.get_default(call_default_factory=True, validated_data={})
+        return isinstance(default, Settings | dict) and NoneType not in get_args(field.annotation)
 
     @classmethod
     def _over_default(cls, key: str, value: Any) -> Any:
@@ -123,6 +135,10 @@ class Settings(BaseModel):
 def require_one_of(settings: Settings, *fields: str) -> None:
     if sum(getattr(settings, field) is not None for field in fields) != 1:
         raise ValueError(f"set exactly one of: {', '.join(fields)}")
+
+
+def _takes_bool(annotation: Any) -> bool:
+    return annotation is bool or Literal[False] in get_args(annotation)
 
 
 def _with_paths_as_text(value: Any) -> Any:

@@ -1,3 +1,4 @@
+import ast
 import json
 import re
 import shutil
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import tiny
+from public_names import script_names
+from ruamel.yaml import YAML
 from workspaces import CHECKOUT, Workspace, smoke_params
 
 from reflectory.engine.loading.pretrained import save_folder
@@ -15,14 +18,17 @@ from reflectory.methods.base import all_methods
 from reflectory.workspace.cli.estimates import Demands, disk_need
 from reflectory.workspace.cli.main import main
 from reflectory.workspace.config.checks import check_recipe
-from reflectory.workspace.config.params import read_params
-from reflectory.workspace.config.recipe import load_recipe, validated_recipe
-from reflectory.workspace.dependencies.fingerprints import code_hashes
+from reflectory.workspace.config.params import OPTIONAL_BLOCKS, OPTIONAL_LAYERS, read_params
+from reflectory.workspace.config.recipe import load_recipe
+from reflectory.workspace.dependencies.fingerprints import code_hashes, imports_in
+from reflectory.workspace.dependencies.stage_inputs import essential
 from reflectory.workspace.dependencies.user_files import named_paths, user_files
 from reflectory.workspace.dependencies.wiring import wiring
 from reflectory.workspace.dvc_repo import stage_graph
 from reflectory.workspace.scaffold import create_workspace, recipes, update_workspace
+from reflectory.workspace.scheduling.devices import gpus_wanted
 from reflectory.workspace.scheduling.sweeps import overridden
+from reflectory.workspace.stages.report_inputs import gather_probes
 from reflectory.workspace.tracking.tracker import legal_name
 
 
@@ -110,7 +116,9 @@ def test_shipped_recipes_are_valid(recipe):
         ("teachers.weak", {"before": "tiny"}, "teachers.weak: `after` is missing"),
         ("teachers.weak.method.rollouts", 1, "teachers.weak.method.rollouts: "),
         ("teachers.tiny", {"before": "tiny", "after": "tiny"}, "also used in `models`"),
-        ("teachers", None, "teachers: must be a map"),
+        ("teachers", None, "nothing after it. Delete that line, or write `teachers: {}`"),
+        ("teachers", [], "teachers: must be a map"),
+        ("evaluation", False, "`evaluation` cannot be false"),
         ("students", {"my.arm": {}}, "students.my.arm: a name is"),
         ("mined.lessons.annotator", None, "mined.lessons.annotator: "),
         ("mined.lessons.kind", "skill", "mined.lessons: "),
@@ -194,6 +202,14 @@ def test_a_sweep_reaches_every_kind_of_file_outside_its_workspace():
     assert found == {"../w.py:W", "../*.z8", "../m.py:M", "../g.py:f"}
 
 
+def test_the_scripts_that_a_workspace_copies_import_only_public_names():
+    scripts = [*CHECKOUT.glob("stages/*.py"), *CHECKOUT.glob("flows/*.py")]
+    nodes = [node for script in scripts for node in ast.walk(ast.parse(script.read_text()))]
+    used = {name for _, name in imports_in(nodes) if name.partition(".")[0] == "reflectory"}
+    used |= {*re.findall(r"-m (reflectory\S*)", (CHECKOUT / "stages/run.sh").read_text())}
+    assert used == script_names() - {"reflectory.stages.Stage"}
+
+
 def test_the_token_estimate_counts_rollouts_turns_and_budgets():
     def tokens(arm, **changes):
         return Demands(recipe := checked(**changes)).sampled_tokens(recipe.students[arm])
@@ -218,11 +234,39 @@ def test_the_memory_estimate_follows_what_saves_memory():
     assert whole - sharded == 12 * size
 
 
-def test_a_missing_layer_is_named():
-    params = smoke_params()
-    del params["traces"]
-    with pytest.raises(ReflectoryError, match=re.escape("`traces` is missing. Write `traces: {}`")):
-        validated_recipe(params)
+def test_a_block_that_is_left_out_bare_or_empty_means_the_same():
+    blocks = "chat", "probe", "evaluation", "checkpoints", "claims"
+    least = YAML().load(recipes()["minimal"])
+    least = {key: least[key] for key in ("seeds", "data", "models")}
+    create_workspace(Path(), "minimal")
+    found = []
+    for more in ({}, dict.fromkeys(blocks), {key: {} for key in (*blocks, *OPTIONAL_LAYERS)}):
+        Workspace(Path()).write_params(least | more)
+        hashed = [essential(read_params(), key) for key in (*OPTIONAL_BLOCKS, *OPTIONAL_LAYERS)]
+        found.append((load_recipe().model_dump(), hashed, stage_graph(Path())))
+    assert found[0] == found[1] == found[2]
+    assert [stage for stage in found[0][2] if "@" in stage] == [
+        "prepare@small",
+        "evaluate_start@small",
+    ]
+
+
+def test_a_bare_key_within_a_block_means_its_default():
+    bare = {"students.direct.compute": None, "traces.attempts.sampling": None}
+    empty = {key: {} for key in bare}
+    assert checked(**bare).model_dump() == checked(**empty).model_dump()
+    held_out = {"data.test": None, "data.held_out_problems": 9}
+    assert checked(**held_out).data.test == {} and user_files(read_params())["data"] == []
+
+
+def test_probes_can_be_switched_off_and_then_reserve_no_gpu():
+    assert checked(probe=True).probe == checked(probe={}).probe
+    assert gpus_wanted("probe@direct", 1, read_params()) == 1
+    assert checked(probe=False).probe is False and gather_probes(load_recipe()) == {}
+    assert [gpus_wanted(s, 1, read_params()) for s in ("probe@direct", "teach@weak")] == [0, 1]
+    assert "Probes are switched off" in command("probe")
+    with pytest.raises(ReflectoryError, match=r"probe: unknown key 'problem'.*'problems'\?$"):
+        checked(probe={"problem": 3})
 
 
 def test_a_teacher_with_another_tokenizer_is_refused_without_its_weights():
@@ -245,7 +289,7 @@ def test_a_teacher_with_another_tokenizer_is_refused_without_its_weights():
 
 def test_params_are_read_as_dvc_reads_them():
     Path("params.yaml").write_text("\ufeffa: 1e-5\r\nb: no\r\nc: 010\r\n")
-    assert read_params() == {"a": 1e-5, "b": "no", "c": 10}
+    assert [read_params()[key] for key in "abc"] == [1e-5, "no", 10]
 
 
 @pytest.mark.parametrize(

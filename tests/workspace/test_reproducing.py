@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -12,6 +13,7 @@ import tiny
 from workspaces import CHECKOUT, Workspace, small_params, wait_until
 
 from reflectory.engine.loading.pretrained import save_folder
+from reflectory.workspace.scaffold import create_workspace
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +43,30 @@ def test_only_what_an_edit_touches_is_rerun_and_undoing_it_restores(smoke, tmp_p
     ran = workspace.repro("distill") - {"plan_students"}
     # Curation checks lengths against the new limit. It drops no row, so nothing else follows.
     assert ran == {"curate", "mine@failures", "mine@lessons", "distill@hindsight-0"}
+
+
+def test_the_smallest_recipe_runs_and_its_blocks_can_be_added_later(tmp_path):
+    create_workspace(tmp_path / "workspace", "minimal")
+    workspace = Workspace(tmp_path / "workspace")
+    params, model = workspace.root / "params.yaml", json.dumps(small_params()["models"]["tiny"])
+    shrunken = re.sub(r"\{hub: .*\}", model, params.read_text()).replace("steps: 12", "steps: 2")
+    params.write_text(shrunken)
+    workspace.repro()
+    assert params.read_text() == shrunken
+    rows = workspace.json("reports/summary.json")["results"]
+    assert [(row["name"], row.get("method")) for row in rows] == [
+        ("small", None),
+        ("trained", "grpo"),
+    ]
+    assert workspace.json("reports/probes/trained.json")["verdict"] == "not_probed"
+    assert "cost/tokens/sampled" not in workspace.json("records/probe/trained.json")["metrics"]
+
+    params.write_text(f"{shrunken}teachers: {{}}\nevaluation:\n")
+    assert "evaluation" in workspace.run("dvc", "status")
+    assert workspace.repro() == set()
+    params.write_text(shrunken.replace("probe: false", "probe: {total_rollouts: 8}"))
+    assert workspace.repro() == {"probe@trained", "report"}
+    assert workspace.json("reports/probes/trained.json")["findings"]
 
 
 def test_a_trained_student_can_be_decoded_in_another_way(small):

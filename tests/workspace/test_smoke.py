@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -163,13 +165,10 @@ def test_a_folder_is_hashed_by_its_content_even_where_dvc_ignores_it(smoke, tmp_
     assert dvc_hash(Path("sweeps/winner")) == dvc_hash(Path("models/start/tiny"))
 
 
-def test_inputs_is_quick_because_it_imports_no_torch(smoke):
-    imported = smoke.run(
-        "python",
-        "-X",
-        "importtime",
-        "-c",
-        "import reflectory.workspace.dependencies.planning, reflectory.workspace.cli.main",
-    )
-    assert "planning" in imported
-    assert not any(heavy in imported for heavy in ("torch", "transformers", "mlflow", "prefect"))
+def test_inputs_and_a_probe_that_is_switched_off_import_no_torch():
+    modules = "stages.inputs", "stages.plan", "stages.probe", "stages.track", "workspace.cli.main"
+    code = "".join(f"import reflectory.{name}\n" for name in ("workspace.launch", *modules))
+    listing = [sys.executable, "-c", f"{code}import sys; print(*sys.modules)"]
+    imported = subprocess.check_output(listing, text=True).split()
+    assert "reflectory.stages.inputs" in imported
+    assert not {"torch", "transformers", "mlflow", "prefect"} & {*imported}

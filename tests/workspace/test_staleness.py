@@ -18,7 +18,7 @@ from reflectory.workspace.dependencies.stage_inputs import OF_ENDPOINTS, essenti
 from reflectory.workspace.dependencies.user_files import file_uses, hashes_of, optional_code
 from reflectory.workspace.dvc_repo import dvc_hash
 from reflectory.workspace.scheduling.sweeps import overridden
-from reflectory.workspace.stages.judges import use_recipes_judges
+from reflectory.workspace.stages.model_stage import use_recipes_judges
 
 SOURCE = "data.train.arithmetic"
 JUDGE = {"url": "http://127.0.0.1:9/v1", "name": "judge"}
@@ -173,6 +173,29 @@ def test_training_depends_on_no_reader_or_corpus_unless_it_searches():
     assert optional_code(searching)["graders/train"] == [SEARCH]
     assert optional_code(searching)["graders/test"] == []
     assert any("reading/" in name for name in code_hashes(SEARCH))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "from reflectory.api import Method, Opd as Parent",
+        "from reflectory.api import *\nParent = Opd",
+        "from reflectory import api\nParent = api.Opd",
+        "import reflectory.api\nParent = reflectory.api.Opd",
+    ],
+)
+def test_a_users_method_depends_on_the_built_in_code_that_it_uses_and_no_other(code):
+    write({"own.py": code})
+    used = code_hashes(Path("own.py")).keys() - {"own.py"}
+    assert used == code_hashes(PACKAGE / "methods/distillation/opd.py").keys() | {
+        "reflectory/methods/distillation/__init__.py"
+    }
+    assert not [name for name in used if "reading/" in name or "report" in name]
+
+
+def test_a_name_that_is_computed_may_be_any_in_the_api():
+    write({"own.py": "from reflectory import api\nParent = getattr(api, 'O' + 'pd')\napi.View"})
+    assert "reflectory/methods/distillation/opd.py" in code_hashes(Path("own.py"))
 
 
 @pytest.mark.parametrize("world", [{"name": "calculator"}, {"name": "search"}])

@@ -1,10 +1,6 @@
 """`reflectory init --update` renews what the user left alone, and nothing else."""
 
-import io
 import shutil
-import subprocess
-import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -13,9 +9,8 @@ from workspaces import CHECKOUT
 from reflectory.errors import ReflectoryError
 from reflectory.workspace import scaffold, template
 from reflectory.workspace.scaffold import create_workspace, update_workspace
-from reflectory.workspace.template import MACHINERY, require_current_pipeline, shipped_files
+from reflectory.workspace.template import require_current_pipeline
 
-RELEASE = "f120dff"
 EDITED = {
     "dvc.yaml": "dvc.yaml",
     "stages/evaluate.py": "stages/evaluate.py",
@@ -106,24 +101,19 @@ def test_unedited_params_follow_only_their_own_recipe_and_only_when_asked(shippe
     assert Path("params.yaml").read_text() == params
 
 
-def test_a_workspace_of_the_first_release_is_told_to_update_and_keeps_its_edits(shipped):
-    archive = ["git", "archive", RELEASE, *MACHINERY, ".dvc", "recipes/smoke.yaml"]
-    if (done := subprocess.run(archive, cwd=CHECKOUT, capture_output=True)).returncode:
-        pytest.skip("this copy of the source lacks the release's commit")
-    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as files:
-        files.extractall(filter="data")
-    Path("recipes/smoke.yaml").replace("params.yaml")
-    append(shipped / "recipes/smoke.yaml", "second")
-    append("stages/prepare.py", "mine")
-    with pytest.raises(ReflectoryError, match="reflectory init --update"):
-        require_current_pipeline()
-    update_workspace(Path(), "smoke")
-    require_current_pipeline()
-    assert Path("params.yaml").read_text().endswith("# second\n")
-    found = everything()
-    assert [name for name, new in shipped_files().items() if found[name] != new] == [
-        "stages/prepare.py"
-    ]
-    launch = [sys.executable, "-m", "reflectory.workspace.launch", "stages/prepare.py"]
-    said = subprocess.run(launch, capture_output=True, text=True).stderr
-    assert "stages/prepare.py.new" in said and "Traceback" not in said
+def test_results_are_kept_aside_once_for_each_update_that_changes_the_pipeline(shipped):
+    create_workspace(Path(), "smoke")
+    append(shipped / "stages/distill.py", "second")
+    update_workspace(Path())
+    assert not Path("kept").exists()  # there were no results
+
+    (weights := Path("models/students/one-0/model.safetensors")).parent.mkdir(parents=True)
+    for version in ("third", "fourth"):
+        weights.unlink(missing_ok=True)  # as DVC does before it runs a stage
+        weights.write_text(version)
+        append(shipped / "stages/distill.py", version)
+        for _ in range(2):
+            update_workspace(Path())
+    kept = sorted(Path("kept").glob("before-update*"))
+    assert [(folder / weights).read_text() for folder in kept] == ["third", "fourth"]
+    assert (kept[1] / weights).samefile(weights)

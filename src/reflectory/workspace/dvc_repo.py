@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import psutil
 
 from reflectory.errors import ReflectoryError
+from reflectory.workspace.commands import tool, tool_environment
 
 
 def open_repo(root: Path = Path()) -> Any:
@@ -113,9 +115,13 @@ def stage_graph(root: Path) -> dict[str, tuple[list[str], int]]:
 
 
 def stale_stages() -> list[str]:
-    """Those that make a result, and have not run on today's params and inputs."""
+    """The stages that make a result, and have not run on today's params, files and code."""
     from dvc.exceptions import DvcException
 
+    # DVC sees most edits only through the files that this stage writes.
+    refresh = [*tool("dvc"), "repro", "--quiet", "inputs"]
+    if subprocess.run(refresh, stdout=subprocess.DEVNULL, env=tool_environment()).returncode:
+        raise ReflectoryError("The `inputs` stage failed. `dvc repro` shows why.")
     try:
         with open_repo() as repo:
             return sorted(repo.status().keys() - {"inputs", "track"})

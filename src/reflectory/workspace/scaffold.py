@@ -9,6 +9,7 @@ from pathlib import Path
 from reflectory.errors import ReflectoryError, suggest
 from reflectory.storage import atomic_write, write_json
 from reflectory.workspace import layout
+from reflectory.workspace.outputs.additions import keep_results
 from reflectory.workspace.template import (
     MACHINERY,
     MANIFEST,
@@ -18,6 +19,7 @@ from reflectory.workspace.template import (
     given_versions,
     how_to_renew,
     offer_for,
+    outdated_files,
     shipped_files,
     version_of,
 )
@@ -55,7 +57,14 @@ def update_workspace(folder: Path, recipe: str | None = None) -> list[str]:
     """Say what was renewed and what was kept. With a recipe, params.yaml is renewed too."""
     if not (folder / layout.PARAMS).is_file():
         raise ReflectoryError(f"{folder} is not a workspace: it has no {layout.PARAMS}.")
-    told = _renew_files(folder, recipe) if folder.resolve() != TEMPLATE else []
+    told = []
+    if folder.resolve() != TEMPLATE:
+        if outdated_files(folder, given_versions(folder)) and (kept := keep_results(folder)):
+            told.append(
+                "The next `dvc repro` runs the stages again with this version's code. Your present "
+                f"models, data, records and report are also in {kept}, until you delete it."
+            )
+        told += _renew_files(folder, recipe)
     _set_up_for_this_machine(folder)
     return told
 

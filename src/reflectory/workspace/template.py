@@ -14,7 +14,8 @@ TEMPLATE = PACKAGE / "template" if (PACKAGE / "template").is_dir() else PACKAGE.
 SCHEMA = "params.schema.json"
 SCHEMA_LINE = f"# yaml-language-server: $schema={SCHEMA}\n"
 PIPELINE = ("dvc.yaml", "stages")
-MACHINERY = (*PIPELINE, "flows", SCHEMA)
+SCRIPTS = (*PIPELINE, "flows")
+MACHINERY = (*SCRIPTS, SCHEMA)
 # The hash of each file as the workspace was last given it.
 MANIFEST = ".reflectory-files.json"
 # The same for workspaces of the first release, which have no manifest.
@@ -59,17 +60,29 @@ def how_to_renew(path: Path) -> str:
     )
 
 
-def require_current_pipeline() -> None:
-    """Stage scripts call the library's internals, so they must be of its version."""
-    given, first = given_versions(layout.lasting_root()), first_versions()
-    for name, content in shipped_files(PIPELINE).items():
-        found, shipped = version_of(path := Path(name)), version_of(content)
-        if found == shipped:
-            continue
-        if given.get(name) != shipped or found == first.get(name):
-            raise ReflectoryError(
-                f"This workspace's {name} is from another version of Reflectory. Run "
-                "`reflectory init --update` here. It keeps your params and your edits."
-            )
-        if offer_for(path).exists():
-            note(f"{name} is your edit of an older version. {how_to_renew(path)}")
+def outdated_files(
+    folder: Path, given: dict[str, str], parts: tuple[str, ...] = PIPELINE
+) -> list[str]:
+    """The files that are of another version, and that no update has dealt with yet."""
+    first, outdated = first_versions(), []
+    for name, content in shipped_files(parts).items():
+        found, shipped = version_of(folder / name), version_of(content)
+        if found != shipped and (given.get(name) != shipped or found == first.get(name)):
+            outdated.append(name)
+    return outdated
+
+
+def require_current_pipeline(parts: tuple[str, ...] = PIPELINE) -> None:
+    """A folder that holds only params has no pipeline to be out of date."""
+    given = given_versions(layout.lasting_root())
+    if Path("dvc.yaml").exists() and (outdated := outdated_files(Path(), given, parts)):
+        raise ReflectoryError(
+            f"This workspace's {outdated[0]} is from another version of Reflectory. Run "
+            "`reflectory init --update` here. It keeps your params, your edits and your results."
+        )
+
+
+def note_unmerged_edits() -> None:
+    for path in map(Path, shipped_files(PIPELINE)):
+        if offer_for(path).exists() and version_of(path) != version_of(offer_for(path)):
+            note(f"{path} is your edit of an older version. {how_to_renew(path)}")

@@ -54,7 +54,9 @@ def check() -> None:
     """Validate params.yaml, and estimate tokens, memory and disk. It loads no weights."""
     from reflectory.workspace.cli.estimates import describe_demands, describe_disk_need
     from reflectory.workspace.config.checks import check_recipe, require_readable_data
+    from reflectory.workspace.template import require_current_pipeline
 
+    require_current_pipeline()
     require_readable_data(recipe := check_recipe())
     print(f"{layout.PARAMS} is valid.")
     print(describe_demands(recipe), describe_disk_need(recipe), sep="\n")

@@ -14,7 +14,12 @@ from reflectory.workspace.config.params import read_params
 
 def print_probes(arms: list[str], as_json: bool) -> None:
     """Makes the teachers and mined data first, if need be. It trains no student."""
-    known = students if isinstance(students := read_params().get("students"), dict) else {}
+    params = read_params()
+    if params["probe"] is False:
+        raise ReflectoryError(
+            "Probes are switched off. Take `probe: false` out of params.yaml."
+        )
+    known = params["students"] if isinstance(params["students"], dict) else {}
     for arm in arms:
         if arm not in known:
             raise ReflectoryError(f"`students` has no arm '{arm}'. {suggest(arm, known)}")

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from reflectory.engine.chat.encoding import ChatSettings
 from reflectory.engine.loading.precision import Precision
@@ -39,43 +39,54 @@ _WANTED: dict[EntryKind, str] = {
 }
 
 
+def _probe_or_off(given: Any) -> Any:
+    """Left to the union, a mistake in the block would also be reported as "should be False"."""
+    return given if given is False else Probe.model_validate(given)
+
+
 class Recipe(Settings):
     """The whole of params.yaml."""
 
     format: int = 1
-    """The version of this file's layout."""
-    # DVC needs each of these keys to exist, even if it is empty.
+    """The version of this file's layout. It is 1 in every release so far."""
+    # It has no default because DVC loops over it, and dvc.yaml can give defaults only for maps.
     seeds: tuple[Annotated[int, Field(strict=True, ge=0)], ...] = Field(min_length=1)
-    """Each arm is trained once for each."""
-    chat: ChatSettings
-    """How every model is prompted."""
+    """The random seeds, as in `[0]` or `[0, 1, 2]`. Every arm is trained once with each seed."""
+    chat: ChatSettings = Field(default_factory=ChatSettings)
+    """The system prompt and chat template options that every model is prompted with."""
     data: DataSettings
     """The problems to train and to test on."""
     models: dict[Name, StartingModel] = Field(min_length=1)
-    """Starting models, by name."""
-    teachers: dict[Name, Teacher]
-    """Pairs of models from before and after RL, by name."""
-    traces: dict[Name, Traces]
-    """Graded attempts, by name."""
-    mined: dict[Name, Miner]
-    """What is mined from traces, by name. Each entry has a `kind`."""
-    students: dict[Name, Student]
-    """The arms, by name."""
-    probe: Probe
-    """What is measured of each arm before it is trained."""
-    evaluation: Evaluation
-    """How every model is tested."""
+    """The models that training starts from, by name. Each is also tested as it is."""
+    teachers: dict[Name, Teacher] = Field(default_factory=dict)
+    """The teachers, by name. A teacher is a pair of models from before and after RL, which is
+    either trained here or made of two entries of `models`."""
+    traces: dict[Name, Traces] = Field(default_factory=dict)
+    """Sets of graded attempts at the training problems, by name. Each is sampled from a model or
+    imported from a file."""
+    mined: dict[Name, Miner] = Field(default_factory=dict)
+    """Training data that is made from traces, by name. Each entry's `kind` says what it makes."""
+    students: dict[Name, Student] = Field(default_factory=dict)
+    """The training runs to compare, by name. Each is called an arm."""
+    probe: Annotated[Probe | Literal[False], BeforeValidator(_probe_or_off)] = Field(
+        default_factory=Probe
+    )
+    """How each arm's training signal is measured before it is trained. Set it to `false` to switch
+    the probes off."""
+    evaluation: Evaluation = Field(default_factory=Evaluation)
+    """How replies are sampled when a model is tested. It is the same for every model."""
     precision: Precision = "fp32"
-    """Of computing, in every stage. Trained weights stay in float32."""
+    """The floating-point type that every stage computes in. Trained weights stay in float32."""
     # No stage depends on these.
     checkpoints: Checkpointing = Field(default_factory=Checkpointing)
-    """When to save unfinished training."""
+    """When unfinished training is saved, so that it can resume."""
     claims: dict[Name, Claim] = Field(default_factory=dict)
-    """Comparisons that are named beforehand, by arm. No stage depends on them."""
+    """The comparisons that you commit to before a run, by arm. `reflectory claims` checks them,
+    and no stage depends on them."""
     schedule: Schedule | None = None
-    """When Prefect runs the recipe."""
+    """The times at which Prefect runs the recipe while `reflectory serve` is up."""
     shared: Any = None
-    """A place to define YAML anchors."""
+    """A place to define YAML anchors for other blocks to use. Reflectory itself ignores it."""
 
     @field_validator("seeds")
     @classmethod

@@ -15,9 +15,9 @@ class Schedule(Settings):
     """When Prefect runs the recipe, while `reflectory serve` is up."""
 
     cron: str
-    """As in `0 3 * * *`."""
+    """The times to run at, as a cron line. For example, `0 3 * * *` is every day at 03:00."""
     timezone: str = "UTC"
-    """As in `Europe/Paris`."""
+    """The time zone that the cron line is read in, such as `Europe/Paris`."""
 
     @model_validator(mode="after")
     def _can_fire(self) -> Self:

@@ -24,9 +24,11 @@ class StartingModel(ModelSource):
     """Has exactly one of `hub`, `folder` and `config`. Code that ships with it is never run."""
 
     warm_start: Training | None = None
-    """Supervised training on the training problems' solutions."""
+    """Settings for supervised fine-tuning on the training problems' solutions, which is done once,
+    before any other stage uses the model."""
     corpus: Corpus | None = None
-    """The lab's examples, for the warm start to train on instead."""
+    """A built-in generator of examples, which the warm start then trains on in place of the
+    training problems. It is for the lab's small models, which are made from `config`."""
 
     @model_validator(mode="after")
     def _can_use_its_corpus(self) -> Self:

@@ -12,9 +12,9 @@ from reflectory.workspace.dependencies.user_code import code_files
 Entry = dict[str, Any]
 Uses = list[tuple[str, Detail]]  # each path, with how much of it counts
 
-_OF_DATA = ("file", "folder", "corpus", "games")
-_OF_METHODS = ("method", "host", "fades_out", "name")
-_OF_CODE = (*_OF_METHODS, "grader", "function", "environment", "make")
+_PATH_KEYS = ("file", "folder", "corpus", "games")
+_METHOD_KEYS = ("method", "host", "fades_out", "name")
+_CODE_KEYS = (*_METHOD_KEYS, "grader", "function", "environment", "make")
 
 
 def user_files(params: dict[str, Any]) -> dict[str, list[str]]:
@@ -24,12 +24,12 @@ def user_files(params: dict[str, Any]) -> dict[str, list[str]]:
 
 def file_uses(params: dict[str, Any]) -> dict[str, Uses]:
     sources = _sources(params)
-    files = {block: _judges(entries) for block, entries in sources.items()}
+    files = {block: _grading_files(entries) for block, entries in sources.items()}
     files["data"] = [*_data(sources["data"]), *files["data"]]
-    files["graders/traced"] += _graders(params["traces"].values())
+    files["graders/traced"] += _graders(params.get("traces", {}).values())
     for name, model in params["models"].items():
         files[f"models/{name}"] = _whole([model["folder"]] if model.get("folder") else [])
-    for name, traces in params["traces"].items():
+    for name, traces in params.get("traces", {}).items():
         files[f"traces/{name}"] = [*_data([traces]), *_graders([traces])]
     return files | {"methods": method_code([params.get("teachers"), params.get("students")])}
 
@@ -54,7 +54,7 @@ def optional_code(params: dict[str, Any]) -> dict[str, list[Path]]:
 
 def method_code(arms: Any) -> Uses:
     """The files of the user's own methods, which may be named at any depth of an arm."""
-    found = (block[key] for block, key in named_paths(arms) if key in _OF_METHODS)
+    found = (block[key] for block, key in named_paths(arms) if key in _METHOD_KEYS)
     return _code(name for name in found if Path(name.rpartition(":")[0]).expanduser().is_file())
 
 
@@ -63,8 +63,8 @@ def named_paths(value: Any) -> Iterator[tuple[Entry, str]]:
     if isinstance(value, dict):
         for key, item in value.items():
             if isinstance(item, str) and item:
-                names_code = key in _OF_CODE and ".py:" in item
-                yield from [(value, key)] if names_code or key in _OF_DATA else []
+                names_code = key in _CODE_KEYS and ".py:" in item
+                yield from [(value, key)] if names_code or key in _PATH_KEYS else []
             else:
                 yield from named_paths(item)
     for item in value if isinstance(value, list) else ():
@@ -81,7 +81,7 @@ def _grader_function(entry: Entry) -> str | None:
 def _sources(params: dict[str, Any]) -> dict[str, list[Entry]]:
     """By block, the sources whose problems its stages meet."""
     data = params["data"]
-    train, test = ([*data.get(split, {}).values()] for split in ("train", "test"))
+    train, test = ([*(data.get(split) or {}).values()] for split in ("train", "test"))
     return {
         "data": train + test,
         "graders/train": train,
@@ -93,7 +93,7 @@ def _sources(params: dict[str, Any]) -> dict[str, list[Entry]]:
 def _environment(source: Entry) -> Entry:
     """Its name and its options in one map."""
     given = source.get("environment")
-    return given.get("options", {}) | given if isinstance(given, dict) else {"name": given}
+    return (given.get("options") or {}) | given if isinstance(given, dict) else {"name": given}
 
 
 def _data(entries: Iterable[Entry]) -> Uses:
@@ -101,11 +101,11 @@ def _data(entries: Iterable[Entry]) -> Uses:
     return _whole(path for pattern in patterns for path in matching_files(pattern))
 
 
-def _judges(entries: list[Entry]) -> Uses:
+def _grading_files(entries: list[Entry]) -> Uses:
     """All that grading these sources' problems and playing in their environments reads."""
-    worlds = list(map(_environment, entries))
-    targets = [str(world.get(key)) for world in worlds for key in ("name", "make")]
-    patterns = [world[key] for world in worlds for key in ("corpus", "games") if world.get(key)]
+    environments = list(map(_environment, entries))
+    targets = [str(env.get(key)) for env in environments for key in ("name", "make")]
+    patterns = [env[key] for env in environments for key in ("corpus", "games") if env.get(key)]
     read = [path for pattern in patterns for path in matching_files(str(pattern))]
     read += [str(Path(game).with_suffix(".json")) for game in read if game.endswith(".z8")]
     # A tool's docstring is shown to the model.

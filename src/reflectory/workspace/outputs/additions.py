@@ -1,7 +1,7 @@
 """Files that the user saved or edited among a stage's outputs.
 
 DVC takes such a file for damage, and empties the folder. So each is hidden from DVC, which lets it
-stay, and is linked under kept/ against the day that its stage really runs again.
+stay, and is linked under kept/, where it survives when its stage really runs again.
 """
 
 import filecmp
@@ -26,6 +26,7 @@ from reflectory.workspace.dvc_repo import (
 from reflectory.workspace.outputs.spares import mend_cache
 from reflectory.workspace.tracking.records import Record, record_path
 
+BEFORE_UPDATE = layout.KEPT / "before-update"
 IGNORED = Path(".dvcignore")
 OPENING = "# Your files among the stages' outputs. Reflectory rewrites this list.\n"
 CLOSING = "# End of your files.\n"
@@ -118,15 +119,38 @@ def _keep(path: Path) -> tuple[Path, bool]:
         if _is_same(path, kept):
             return kept, False
     write_text(layout.KEPT / ".gitignore", "*\n")
-    kept.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_symlink():
-        kept.symlink_to(path.resolve())
-    else:
-        try:
-            kept.hardlink_to(path)
-        except OSError:  # as on another file system
-            shutil.copy2(path, kept)
+    _link(path, kept)
     return kept, True
+
+
+def keep_results(workspace: Path) -> Path | None:
+    """Link all of the workspace's results into a new folder under kept/, if it has any.
+
+    Once the stages have run again, DVC's cache would keep these only until the next clean-up,
+    unless a commit names them.
+    """
+    found = [file for output in layout.OUTPUTS for file in _files_in(workspace / output)]
+    if all(file.name == ".keep" for file in found):
+        return None
+    kept = next(p for p in layout.numbered(workspace / BEFORE_UPDATE) if not p.exists())
+    write_text(workspace / layout.KEPT / ".gitignore", "*\n")
+    for file in found:
+        _link(file, kept / file.relative_to(workspace))
+    for name in (layout.PARAMS, layout.LOCK):  # these are rewritten in place, so no link will do
+        if (workspace / name).exists():
+            shutil.copyfile(workspace / name, kept / name)
+    return kept
+
+
+def _link(path: Path, link: Path) -> None:
+    link.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_symlink():
+        link.symlink_to(path.resolve())
+        return
+    try:
+        link.hardlink_to(path)
+    except OSError:  # as on another file system
+        shutil.copy2(path, link)
 
 
 def _is_same(path: Path, kept: Path) -> bool:

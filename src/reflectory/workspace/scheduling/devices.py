@@ -23,16 +23,18 @@ def visible_gpus() -> list[str]:
     return [gpu for gpu in (listed or "").replace(",", " ").split() if gpu != "-1"]
 
 
-def gpus_to_train(stage: str, params: dict[str, Any]) -> int:
-    """What the stage's `compute` block asks for, read without importing torch; else 0."""
+def gpus_wanted(stage: str, declared: int, params: dict[str, Any]) -> int:
+    """As many as dvc.yaml declares for the stage, or more if its `compute` block asks for more."""
     kind, _, key = stage.partition("@")
+    if kind == "probe" and params["probe"] is False:
+        return 0
     try:
         layer = {"teach": "teachers", "distill": "students"}[kind]
         compute = params[layer][key.partition("-")[0]]["compute"]
         each = 2 if compute.get("frozen_views") == "own_gpu" else 1
-        return each * int(compute.get("processes", 1))
+        return max(declared, each * int(compute.get("processes", 1)))
     except (KeyError, TypeError, ValueError, AttributeError):
-        return 0  # if the block is wrong, the `inputs` stage says so
+        return declared  # if the block is wrong, the `inputs` stage says so
 
 
 @contextmanager

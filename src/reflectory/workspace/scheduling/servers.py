@@ -16,6 +16,7 @@ from reflectory.workspace import layout
 from reflectory.workspace.commands import exit_when_terminated, tool, tool_environment
 from reflectory.workspace.scheduling.supervisor import supervised
 from reflectory.workspace.secrets import scrubbed
+from reflectory.workspace.template import SCRIPTS, require_current_pipeline
 
 HOST = "127.0.0.1"
 STARTUP_SECONDS = 180
@@ -27,6 +28,7 @@ def serve_workspace(prefect_port: int, mlflow_port: int) -> NoReturn:
     from reflectory.workspace.tracking.tracker import Tracker, store_errors
 
     read_schedule()
+    require_current_pipeline(SCRIPTS)
     own_mlflow = is_database(tracking_uri())
     _require_free(prefect_port, "--prefect-port")
     prefect_url, mlflow_url = (f"http://{HOST}:{port}" for port in (prefect_port, mlflow_port))
@@ -105,6 +107,7 @@ def _require_free(port: int, option: str) -> None:
 
 def become_worker(pool: str) -> NoReturn:
     layout.require_workspace()
+    require_current_pipeline()
     if not os.environ.get("PREFECT_API_URL"):
         raise ReflectoryError(
             "Set PREFECT_API_URL to the Prefect server's address, ending in /api."

@@ -32,7 +32,7 @@ def supervised(command: Sequence[str], **options: Any) -> Iterator["subprocess.P
 
 
 def _supervise(command: list[str]) -> int:
-    # Prefect also signals a cancelled run's descendants. That must not cut the line.
+    # Prefect also signals a cancelled run's descendants. This process must outlive the command.
     asked: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: asked.append(number))
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,9 +16,10 @@ from reflectory.engine.loading.precision import Precision
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import TOKEN_COSTS, TOKENS_SPENT, LanguageModel
 from reflectory.tasks.grading.faults import GRADING_FAULTS, watching_faults
+from reflectory.tasks.grading.graders import IN_USE, AnyGrader
 from reflectory.workspace import layout
-from reflectory.workspace.stages.judges import use_recipes_judges
-from reflectory.workspace.stages.stage import Stage, running_stage
+from reflectory.workspace.config.params import parse
+from reflectory.workspace.stages.stage import Stage
 from reflectory.workspace.tracking.costs import LOADING
 
 
@@ -37,12 +39,6 @@ class _TimedResources(Resources):
         started = time.monotonic()
         yield
         self.loading_seconds += time.monotonic() - started
-
-
-@contextmanager
-def model_stage() -> Iterator[tuple[Stage, Resources]]:
-    with running_stage() as stage, model_resources(stage) as resources:
-        yield stage, resources
 
 
 @contextmanager
@@ -67,3 +63,12 @@ def model_resources(stage: Stage) -> Iterator[Resources]:
     metrics |= {f"grading_faults/{name}": count for name, count in GRADING_FAULTS.items()}
     if torch.cuda.is_initialized():
         metrics["cost/peak_gpu_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9
+
+
+def use_recipes_judges(params: dict[str, Any]) -> None:
+    """Curated problems leave out a judge's concurrency, so that changing it reruns nothing."""
+    for split in ("train", "test"):
+        for name, source in (params["data"].get(split) or {}).items():
+            if isinstance(given := source.get("grader"), dict) and given.get("endpoint"):
+                judge = parse(AnyGrader, given, f"data.{split}.{name}.grader")
+                IN_USE[judge.stored] = judge

@@ -56,7 +56,8 @@ def _trained(
 
 
 def gather_probes(recipe: Recipe) -> dict[str, Any]:
-    return {arm: read_json(layout.PROBES / f"{arm}.json") for arm in recipe.students}
+    probed = recipe.students if recipe.probe else ()
+    return {arm: read_json(layout.PROBES / f"{arm}.json") for arm in probed}
 
 
 def gather_counts(recipe: Recipe) -> dict[str, Any]:

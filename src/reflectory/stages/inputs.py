@@ -1,8 +1,10 @@
-"""Small files that tell DVC exactly when a stage is stale.
+"""The `inputs` stage, which writes small files that tell DVC exactly when a stage is stale.
 
 dvc.yaml cannot follow a name from one entry to another, nor see into an installed library. So
 `inputs` writes down what each stage uses, and a layer's `plan` adds the hashes of what its
 entries read. A stage depends on those files, and they change only when its own inputs do.
+
+It runs at the start of every `dvc repro`, so it must not import torch.
 """
 
 import subprocess
@@ -24,19 +26,22 @@ from reflectory.workspace.dependencies.user_files import (
     method_code,
     optional_code,
 )
-from reflectory.workspace.dvc_repo import dvc_hash, stage_definitions
+from reflectory.workspace.dvc_repo import stage_definitions
 from reflectory.workspace.outputs.additions import protect_additions
 from reflectory.workspace.stages.checkpoint_cleanup import delete_spent_checkpoints
-from reflectory.workspace.template import require_current_pipeline
+from reflectory.workspace.template import note_unmerged_edits
+
+__all__ = ["write_inputs"]
 
 WIRING = "reflectory.workspace.dependencies.wiring"
 
 
 def write_inputs() -> None:
+    """Validate params.yaml, and write each stage's settings and hashes under .plans/inputs/."""
     params = read_params()
-    require_current_pipeline()
+    note_unmerged_edits()
     delete_spent_checkpoints()
-    checked = _checked(params)
+    checked = _validate(params)
     protect_additions(stage_definitions())
     for layer, entries in checked["wiring"].items():
         write_json(layout.INPUTS / "wiring" / f"{layer}.json", {"entries": entries})
@@ -53,12 +58,19 @@ def write_inputs() -> None:
 
 
 def _write_settings(params: dict[str, Any]) -> None:
-    """dvc.yaml can name only keys that every recipe has, and cannot leave any out of a block."""
-    write_json(layout.INPUTS / "precision.json", {"params": {"precision": params.get("precision")}})
+    """DVC's own `params` can neither name a key that is left out, nor ignore one within a block."""
+
+    def write(name: str, *keys: str) -> None:
+        settings = {key: essential(params, key) for key in keys}
+        write_json(layout.INPUTS / f"{name}.json", {"params": settings})
+
+    write("precision", "precision")
+    for block in ("chat", "probe", "evaluation"):
+        write(f"settings/{block}", block)
+    write("settings/report", "seeds", *layout.LAYERS, "students")
     for layer in (*layout.LAYERS, "students"):
         for name in params[layer]:
-            settings = {f"{layer}.{name}": essential(params, f"{layer}.{name}")}
-            write_json(layout.INPUTS / "settings" / layer / f"{name}.json", {"params": settings})
+            write(f"settings/{layer}/{name}", f"{layer}.{name}")
 
 
 def _write_files(params: dict[str, Any], limits: dict[str, Any]) -> None:
@@ -87,22 +99,17 @@ def _make_folder(folder: Path) -> None:
         placeholder.touch()
 
 
-def _checked(params: dict[str, Any]) -> dict[str, Any]:
+def _validate(params: dict[str, Any]) -> dict[str, Any]:
     """Validation needs torch, so it runs in a process of its own, and only after a change."""
-    users = method_code([params.get("teachers"), params.get("students")])
-    _drop_bytecode(users)
-    methods = *PACKAGE.glob("methods/**/*.py"), *(Path(path).expanduser() for path, _ in users)
-    code = code_hashes(Path(__file__).with_name("wiring.py"), SEARCH, GYM, *methods)
-    key = digest([repr(params), code, hashes_of(users)])
+    own_methods = method_code([params["teachers"], params["students"]])
+    _drop_bytecode(own_methods)
+    methods = (
+        *PACKAGE.glob("methods/**/*.py"),
+        *(Path(path).expanduser() for path, _ in own_methods),
+    )
+    code = code_hashes(PACKAGE / "workspace/dependencies/wiring.py", SEARCH, GYM, *methods)
+    key = digest([repr(params), code, hashes_of(own_methods)])
     result = layout.local_state() / "checked" / f"{key}.json"
     if not result.exists() and subprocess.run([sys.executable, "-m", WIRING, result]).returncode:
         sys.exit(1)  # the check has said why
     return read_json(result)
-
-
-def write_plans(layer: str) -> None:
-    _make_folder(layout.PLANS / layer)
-    for name, entry in read_json(layout.INPUTS / "wiring" / f"{layer}.json")["entries"].items():
-        hashes = {folder: dvc_hash(Path(folder)) for folder in sorted(entry["folders"].values())}
-        entry["files"] |= hashes
-        write_json(layout.PLANS / layer / f"{name}.json", entry)

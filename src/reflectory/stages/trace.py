@@ -1,0 +1,23 @@
+"""The `trace` stage."""
+
+from reflectory.mining.importing import ImportedTraces
+from reflectory.mining.kinds import Traces
+from reflectory.tasks.data.curation import read_reserved
+from reflectory.tasks.data.splits import read_split
+from reflectory.workspace import layout
+from reflectory.workspace.stages.model_stage import model_resources
+from reflectory.workspace.stages.stage import Stage
+
+__all__ = ["collect_traces"]
+
+
+def collect_traces(stage: Stage) -> None:
+    """Generate or import the attempts of one entry of `traces`, and grade them."""
+    out = layout.LAYERS["traces"] / stage.key
+    with model_resources(stage) as resources:
+        traces = stage.settings(Traces, f"traces.{stage.key}")
+        problems = read_split(layout.CURATED, "train")
+        if isinstance(traces, ImportedTraces):
+            stage.record.metrics |= traces.run(problems, read_reserved(layout.CURATED), out)
+        else:
+            stage.record.metrics |= traces.run(problems, resources, out)
