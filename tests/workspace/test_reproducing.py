@@ -51,7 +51,10 @@ def test_the_smallest_recipe_runs_and_its_blocks_can_be_added_later(tmp_path):
     params, model = workspace.root / "params.yaml", json.dumps(small_params()["models"]["tiny"])
     shrunken = re.sub(r"\{hub: .*\}", model, params.read_text()).replace("steps: 12", "steps: 2")
     params.write_text(shrunken)
+    page = (CHECKOUT / "docs/how-to/reproducing.md").read_text()
+    (workspace.root / "stages/distill.py").write_text(re.search("```python(.*?)```", page, re.S)[1])
     workspace.repro()
+    assert workspace.json("records/distill/trained-0.json")["metrics"]["megabytes"] > 0
     assert params.read_text() == shrunken
     rows = workspace.json("reports/summary.json")["results"]
     assert [(row["name"], row.get("method")) for row in rows] == [

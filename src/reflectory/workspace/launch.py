@@ -18,6 +18,11 @@ def launch(script: Path) -> None:
     if layout.RESTORE_ONLY in os.environ:
         raise ReflectoryError("this stage's result is neither in DVC's cache nor in its remote.")
     require_current_pipeline()
+    if (stage := os.environ.get("DVC_STAGE", "")).startswith(("teach@", "distill@")):
+        # This imports torch, which the quick stages do without.
+        from reflectory.workspace.stages.distributed_launch import launch_if_distributed
+
+        launch_if_distributed(stage)
     try:
         runpy.run_path(str(script), run_name="__main__")
     except (ImportError, AttributeError, TypeError) as error:
