@@ -1,5 +1,7 @@
 """Our gradients against those of TRL's own training step, on the batch that TRL sampled."""
 
+from functools import partial
+
 import pytest
 import tiny
 import trl
@@ -10,7 +12,7 @@ from reflectory.engine.scorer import Scores, View
 from reflectory.engine.trajectory import Author, Request, Trajectory
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.methods.distillation.opd import Opd
-from reflectory.methods.repair.dpo import Compared, Preference, with_rejected
+from reflectory.methods.repair.dpo import PreferencePair, preference_term, with_rejected
 from reflectory.training.rollouts import demonstrated
 
 PROBLEMS = tiny.PROBLEMS[:6]
@@ -103,7 +105,8 @@ def test_reverse_kl(tmp_path):
 
 def test_dpo(tmp_path):
     pairs = [
-        Compared(p.question, solution=p.solution, rejected=f"It is {p.answer}0.") for p in PROBLEMS
+        PreferencePair(p.question, solution=p.solution, rejected=f"It is {p.answer}0.")
+        for p in PROBLEMS
     ]
     gradients = []
 
@@ -134,6 +137,8 @@ def test_dpo(tmp_path):
 
     step = tiny.step_for(tiny.model(), micro_batch_tokens=60)
     batch = with_rejected(step, [demonstrated(step, Request(p, n), p) for n, p in enumerate(pairs)])
-    loss, found = tiny.loss_and_gradient([Preference(View(tiny.model(seed=1)), 0.05)], step, batch)
+    loss, found = tiny.loss_and_gradient(
+        [partial(preference_term, reference=View(tiny.model(seed=1)), beta=0.05)], step, batch
+    )
     assert loss == pytest.approx(trained.training_loss, rel=1e-4)
     tiny.assert_close(found, gradients[0])

@@ -15,9 +15,9 @@ from reflectory.engine.trajectory import HINDSIGHT, POLICY, Author, Request
 from reflectory.methods.agents.future_bridge import Bridges
 from reflectory.methods.agents.heuristic_retrieval import HeuristicRetrieval
 from reflectory.methods.agents.pats import BankRules
-from reflectory.methods.agents.re_opd import ReplayedTurns
-from reflectory.methods.agents.step_opsd import budget_scales, reweighed
-from reflectory.methods.agents.turnsight import agreed
+from reflectory.methods.agents.re_opd import turn_probabilities
+from reflectory.methods.agents.step_opsd import budget_scales, reweighted
+from reflectory.methods.agents.turnsight import majority_gap
 from reflectory.mining.heuristics import Heuristics
 from reflectory.training.batch import Batch
 
@@ -57,7 +57,7 @@ def test_without_its_addition_it_is_grpo(name, neutral, resources):
 
 def test_turnsight_takes_the_largest_gap_of_the_commoner_sign():
     gaps = torch.tensor([[0.2, 0.5, -0.9], [-0.2, 0.9, -0.5], [0.0, -0.3, 0.0]])
-    assert agreed(gaps.T).tolist() == [0.5, -0.5, 0]
+    assert majority_gap(gaps.T).tolist() == [0.5, -0.5, 0]
 
 
 def test_turnsight_scales_each_turn_by_at_most_a_quarter(resources):
@@ -67,7 +67,7 @@ def test_turnsight_scales_each_turn_by_at_most_a_quarter(resources):
 
 
 def test_step_opsd_has_the_worked_values():
-    found = reweighed(torch.tensor([1.0, -1.0]), torch.tensor([0.7, 0.7]), mix=0.2, clip=0.2)
+    found = reweighted(torch.tensor([1.0, -1.0]), torch.tensor([0.7, 0.7]), mix=0.2, clip=0.2)
     tiny.assert_close(found, [1.04, -0.96])
     turns, rows = torch.tensor([0, 0, 1, 2]), torch.tensor([0, 0, 0, 1])
     tiny.assert_close(budget_scales(torch.tensor([1, 1, 7, 3.0]), turns, rows), [2, 2, 4 / 7, 1])
@@ -117,16 +117,16 @@ def test_tips_reach_later_rollouts_of_their_own_domain(resources):
 
 def test_experiential_rl_learns_good_retries_without_their_reflection(resources):
     step, made, _ = first_step(method("experiential_rl"), games(), resources)
-    first, reflections, retries, lessons = (
+    first, reflections, retries, imitated = (
         [t for t in made if t.request.group // 3 == kind] for kind in range(4)
     )
     won = [t for t in retries if t.reward]
     assert len(retries) == sum(not t.reward for t in first) > len(won) > 0
     assert [t.reward for t in reflections] == [t.reward for t in retries]
-    assert [t.tokens[t.prompt_length :] for t in lessons] == [
+    assert [t.tokens[t.prompt_length :] for t in imitated] == [
         t.tokens[t.prompt_length :] for t in won
     ]
-    assert not any("Advice" in step.policy.chat.decode(t.tokens) for t in lessons)
+    assert not any("Advice" in step.policy.chat.decode(t.tokens) for t in imitated)
     latest = {t.request.problem.domain: t.request.contexts[POLICY].private for t in won}
     assert step.memory["reflections"] == latest
 
@@ -161,8 +161,7 @@ def test_the_heuristic_of_the_most_similar_task_comes_first():
     [(0.6, [0.510204, 0.306122, 0.183673]), (1, [1 / 3] * 3), (1e-9, [1, 0, 0])],
 )
 def test_re_opd_prefers_early_turns(decay, chances):
-    pool = [(games()[0], ("do", "seen") * turn) for turn in range(3)]
-    tiny.assert_close(ReplayedTurns(pool, decay, 1).chances, chances)
+    tiny.assert_close(turn_probabilities(range(3), decay), chances)
 
 
 def test_re_opd_trains_one_turn_and_never_touches_the_environment(resources):
@@ -245,6 +244,6 @@ def test_a_bridge_is_kept_only_if_the_student_then_goes_on_better(
         ]
 
     judged = []
-    monkeypatch.setattr(Bridges, "_approval", planted)
+    monkeypatch.setattr(Bridges, "_rewarded_share", planted)
     kept = bridges(games(), resources)
     assert judged and len(kept) == is_kept * len(judged) // 2

@@ -73,7 +73,7 @@ def test_a_right_reply_outranks_a_likelier_wrong_one():
     policy = guesser(0.2, 0.6)
     batch = Batch(tiny.step_for(policy), replies(policy, "2", "1", "2", "2"))
     expected = torch.tensor([-1, 3, -1, -1]).repeat_interleave(2) / math.sqrt(3)
-    tiny.assert_close(BARL.advantage(None)(batch), expected)
+    tiny.assert_close(BARL.advantage(batch), expected)
 
 
 def test_it_learns_the_right_answer_against_a_habit(tmp_path):

@@ -79,7 +79,7 @@ def test_both_kinds_form_one_group_and_are_scored_under_their_own_prompts(named)
     )
     trajectories = [tiny.replace(t, reward=float(saw_negative(policy, t))) for t in trajectories]
     batch = Batch(step, trajectories)
-    advantages = objective.terms[0].advantage(batch)
+    advantages = objective.terms[0](batch).rewards()
     assert advantages.sign().tolist() == [1] * 4 + [-1] * 4
     assert advantages.sum() == pytest.approx(0, abs=1e-5)
     assert len(batch.tokens) == 8  # no token of a golden negative carries loss

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 from reflectory.engine.scorer import Distribution, View
 from reflectory.engine.trajectory import Author
 from reflectory.methods.baselines.grpo import Grpo
-from reflectory.methods.headline.seed import HINDSIGHT, GatedLikelihood, Seed
+from reflectory.methods.headline.seed import HINDSIGHT, Seed, hindsight_term
 from reflectory.mining.skills import ANALYSIS, SKILLS, Analysis, Skill
 from reflectory.storage import write_json
 from reflectory.tables import write_table
@@ -66,7 +66,7 @@ def test_a_groups_statistics_are_over_its_turns_and_an_invalid_one_loses_a_tenth
     rewards = torch.tensor([1, 0, -0.1, 0])
     won, *lost = (rewards - rewards.mean()) / rewards.std()
     expected = torch.tensor([won, 0, 0, *lost, 0]).repeat_interleave(2)
-    tiny.assert_close(Seed(skills="s").advantage(None)(batch), expected)
+    tiny.assert_close(Seed(skills="s").advantage(batch), expected)
     assert batch.step.logged["tied_groups"] == [0, 1]
     with pytest.raises(ValidationError, match="must be 0 without `relative_to: turns`"):
         Grpo(invalid_penalty=0.1)
@@ -87,7 +87,7 @@ def test_the_gradient_is_minus_the_gate_with_nothing_through_the_skill_view():
     batch = Batch(tiny.step_for(policy), [with_skill(t, " Add up.") for t in episodes(policy)])
     plain = batch.scores(View(policy)).at(slice(None))
     logprobs = plain.logprobs.requires_grad_()
-    signal = GatedLikelihood(0.01, 5.0)(batch)
+    signal = hindsight_term(batch, 0.01, 5.0)
     signal.loss(
         Distribution(logprobs, batch.tokens), torch.arange(len(batch.tokens))
     ).mean().backward()
@@ -100,7 +100,9 @@ def test_the_gradient_is_minus_the_gate_with_nothing_through_the_skill_view():
 def test_an_empty_skill_has_no_loss_but_half_the_likelihood_gradient():
     policy = tiny.model()
     step, trajectories = tiny.step_for(policy), [with_skill(t, "") for t in episodes(policy)]
-    loss, gradient = tiny.loss_and_gradient([GatedLikelihood(1.0, 5.0)], step, trajectories)
+    loss, gradient = tiny.loss_and_gradient(
+        [lambda batch: hindsight_term(batch, 1.0, 5.0)], step, trajectories
+    )
     assert loss == pytest.approx(0, abs=1e-5)
     tiny.assert_close(gradient, tiny.loss_and_gradient([likelihood], step, trajectories)[1] / 2)
 

@@ -10,6 +10,7 @@ from catalogue import method
 from hypothesis import given
 from hypothesis import strategies as st
 
+from reflectory.engine.trajectory import Author
 from reflectory.errors import ReflectoryError
 from reflectory.mining.pass_rates import PASS_RATES, Measured
 from reflectory.tables import write_table
@@ -27,7 +28,7 @@ def reply(*tokens, domain="a", **fields):
     return replace(made, request=replace(made.request, problem=PROBLEMS["ab".index(domain)]))
 
 
-def lesson(chosen, replies, teacher=Q, other=P, number=0, **training):
+def loss_batch(chosen, replies, teacher=Q, other=P, number=0, **training):
     policy, teachers = tiny.constant_model(P.tolist()), {"teacher": teacher, "other": other}
     models = {name: tiny.constant_model(chances.tolist()) for name, chances in teachers.items()}
     objective = tiny.objective_of(chosen, policy, PROBLEMS, teacher_before=policy, **models)
@@ -36,13 +37,13 @@ def lesson(chosen, replies, teacher=Q, other=P, number=0, **training):
 
 def learnt(*given, **options):
     """The logged values, and the gradient of the logits."""
-    made = lesson(*given, **options)
+    made = loss_batch(*given, **options)
     learner = Learner(made.batch.step.policy)
     return accumulate_gradients(learner, [made]), learner.take_gradient()[:3]
 
 
 def advantages(*given, **options):
-    return lesson(*given, **options).signals[0].rewards().tolist()
+    return loss_batch(*given, **options).signals[0].rewards().tolist()
 
 
 def shaped(shape, rewards, grades=None, number=0, policy=None):
@@ -80,7 +81,7 @@ def test_rloo_takes_the_kl_off_the_reward():
 @pytest.mark.parametrize("clip", [3e-4, 0.9])
 def test_gspo_after_an_update_has_one_ratio_for_a_reply(clip):
     replies = [reply(0, 0, 1, reward=1), reply(0, 2, 0, 0, reward=0)]
-    made = lesson(method("gspo", clip_low=clip, clip_high=clip), replies)
+    made = loss_batch(method("gspo", clip_low=clip, clip_high=clip), replies)
     policy = made.batch.step.policy
     logits = (P.log() + torch.tensor([0.3, 0, -0.1])).requires_grad_()
     policy.network.lm_head.bias.data[:3] = logits.detach()
@@ -94,14 +95,31 @@ def test_gspo_after_an_update_has_one_ratio_for_a_reply(clip):
     tiny.assert_close(learner.take_gradient()[:3], logits.grad)
 
 
-def test_gspo_logs_the_share_of_replies_that_are_clipped():
-    """The first token has become likelier, and the others rarer. The last group is tied."""
-    rewards = {(0, 0): 1, (1, 0): 1, (2, 0): 0, (0, 1): 0, (1, 1): 0, (2, 1): 0}
-    replies = [reply(token, group=group, reward=r) for (token, group), r in rewards.items()]
-    made = lesson(method("gspo"), replies)
+def test_gspo_clips_all_of_a_replys_tokens_or_none():
+    """Token 0 has become likelier and the others rarer. The last reply has no advantage."""
+    replies = [reply(0, 0, 1, reward=1), reply(1, reward=1), reply(2, 2, reward=0)]
+    made = loss_batch(method("gspo"), [*replies, reply(1, 1, group=1, reward=0)])
     made.batch.step.policy.network.lm_head.bias.data[0] += 0.3
-    made.signals[0].recompute_loss(range(6))
-    assert made.batch.step.logged["clipped_share"] == [1, 0, 1]
+    learner = Learner(made.batch.step.policy)
+    assert accumulate_gradients(learner, [made])["clipped_share"] == 0  # as in a first update
+    later = replace(made.signals[0], loss=made.signals[0].recompute_loss(range(4)))
+    metrics = accumulate_gradients(learner, [replace(made, signals=[later])])
+    assert metrics["clipped_share"] == (3 + 2) / 8
+
+
+def test_luffy_clips_only_the_policys_own_tokens():
+    expert = reply(0, reward=1)
+    expert = replace(expert, authors=(Author.PROMPT, Author.DEMONSTRATION))
+    replies = [expert, reply(0, reward=1), reply(1, reward=0), reply(2, reward=0)]
+    made = loss_batch(method("luffy", demonstrations=None, clip_high=0.1), replies)
+    made.batch.step.policy.network.lm_head.bias.data[0] += 1
+    assert accumulate_gradients(Learner(made.batch.step.policy), [made])["clipped_share"] == 1 / 4
+
+
+def test_a_new_loss_does_not_keep_the_clip_of_the_old_one():
+    [signal] = loss_batch(method("grpo"), ONE_OF_FOUR).signals
+    assert replace(signal, weight=2).clipped
+    assert not replace(signal, loss=lambda policy, at: -policy.sampled).clipped
 
 
 def test_rloo_gives_no_advantage_to_a_reply_that_is_alone():
@@ -248,11 +266,11 @@ def test_mopd_sends_each_problem_to_one_teacher():
     assert advantages(method("mopd"), replies) == pytest.approx([first, 0], abs=1e-6)
     changed = advantages(method("mopd"), replies, other=torch.tensor([0.8, 0.1, 0.1]))
     assert changed == pytest.approx([first, math.log(0.8 / 0.5)], abs=1e-6)
-    assert lesson(method("mopd"), replies).signals[0].teacher(torch.arange(2)).logprobs.exp() == (
-        pytest.approx(torch.stack([Q, P]), abs=1e-6)
-    )
+    assert loss_batch(method("mopd"), replies).signals[0].teacher(
+        torch.arange(2)
+    ).logprobs.exp() == (pytest.approx(torch.stack([Q, P]), abs=1e-6))
     with pytest.raises(ReflectoryError, match="no teacher for 'b'"):
-        lesson(method("mopd", teachers={"a": "teacher"}), replies)
+        loss_batch(method("mopd", teachers={"a": "teacher"}), replies)
 
 
 def test_mopd_adds_the_outcome_and_drops_tokens_that_drifted():
@@ -261,7 +279,9 @@ def test_mopd_adds_the_outcome_and_drops_tokens_that_drifted():
     tiny.assert_close(found, 0.5 * learnt(method("grpo"), replies)[1])
     drifted = [replace(reply(0), sampler_logprobs=(math.nan, math.log(0.1)))]
     assert learnt(method("mopd"), drifted)[1].any()
-    assert not learnt(method("mopd", ratio_range=(0.5, 2)), drifted)[1].any()
+    assert learnt(method("mopd"), drifted)[0]["clipped_share"] == 0
+    metrics, gradient = learnt(method("mopd", ratio_range=(0.5, 2)), drifted)
+    assert metrics["clipped_share"] == 1 and not gradient.any()
 
 
 def test_mad_opd_is_a_weighted_sum_of_divergences():

@@ -13,7 +13,7 @@ from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Batch
 from reflectory.training.learner import Learner
 from reflectory.training.losses.signals import LossBatch
-from reflectory.training.step import gradient_of
+from reflectory.training.step import accumulate_gradients
 
 START, AFTER, BEFORE = [0.5, 0.3, 0.2], [0.2, 0.5, 0.3], [0.4, 0.4, 0.2]
 OPTIMUM, K3_OPTIMUM = [0.2703, 0.4054, 0.3243], [0.2928, 0.3790, 0.3283]
@@ -63,8 +63,9 @@ def test_an_identical_pair_teaches_nothing(method):
 
 def test_advantages_weigh_the_students_top_k_and_flip_with_the_pair():
     def advantages(**pair):
-        [term], step = bound(direct(top_k=2), **pair)
-        candidates, _, found = term.candidates(Batch(step, [tiny.wrote([0])]))
+        [term], step = bound(method := direct(top_k=2), **pair)
+        batch = Batch(step, [tiny.wrote([0])])
+        candidates, _, found = method.candidates(batch, term.keywords["pair"])
         return candidates, found
 
     candidates, found = advantages()
@@ -100,14 +101,16 @@ def test_a_token_far_below_its_start_gets_no_anchor_gradient(chance, is_capped):
 
 def test_a_later_update_clips_each_candidates_ratio():
     terms, step = bound(direct(0.0, anchor_min=0))
-    lesson = LossBatch.of(Batch(step, [tiny.wrote([0])]), terms)
+    loss_batch = LossBatch.of(Batch(step, [tiny.wrote([0])]), terms)
     # The first token has a negative advantage and the others a positive one. Only the second
     # has moved that way by less than a fifth.
     logits = torch.tensor([0.35, 0.33, 0.32]).log().requires_grad_()
     step.policy.network.lm_head.bias.data[:3] = logits.detach()
     advantage = START[1] * math.log(AFTER[1] / BEFORE[1])
     (-advantage * logits.softmax(0)[1] / START[1]).backward()
-    tiny.assert_close(gradient_of(Learner(step.policy), [lesson])[:3], logits.grad)
+    metrics = accumulate_gradients(learner := Learner(step.policy), [loss_batch])
+    tiny.assert_close(learner.take_gradient()[:3], logits.grad)
+    assert metrics["clipped_share"] == pytest.approx(2 / 3)
 
 
 def test_a_top_k_that_trains_nothing_is_refused():

@@ -6,11 +6,12 @@ import pytest
 import tiny
 
 from reflectory.engine.trajectory import Author, Ending
+from reflectory.methods.baselines.dapo import Dapo
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Batch
-from reflectory.training.losses.advantages import GroupRelative, OverlongPenalty
-from reflectory.training.losses.policy_gradient import EntropyBonus, PolicyGradient, likelihood
+from reflectory.training.losses.advantages import GroupRelative
+from reflectory.training.losses.policy_gradient import PolicyGradient, likelihood
 from reflectory.training.losses.signals import sequence_mean, token_mean
 from reflectory.training.rollouts import PromptSampler
 
@@ -43,10 +44,10 @@ def test_ties_and_singletons_get_nothing_whatever_the_group_sizes():
 def test_overlong_penalty(length, expected):
     trajectory = tiny.wrote([0] * length, reward=1.0)
     batch = Batch(tiny.step_for(tiny.constant_model(P), max_new_tokens=10), [trajectory])
-    assert OverlongPenalty(0.2)(batch, trajectory) == pytest.approx(expected)
-    assert OverlongPenalty(0)(batch, trajectory) == 1
+    assert Dapo().reward(batch, trajectory) == pytest.approx(expected)
+    assert Dapo(overlong_buffer=0).reward(batch, trajectory) == 1
     episode = trajectory.extended([0], Author.ENVIRONMENT).extended([0] * 5, Author.POLICY, turn=1)
-    assert OverlongPenalty(0.2)(batch, episode) == pytest.approx(expected)
+    assert Dapo().reward(batch, episode) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 4096])
@@ -102,7 +103,7 @@ def test_tied_groups_are_skipped_but_still_counted(aggregation):
 def test_a_tied_group_keeps_its_second_loss():
     step, tied = tiny.step_for(tiny.constant_model(P)), [tiny.wrote([0], [-1.0], reward=1.0)] * 2
     loss, gradient = tiny.loss_and_gradient(
-        [PolicyGradient(GroupRelative()), EntropyBonus(0.5)], step, tied
+        [PolicyGradient(GroupRelative()), Grpo(entropy_bonus=0.5).entropy_term], step, tied
     )
     assert loss == pytest.approx(-0.5 * 1.029653, abs=1e-5)
     assert gradient[0] > 0 > gradient[2]

@@ -19,28 +19,34 @@ SAMPLED_OPD = {"name": "opd", "tokens": "sampled"}
 
 
 class Attachment(Method):
+    """A method that modifies the objective of a base method, which is called its host."""
+
     usual_host: ClassVar[dict[str, Any]] = {"name": "grpo"}
     needs: ClassVar[tuple[Hook, ...]] = ()
-    removes: ClassVar[tuple[Hook, ...]] = ()  # what a further attachment can no longer have
+    removes: ClassVar[tuple[Hook, ...]] = ()  # the host's hooks that further attachments lose
 
     host: AnyMethod
-    """The method that it changes. Without one, the usual host's keys may stand beside its own."""
+    """The base method to modify. If you omit it, the default base method is used, and you can write
+    its keys in this block."""
 
     @abstractmethod
-    def attach(self, host: Objective, setup: Setup) -> Objective: ...
+    def attach(self, host: Objective, setup: Setup) -> Objective:
+        """Return a changed copy of the host's objective."""
 
     def problems(self, setup: Setup) -> Sequence[Problem]:
-        """Those that the host is given."""
+        """The training problems that the host is given."""
         return setup.problems
 
     @model_validator(mode="before")
     @classmethod
-    def _gather_usual_host(cls, given: Any) -> Any:
+    def _fill_in_default_host(cls, given: Any) -> Any:
         if not isinstance(given, dict) or "host" in given:
             return given
-        theirs = find_method(cls.usual_host["name"]).model_fields.keys() - cls.model_fields.keys()
-        host = cls.usual_host | {key: value for key, value in given.items() if key in theirs}
-        return {key: value for key, value in given.items() if key not in theirs} | {"host": host}
+        host_keys = (
+            find_method(cls.usual_host["name"]).model_fields.keys() - cls.model_fields.keys()
+        )
+        host = cls.usual_host | {key: value for key, value in given.items() if key in host_keys}
+        return {key: value for key, value in given.items() if key not in host_keys} | {"host": host}
 
     @model_validator(mode="after")
     def _fits_its_host(self) -> Self:
@@ -60,11 +66,14 @@ class Attachment(Method):
         return self.host.hooks - {*self.removes}
 
     def objective(self, setup: Setup) -> Objective:
-        return self._around(self.host.objective, setup)
+        return self._attach_to(self.host.objective, setup)
 
     def phases(self, training: Training) -> list[Phase]:
         *earlier, last = self.host.phases(training)
-        return [*earlier, replace(last, method=self.name, build=partial(self._around, last.build))]
+        return [
+            *earlier,
+            replace(last, method=self.name, build=partial(self._attach_to, last.build)),
+        ]
 
     def following(self, previous: Method | None) -> Self:
         return self.model_copy(update={"host": self.host.following(previous)})
@@ -72,7 +81,7 @@ class Attachment(Method):
     def context_banks(self, resources: Resources) -> list[ContextBank]:
         return self.host.context_banks(resources)
 
-    def _around(self, build: Callable[[Setup], Objective], setup: Setup) -> Objective:
+    def _attach_to(self, build: Callable[[Setup], Objective], setup: Setup) -> Objective:
         given = self.problems(setup)
         withheld = {problem.id for problem in setup.problems} - {problem.id for problem in given}
         host = build(replace(setup, problems=given, left_out=setup.left_out | withheld))

@@ -1,5 +1,6 @@
 """What every method is, and how params name one."""
 
+import inspect
 from abc import abstractmethod
 from enum import Enum
 from importlib import import_module
@@ -20,10 +21,13 @@ from reflectory.training.settings import Training
 
 
 class Hook(Enum):
-    """Each value ends the sentence "It needs a host that ..."."""
+    """A capability that a method offers to attachments.
+
+    Each value ends the sentence "It needs a host that ...".
+    """
 
     OBJECTIVE = "trains one model with one objective"
-    PROMPTS = "draws its prompts from the arm's problems"
+    PROMPTS = "takes its prompts from the arm's problems"
     SNAPSHOT = "keeps no snapshot of its own"
     GROUPS = "samples each prompt's group in the plain way"
     GRADES = "finishes its replies and has them graded"
@@ -45,37 +49,47 @@ ON_WRITTEN_TOKENS = frozenset({Hook.TOKEN_REWARDS, Hook.WRITTEN_REWARDS})
 
 
 class Method(Settings):
-    """A method's settings, and the objective that they compose."""
+    """A training method. Its fields are its settings, and `objective` builds its loss."""
 
-    name: str
-    """A built-in method, or `FILE.py:CLASS` for your own."""
+    name: str = ""
+    """The name of a built-in method, or `FILE.py:CLASS` for a class of your own."""
     paper: ClassVar[str] = ""
     offers: ClassVar[frozenset[Hook]] = BASIC
     plays_episodes: ClassVar[bool] = True
 
     @model_validator(mode="before")
     @classmethod
+    def _is_named_after_its_class(cls, given: Any) -> Any:
+        """Otherwise a subclass of `Grpo` would be recorded as grpo."""
+        if isinstance(given, dict) and "name" not in inspect.get_annotations(cls):
+            return {"name": cls.__name__} | given
+        return given
+
+    @model_validator(mode="before")
+    @classmethod
     def _has_no_needless_host(cls, given: Any) -> Any:
         if isinstance(given, dict) and "host" in given and "host" not in cls.model_fields:
             raise ValueError(
-                f"{given.get('name')} is a whole objective, so it takes no `host`. To run one "
-                "after another, use `phases`"
+                f"{given.get('name', cls.__name__)} is a whole objective, so it takes no `host`. "
+                "To run one after another, use `phases`"
             )
         return given
 
     @property
     def hooks(self) -> frozenset[Hook]:
-        """Where another method can attach, given these settings."""
+        """The capabilities that it offers to attachments, given these settings."""
         return self.offers
 
     @abstractmethod
-    def objective(self, setup: Setup) -> Objective: ...
+    def objective(self, setup: Setup) -> Objective:
+        """Build what the training step needs: the problems, the loss terms and the group size."""
 
     def phases(self, training: Training) -> list[Phase]:
+        """Most methods train in one phase. Each phase has its own objective and optimizer."""
         return [Phase(self.name, self.objective, training)]
 
     def following(self, previous: "Method | None") -> Self:
-        """As it is to run after the arm's previous phase."""
+        """This method as it should run after the method of the arm's previous phase."""
         return self
 
     def context_banks(self, resources: Resources) -> list[ContextBank]:
@@ -84,7 +98,7 @@ class Method(Settings):
 
 
 class Untrained(Method):
-    """A way to use the starting model at test time."""
+    """A method that trains nothing, and changes how the starting model is used at test time."""
 
     offers: ClassVar[frozenset[Hook]] = frozenset()
     adds_context: ClassVar[bool] = False
@@ -96,7 +110,7 @@ class Untrained(Method):
     def write_decoding_assets(
         self, folder: Path, model: LanguageModel, problems: list[Problem], resources: Resources
     ) -> None:
-        """Put what evaluation needs beside the model."""
+        """Save what evaluation needs in the model's folder."""
 
 
 def method_files() -> list[Path]:
@@ -104,7 +118,7 @@ def method_files() -> list[Path]:
 
 
 def find_method(name: str) -> type[Method]:
-    """Imported only when named, so that editing a method leaves other methods' results current."""
+    """Import only the named method, so that editing one leaves the others' results current."""
     if name.endswith(".py"):
         raise ValueError(f"name the class too, as in {name}:MyMethod")
     if ".py:" in name:

@@ -1,4 +1,17 @@
+"""Experiential RL: reflect on a failure, retry, and internalise the retry (arXiv:2602.13949).
+
+    y1   ~ p(. | x), and stop here if R(y1) >= threshold         `ExperientialRl.try_twice`
+    f    ~ p(. | x, y1, R(y1), memory)                           `ExperientialRl.reflection_request`
+    y2   ~ p(. | x, f), and R(f) = R(y2)                         `ExperientialRl.retry_request`
+    L    = GRPO's loss, with separate groups for y1, f and y2    `Grpo.loss_term`
+    loss = L + mean of -ln p(y2 | x) over the tokens of retries with a reward  `likelihood`
+
+p is the policy, x is the problem, and R is the outcome reward. y1 is the first attempt, f the
+reflection, and y2 the retry. The memory is the domain's last reflection that led to a success.
+"""
+
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, ClassVar
 
 from pydantic import NonNegativeFloat, PositiveInt
@@ -11,56 +24,60 @@ from reflectory.methods.baselines.grpo import Grpo
 from reflectory.tasks.grading.final_answer import visible_reply
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.prompts import in_context, with_placeholders
-from reflectory.training.batch import Step
-from reflectory.training.losses.policy_gradient import WrittenBy, likelihood
+from reflectory.training.batch import Batch, Step
+from reflectory.training.losses.policy_gradient import likelihood
+from reflectory.training.losses.signals import Signal, Term
 from reflectory.training.objective import Objective, Setup
 from reflectory.training.rollouts import Rollouts, on_policy
 from reflectory.training.settings import UnitInterval
 
 
 class ExperientialRl(Grpo):
-    """After a failure, reflect and try again; then learn the good retry without the reflection."""
+    """Experiential RL reflects on a failure, retries, and imitates the retries that succeed."""
 
     paper: ClassVar[str] = "arXiv:2602.13949"
     offers: ClassVar[frozenset[Hook]] = REINFORCING - {Hook.GROUPS}
 
     name: str = "experiential_rl"
     threshold: UnitInterval = 1.0
-    """The paper's tau: an attempt that earns less is reflected on."""
+    """An attempt with a lower reward than this is reflected on and retried. It is the paper's
+    tau."""
     reflect_prompt: Annotated[str, with_placeholders("attempt")] = (
         "Task: {question}\n\nYour attempt scored {reward}:\n{attempt}\n\n"
         "What helped last time: {memory}\n\nSay briefly what to do differently."
     )
-    """The request, with `{attempt}` and any of `{question}`, `{reward}` and `{memory}`."""
+    """The prompt that asks for a reflection. It must contain `{attempt}`, and may contain
+    `{question}`, `{reward}` and `{memory}`."""
     max_reflection_tokens: PositiveInt = 64
-    """The longest reflection."""
+    """The most tokens that a reflection may have."""
     prompt: Annotated[str, with_placeholders("question", "reflection")] = (
         "{question}\n\nAdvice: {reflection}"
     )
-    """Of the retry, with `{question}` and `{reflection}`."""
+    """The prompt of the retry. It must contain `{question}` and `{reflection}`."""
     clip_high: NonNegativeFloat = 0.28
     kl: NonNegativeFloat = 0.001
 
     def objective(self, setup: Setup) -> Objective:
-        host = super().objective(setup)
-        terms = [WrittenBy(Author.POLICY, term) for term in host.terms]
-        internalise = WrittenBy(Author.DEMONSTRATION, likelihood)
-        return replace(host, source=self.try_twice, terms=(*terms, internalise))
+        grpo = super().objective(setup)
+        terms = [partial(on_tokens_by, Author.POLICY, term) for term in grpo.terms]
+        internalise = partial(on_tokens_by, Author.DEMONSTRATION, likelihood)
+        return replace(grpo, source=self.try_twice, terms=(*terms, internalise))
 
     def try_twice(self, step: Step, rollouts: Rollouts) -> list[Trajectory]:
-        """A problem's first attempts, reflections, retries and lessons are a group each."""
+        """A problem's attempts, reflections, retries and imitated retries are a group each."""
         first = on_policy(step, rollouts)
         if not (failed := [t for t in first if (t.reward or 0) < self.threshold]):
             return first
-        apart, sampling = step.training.prompts_per_step, step.training.sampling
+        sampling = step.training.sampling
+        offset = step.training.prompts_per_step  # between the group numbers of two of those kinds
         memory = step.memory.setdefault("reflections", {})  # by domain
 
-        asked = [self._to_reflect(t, memory, t.request.group + apart) for t in failed]
-        brief = sampling.model_copy(update={"max_new_tokens": self.max_reflection_tokens})
-        reflections = roll_out(step.generator, asked, brief, step.seed("reflections"))
+        asked = [self.reflection_request(t, memory, t.request.group + offset) for t in failed]
+        short = sampling.model_copy(update={"max_new_tokens": self.max_reflection_tokens})
+        reflections = roll_out(step.generator, asked, short, step.seed("reflections"))
         advice = [visible_reply(reflection.text).strip() for reflection in reflections]
         again = [
-            self._to_retry(t.request, text, 2 * apart)
+            self.retry_request(t.request, text, 2 * offset)
             for t, text in zip(failed, advice, strict=True)
         ]
         retries = roll_out(step.generator, again, sampling, step.seed("retries"))
@@ -74,10 +91,13 @@ class ExperientialRl(Grpo):
             if (retry.reward or 0) >= self.threshold:
                 memory[retry.request.problem.domain] = text
         credited = [replace(r, reward=t.reward) for r, t in zip(reflections, retries, strict=True)]
-        lessons = [_as_lesson(with_prompt(step.policy, t), apart) for t in retries if t.reward]
-        return [*first, *credited, *retries, *lessons]
+        unaided = (with_prompt(step.policy, retry) for retry in retries if retry.reward)
+        imitated = [_as_demonstration(retry, offset) for retry in unaided]
+        return [*first, *credited, *retries, *imitated]
 
-    def _to_reflect(self, failure: Trajectory, memory: dict[str, str], group: int) -> Request:
+    def reflection_request(
+        self, failure: Trajectory, memory: dict[str, str], group: int
+    ) -> Request:
         problem = failure.request.problem
         known = {"reward": f"{failure.reward:g}", "memory": memory.get(problem.domain, "nothing")}
         context = in_context(
@@ -85,12 +105,18 @@ class ExperientialRl(Grpo):
         )
         return Request(Problem(problem.question, domain=problem.domain), group, {POLICY: context})
 
-    def _to_retry(self, first: Request, advice: str, apart: int) -> Request:
+    def retry_request(self, first: Request, advice: str, offset: int) -> Request:
         context = in_context(self.prompt, "reflection", advice, question=first.problem.question)
-        return Request(first.problem, first.group + apart, {POLICY: context})
+        return Request(first.problem, first.group + offset, {POLICY: context})
 
 
-def _as_lesson(retry: Trajectory, apart: int) -> Trajectory:
+def on_tokens_by(author: Author, term: Term, batch: Batch) -> Signal:
+    """The term, restricted to the tokens that this author wrote."""
+    signal = term(batch)
+    return replace(signal, mask=signal.mask & batch.written_by(author))
+
+
+def _as_demonstration(retry: Trajectory, offset: int) -> Trajectory:
     authors = tuple(Author.DEMONSTRATION if a is Author.POLICY else a for a in retry.authors)
-    request = replace(retry.request, group=retry.request.group + apart)
+    request = replace(retry.request, group=retry.request.group + offset)
     return replace(retry, request=request, authors=authors)

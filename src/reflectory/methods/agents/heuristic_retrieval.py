@@ -1,3 +1,12 @@
+"""Experiential Reflective Learning: retrieving heuristics at test time (arXiv:2603.24639).
+
+    store the training problems' mined skills  `HeuristicRetrieval.write_decoding_assets`
+    S = the top_k skills, by the BM25 score of their task for x  `Heuristics.shown_with`
+    y ~ p(. | S, x)                                       `Heuristics.shown_with`
+
+x is a test problem, y is the reply, and p is the starting model, which is not trained.
+"""
+
 from pathlib import Path
 from typing import Annotated, ClassVar
 
@@ -15,20 +24,20 @@ from reflectory.tasks.prompts import ContextBank, with_placeholders
 
 
 class HeuristicRetrieval(Untrained):
-    """No training: at test time, show the skills that were mined from the most similar tasks."""
+    """This trains nothing, and shows the skills of the most similar tasks at test time."""
 
     paper: ClassVar[str] = "arXiv:2603.24639"
     adds_context: ClassVar[bool] = True
 
     name: str = "heuristic_retrieval"
     skills: Annotated[str, Names("skills")]
-    """Mined `skills`."""
+    """The entry of `mined`, of kind `skills`, that the skills are retrieved from."""
     top_k: NonNegativeInt = 20
-    """How many are shown."""
+    """The most skills that are shown with a test problem."""
     prompt: Annotated[str, with_placeholders("question", "skills")] = (
         "Lessons from earlier tasks:\n{skills}\n\n{question}"
     )
-    """With `{question}` and `{skills}`."""
+    """The prompt that shows the skills. It must contain `{question}` and `{skills}`."""
 
     def context_banks(self, resources: Resources) -> list[ContextBank]:
         texts = read_skills(resources.folder(self.skills))

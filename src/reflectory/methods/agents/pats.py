@@ -1,4 +1,15 @@
-"""A bank of short tips, which a reviewer changes a few edits at a time."""
+"""PATS: training with a bank of tips that shrinks as the policy improves (arXiv:2607.21419).
+
+    y    ~ p(. | x, the tips of x's domain)                                   `TipBanks.show`
+    e    = e + success_rate_weight * (the step's success rate - e)            `TipBanks.revise`
+    mode = prune if the bank is full, else compress if e >= 0.85,             `BankRules.mode`
+           else revise if e >= 0.3, else expand
+    a reviewer edits the tips, and adds 0, 0, 1 or 2 at most in those modes   `BankRules.edited`
+    loss = GRPO's loss                                                        `Grpo.loss_term`
+
+p is the policy, x is a problem, and y is an episode. Each domain has its own bank of tips and its
+own moving average e, which starts at 0. Evaluation shows no tips.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -29,8 +40,44 @@ _EDIT = re.compile(
 )
 
 
+class Pats(Grpo):
+    """PATS is GRPO with a bank of tips in the prompt, which shrinks as the policy improves."""
+
+    paper: ClassVar[str] = "arXiv:2607.21419"
+    offers: ClassVar[frozenset[Hook]] = REINFORCING
+
+    name: str = "pats"
+    reviewer: Annotated[str | None, Names("model")] = None
+    """The model that edits the tips. By default, the policy edits them."""
+    prompt: Annotated[str, with_placeholders("question", "tips")] = "{question}\n\nTips:\n{tips}"
+    """The training prompt that shows the tips. It must contain `{question}` and `{tips}`."""
+    review_prompt: Annotated[str, with_placeholders("failure")] = (
+        "Task: {question}\n\nA success:\n{success}\n\nA failure:\n{failure}\n\nTips so far:\n{tips}"
+        "\n\nNow {mode} the tips. One edit a line: add TIP, update NUMBER TIP or delete NUMBER."
+    )
+    """The prompt that asks the reviewer for edits. It must contain `{failure}`, and may contain
+    `{question}`, `{success}`, `{tips}` and `{mode}`."""
+    sampling: ShortSampling = ShortSampling()
+    """The sampling settings with which the reviewer writes its edits."""
+    max_tips: PositiveInt = 30
+    """The most tips that one domain's bank may hold."""
+    max_tip_tokens: PositiveInt = 2000
+    """The total number of tokens at which one domain's bank counts as full."""
+    max_edits: NonNegativeInt = 4
+    """The most edits that are taken from one review."""
+    success_rate_weight: UnitInterval = 0.1
+    """The weight of the latest step in the moving average of the success rate."""
+
+    def objective(self, setup: Setup) -> Objective:
+        reviewer = setup.resources.model(self.reviewer) if self.reviewer else setup.policy
+        banks = TipBanks(self, reviewer)
+        return replace(super().objective(setup), guides=(banks.show,), reviews=(banks.revise,))
+
+
 @dataclass(frozen=True)
 class BankRules:
+    """How a bank of tips may change in one review."""
+
     max_tips: int
     max_tip_tokens: int
     max_edits: int
@@ -54,61 +101,26 @@ class BankRules:
                 if ADDITIONS[mode] or not grows:
                     kept[int(number)] = text
         result = list(dict.fromkeys([*kept.values(), *added[: ADDITIONS[mode]]]))
-        if mode == "prune" and len(result) == len(
-            tips
-        ):  # the reviewer would not, so the oldest goes
-            del result[0]
+        if mode == "prune" and len(result) == len(tips):
+            del result[0]  # the reviewer removed none, so the oldest goes
         return result[: self.max_tips]
-
-
-class Pats(Grpo):
-    """GRPO with a bank of tips in the prompt, which shrinks as the policy improves."""
-
-    paper: ClassVar[str] = "arXiv:2607.21419"
-    offers: ClassVar[frozenset[Hook]] = REINFORCING
-
-    name: str = "pats"
-    reviewer: Annotated[str | None, Names("model")] = None
-    """The model that edits the tips. By default, the policy."""
-    prompt: Annotated[str, with_placeholders("question", "tips")] = "{question}\n\nTips:\n{tips}"
-    """With `{question}` and `{tips}`."""
-    review_prompt: Annotated[str, with_placeholders("failure")] = (
-        "Task: {question}\n\nA success:\n{success}\n\nA failure:\n{failure}\n\nTips so far:\n{tips}"
-        "\n\nNow {mode} the tips. One edit a line: add TIP, update NUMBER TIP or delete NUMBER."
-    )
-    """The request, with `{failure}` and any of `{question}`, `{success}`, `{tips}`, `{mode}`."""
-    sampling: ShortSampling = ShortSampling()
-    """Of the review."""
-    max_tips: PositiveInt = 30
-    """In a domain's bank."""
-    max_tip_tokens: PositiveInt = 2000
-    """In a domain's bank."""
-    max_edits: NonNegativeInt = 4
-    """In one review."""
-    success_rate_weight: UnitInterval = 0.1
-    """Of each step, in the moving average of the success rate."""
-
-    def objective(self, setup: Setup) -> Objective:
-        reviewer = setup.resources.model(self.reviewer) if self.reviewer else setup.policy
-        banks = TipBanks(self, reviewer)
-        return replace(super().objective(setup), guides=(banks.show,), reviews=(banks.revise,))
 
 
 @dataclass(frozen=True)
 class TipBanks:
-    """One for each domain, in the step's memory."""
+    """Shows and revises each domain's tips, which are kept in the step's memory."""
 
     settings: Pats
     reviewer: LanguageModel
 
     def show(self, step: Step, requests: list[Request]) -> list[Request]:
-        def shown(request: Request) -> Request:
-            problem, wording = request.problem, self.settings.prompt
-            tips = "\n".join(step.memory.get("tips", {}).get(problem.domain, ()))
-            context = in_context(wording, "tips", tips, question=problem.question)
-            return request.showing(POLICY, context) if tips else request
-
-        return list(map(shown, requests))
+        banks, shown = step.memory.get("tips", {}), []
+        for request in requests:
+            problem = request.problem
+            tips = "\n".join(banks.get(problem.domain, ()))
+            context = in_context(self.settings.prompt, "tips", tips, question=problem.question)
+            shown.append(request.showing(POLICY, context) if tips else request)
+        return shown
 
     def revise(self, step: Step, episodes: list[Trajectory]) -> list[Trajectory]:
         own, chat = self.settings, step.policy.chat
@@ -118,13 +130,15 @@ class TipBanks:
             seen = [t for t in episodes if t.request.problem.domain == domain]
             rate, tips = rates.get(domain, 0), banks.get(domain, [])
             rate += own.success_rate_weight * (fmean(t.correct for t in seen) - rate)
-            card = self._card(seen, tips, mode := rules.mode(tips, rate))
-            [review] = write_lines(self.reviewer, [card], own.sampling, step.seed("review", domain))
+            prompt = self._review_prompt(seen, tips, mode := rules.mode(tips, rate))
+            [review] = write_lines(
+                self.reviewer, [prompt], own.sampling, step.seed("review", domain)
+            )
             banks[domain], rates[domain] = rules.edited(tips, review, mode), rate
         step.log("tips", sum(map(len, banks.values())))
         return episodes
 
-    def _card(self, seen: list[Trajectory], tips: list[str], mode: Mode) -> Context:
+    def _review_prompt(self, seen: list[Trajectory], tips: list[str], mode: Mode) -> Context:
         """A failure beside a success at the same task, as far as the batch has such a pair."""
         won = {t.request.group: t.text for t in seen if t.correct}
         worst = min(seen, key=lambda t: (t.correct, t.request.group not in won))

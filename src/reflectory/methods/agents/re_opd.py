@@ -1,6 +1,16 @@
+"""ReOPD: on-policy distillation after a replayed prefix (arXiv:2607.04763).
+
+    P(t) is proportional to turn_decay^t, over all stored turns       `turn_probabilities`
+    y    ~ p_old(. | the teacher's stored history before turn t)      `ReOpd.sample_turns`
+    A    = ln q(y) - ln p_old(y)                                      `teacher_log_ratios`
+    loss = mean over all tokens of PPO's loss, with the advantage A   `sampled_opd_term`
+
+q is the teacher, and p_old is the student when it sampled. The student writes the tokens y of turn
+t alone, and the environment never executes them.
+"""
+
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -16,26 +26,27 @@ from reflectory.mining.traces import TracesName, read_attempts
 from reflectory.settings import ScorerName
 from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Step
-from reflectory.training.losses.distillation import always, sampled_opd
+from reflectory.training.losses.distillation import one_teacher, sampled_opd_term
 from reflectory.training.objective import Objective, Setup
 from reflectory.training.rollouts import Rollouts, logged
 
 
 class ReOpd(Method):
-    """Distil on single turns that follow a teacher's stored history, with no environment."""
+    """ReOPD distils on single turns after a teacher's stored history, with no environment."""
 
     paper: ClassVar[str] = "arXiv:2607.04763"
     offers: ClassVar[frozenset[Hook]] = BASIC - {Hook.PROMPTS} | ON_WRITTEN_TOKENS | {Hook.TEACHER}
 
     name: str = "re_opd"
     teacher: ScorerName
-    """The model that scores the student."""
+    """The model that scores the student's tokens."""
     traces: TracesName
-    """That model's episodes."""
+    """The entry of `traces` that holds the teacher's episodes."""
     turn_decay: float = Field(default=0.6, gt=0, le=1)
-    """The paper's kappa: turn t is drawn in proportion to its t-th power."""
+    """The paper's kappa. Turn t of a stored episode is chosen in proportion to this value to the
+    power t."""
     rollouts: PositiveInt = 4
-    """Replies for each turn that is drawn."""
+    """The number of replies that are sampled for each chosen turn."""
 
     def objective(self, setup: Setup) -> Objective:
         problems = {problem.id: problem for problem in setup.problems}
@@ -50,30 +61,31 @@ class ReOpd(Method):
                 f"'{self.traces}' has no episode of this arm's training problems."
             )
         teacher = View(setup.resources.model(self.teacher), TEACHER)
-        term = sampled_opd(teacher_of := always(teacher))
-        source = ReplayedTurns(pool, self.turn_decay, self.rollouts)
+        teacher_of = one_teacher(teacher)
+        term = partial(sampled_opd_term, teacher_of=teacher_of)
+        turns = [len(history) // 2 for _, history in pool]
+        source = partial(self.sample_turns, pool, turn_probabilities(turns, self.turn_decay))
         return Objective(
             setup.problems, (term,), self.rollouts, source=source, teacher_of=teacher_of
         )
 
-
-@dataclass(frozen=True)
-class ReplayedTurns:
-    pool: Sequence[tuple[Problem, tuple[str, ...]]]  # each with the dialogue before one turn
-    decay: float
-    rollouts: int
-
-    @cached_property
-    def chances(self) -> NDArray[np.float64]:
-        weights = np.array([self.decay ** (len(history) // 2) for _, history in self.pool])
-        return np.asarray(weights / weights.sum())
-
-    def __call__(self, step: Step, rollouts: Rollouts) -> list[Trajectory]:
+    def sample_turns(
+        self,
+        pool: Sequence[tuple[Problem, tuple[str, ...]]],  # each with the dialogue before one turn
+        probabilities: NDArray[np.float64],
+        step: Step,
+        rollouts: Rollouts,
+    ) -> list[Trajectory]:
         policy, sampling, starts = step.policy, step.training.sampling, []
-        picks = step.random("turns").choice(
-            len(self.pool), step.training.prompts_per_step, p=self.chances
-        )
-        for group, (problem, history) in enumerate(self.pool[pick] for pick in picks):
+        count = step.training.prompts_per_step
+        picks = step.random("turns").choice(len(pool), count, p=probabilities)
+        for group, (problem, history) in enumerate(pool[pick] for pick in picks):
             [start] = encode_prompts(policy, [Request(problem, group)], sampling.max_new_tokens)
             starts += [append_turns(start, policy.chat, history, Author.HISTORY)] * self.rollouts
         return logged(step, propose(step.generator, starts, sampling, step.seed("rollouts")))
+
+
+def turn_probabilities(turns: Sequence[int], decay: float) -> NDArray[np.float64]:
+    """The probability of choosing each stored turn, from its number within its episode."""
+    weights = np.array([decay**turn for turn in turns])
+    return np.asarray(weights / weights.sum())

@@ -1,5 +1,16 @@
+"""ADWIN: on-policy distillation in an adaptive window (arXiv:2605.28396).
+
+    g(h) = the host's gradient on the first h tokens of some full replies   `Adwin.choose_window`
+    h    = the first of shortest, 2 * shortest, 4 * shortest and so on      `Adwin.choose_window`
+           with cos(g(h), g(all tokens)) >= threshold, or else the length limit
+    loss = the host's loss on replies that stop after h tokens              `generate_prefixes`
+
+The window h is chosen again after every `refresh_every` steps. This rule is our reading of the
+paper's abstract.
+"""
+
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -17,7 +28,7 @@ from reflectory.training.rollouts import Generate, generate_with_policy
 
 
 class Adwin(Attachment):
-    """Sample only as long a prefix as gives nearly the whole reply's gradient."""
+    """ADWIN samples only as long a prefix as gives nearly the whole reply's gradient."""
 
     paper: ClassVar[str] = "arXiv:2605.28396"
     usual_host: ClassVar[dict[str, Any]] = SAMPLED_OPD
@@ -27,31 +38,31 @@ class Adwin(Attachment):
 
     name: str = "adwin"
     shortest: PositiveInt = 16
-    """The first window to try. Each further one is twice as long."""
+    """The length in tokens of the first window that is tried. Each further one is twice as long."""
     threshold: float = Field(default=0.7, ge=-1, le=1)
-    """The least cosine between a window's gradient and the whole reply's."""
+    """The lowest cosine similarity between a window's gradient and the whole reply's at which the
+    window is accepted."""
     refresh_every: PositiveInt = 10
-    """Steps between two choices of the window."""
+    """The number of steps after which the window is chosen again."""
     refresh_prompts: PositiveInt = 4
-    """Prompts that are answered in full for each choice."""
+    """The number of prompts that are answered in full each time the window is chosen."""
 
     def attach(self, host: Objective, setup: Setup) -> Objective:
         return replace(host, plan=partial(self.plan, host.plan or one_batch))
 
     def plan(
-        self, usual: Plan, objective: Objective, step: Step, gradient: Gradient
+        self, host_plan: Plan, objective: Objective, step: Step, gradient: Gradient
     ) -> list[LossBatch]:
         if step.number % self.refresh_every == 0:
             probe = step.aside(deepcopy(step.memory), prompts_per_step=self.refresh_prompts)
-            step.memory["window"] = self.window(objective, probe, gradient)
+            step.memory["window"] = self.choose_window(objective, probe, gradient)
         step.log("window", window := step.memory["window"])
         if window < step.training.max_new_tokens:
-            objective = replace(
-                objective, generate=Windowed(objective.generate or generate_with_policy, window)
-            )
-        return usual(objective, step, gradient)
+            generate = objective.generate or generate_with_policy
+            objective = replace(objective, generate=partial(generate_prefixes, generate, window))
+        return host_plan(objective, step, gradient)
 
-    def window(self, objective: Objective, probe: Step, gradient: Gradient) -> int:
+    def choose_window(self, objective: Objective, probe: Step, gradient: Gradient) -> int:
         window, limit = self.shortest, probe.training.max_new_tokens
         if window >= limit or not (whole := objective.collect(probe)):
             return limit
@@ -68,13 +79,10 @@ class Adwin(Attachment):
         return limit
 
 
-@dataclass(frozen=True)
-class Windowed:
-    usual: Generate
-    window: int
-
-    def __call__(self, step: Step, requests: list[Request], seed: int) -> list[Trajectory]:
-        brief = step.training.model_copy(update={"max_new_tokens": self.window})
-        made = self.usual(replace(step, training=brief), requests, seed)
-        # The replies that fit the window are not a fair sample, so none is graded.
-        return [replace(t.paused_after(self.window), ending=Ending.PAUSED) for t in made]
+def generate_prefixes(
+    generate: Generate, window: int, step: Step, requests: list[Request], seed: int
+) -> list[Trajectory]:
+    shortened = step.training.model_copy(update={"max_new_tokens": window})
+    replies = generate(replace(step, training=shortened), requests, seed)
+    # The replies that fit the window are not a fair sample, so none is graded.
+    return [replace(reply.paused_after(window), ending=Ending.PAUSED) for reply in replies]

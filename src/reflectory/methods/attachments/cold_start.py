@@ -1,3 +1,12 @@
+"""The off-policy cold start for on-policy distillation (arXiv:2604.13016).
+
+    phase 1: mean of -ln p(y) over the tokens y of the teacher's right answers  `ColdStart.phases`
+    phase 2: the host's loss, on the problems that were not traced              `ColdStart.problems`
+
+p is the student. The first phase brings its likely tokens closer to the teacher's, which the second
+needs in order to work.
+"""
+
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -11,23 +20,22 @@ from reflectory.training.settings import Training
 
 
 class ColdStart(Attachment):
-    """Imitate a teacher's answers first, so that the student starts within its reach."""
+    """A cold start fine-tunes the student on a teacher's answers before the base method runs."""
 
     paper: ClassVar[str] = "arXiv:2604.13016"
     usual_host: ClassVar[dict[str, Any]] = {"name": "opd"}
 
     name: str = "cold_start"
     traces: TracesName
-    """The teacher's attempts, whose right ones are imitated."""
+    """The entry of `traces` that holds the teacher's attempts. The right ones are imitated."""
     imitation_training: Training = Training(steps=20, learning_rate=1e-5)
-    """The training of that first phase."""
+    """The training settings of the first phase, which imitates the teacher."""
     other_prompts: bool = True
-    """Give the host only the problems that were not traced."""
+    """If true, the base method trains only on the problems that are not in `traces`."""
 
     def phases(self, training: Training) -> list[Phase]:
-        return Sft(demonstrations=self.traces).phases(self.imitation_training) + super().phases(
-            training
-        )
+        imitation = Sft(demonstrations=self.traces).phases(self.imitation_training)
+        return imitation + super().phases(training)
 
     def problems(self, setup: Setup) -> Sequence[Problem]:
         if not self.other_prompts:

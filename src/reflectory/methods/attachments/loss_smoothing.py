@@ -1,4 +1,14 @@
-from dataclasses import dataclass, replace
+"""Loss smoothing: a gradual change from one objective to the next (arXiv:2607.00634).
+
+    a    = min(n / (transition_end * N), 1)                            `LossSmoothing.host_weight`
+    loss = (1 - a) * the earlier method's loss + a * the host's loss   `LossSmoothing.plan`
+
+n is the step, counted from 0, and N is the number of steps in the phase. The linear ramp is our
+reading of the paper's abstract.
+"""
+
+from dataclasses import replace
+from functools import partial
 from typing import ClassVar, Self
 
 from pydantic import model_validator
@@ -12,16 +22,17 @@ from reflectory.training.settings import UnitInterval
 
 
 class LossSmoothing(Attachment):
-    """Hand over from the previous phase's objective gradually."""
+    """Loss smoothing moves gradually from the previous phase's objective to the new one."""
 
     paper: ClassVar[str] = "arXiv:2607.00634"
     removes: ClassVar[tuple[Hook, ...]] = (Hook.SNAPSHOT,)
 
     name: str = "loss_smoothing"
     fades_out: AnyMethod | None = None
-    """What is faded out. By default, the method of the arm's previous phase."""
+    """The method whose loss is faded out. By default, it is the method of the arm's previous
+    phase."""
     transition_end: UnitInterval = 0.1
-    """The share of the steps that the hand-over takes."""
+    """The fraction of the training steps over which the loss moves to the base method's."""
 
     @model_validator(mode="after")
     def _can_fade(self) -> Self:
@@ -32,7 +43,7 @@ class LossSmoothing(Attachment):
         return self
 
     def following(self, previous: Method | None) -> Self:
-        while isinstance(previous, LossSmoothing):  # its own hand-over is done
+        while isinstance(previous, LossSmoothing):  # its own transition is over
             previous = previous.host
         if not (source := self.fades_out or previous):
             raise ValueError(
@@ -42,26 +53,23 @@ class LossSmoothing(Attachment):
 
     def attach(self, host: Objective, setup: Setup) -> Objective:
         assert self.fades_out
-        source = self.fades_out.objective(setup)
-        plan = HandOver(source, host.plan or one_batch, self.transition_end)
-        return replace(host, plan=plan, snapshot=host.snapshot or source.snapshot)
+        faded = self.fades_out.objective(setup)
+        plan = partial(self.plan, faded, host.plan or one_batch)
+        return replace(host, plan=plan, snapshot=host.snapshot or faded.snapshot)
 
+    def host_weight(self, step: Step) -> float:
+        span = self.transition_end * step.training.steps
+        return min(step.number / span, 1) if span else 1
 
-@dataclass(frozen=True)
-class HandOver:
-    source: Objective
-    usual: Plan
-    over: float
-
-    def __call__(self, target: Objective, step: Step, gradient: Gradient) -> list[LossBatch]:
-        span = self.over * step.training.steps
-        step.log("host_weight", weight := min(step.number / span, 1) if span else 1)
-        # It also runs at weight 0, since a method may set itself up in its first step.
-        new = self.usual(target, step, gradient)
+    def plan(
+        self, faded: Objective, host_plan: Plan, host: Objective, step: Step, gradient: Gradient
+    ) -> list[LossBatch]:
+        step.log("host_weight", weight := self.host_weight(step))
+        # The host also runs at weight 0, since a method may set itself up in its first step.
+        new = host_plan(host, step, gradient)
         if weight == 1:
             return new
-        aside = step.aside(step.memory.setdefault("source", {}))
-        old = self.source.loss_batches(aside, gradient)
+        old = faded.loss_batches(step.aside(step.memory.setdefault("source", {})), gradient)
         for name, batches in {"host": new, "faded": old}.items():
             step.log(f"grad_norm/{name}", float(gradient(batches).norm()) if batches else 0)
         shares = [*((weight, one) for one in new), *((1 - weight, one) for one in old)]

@@ -1,3 +1,12 @@
+"""Regulated on-policy distillation: bounding a teacher's token rewards (arXiv:2607.13399).
+
+    A    = sign(r) * ln(1 + |r|), or clip(r, bounds)   `RegulatedOpd.regulate`
+    loss = the host's loss, with A in place of r       `RegulatedOpd.attach`
+
+r is the host's token reward. By default it is ln q(y) - ln p_old(y), where q is the teacher, y is
+the sampled token, and p_old is the student when it sampled.
+"""
+
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -10,7 +19,7 @@ from reflectory.training.objective import Objective, Setup
 
 
 class RegulatedOpd(Attachment):
-    """Tame a teacher's largest token rewards, by compressing or clipping them."""
+    """Regulated OPD compresses or clips a teacher's largest token rewards."""
 
     paper: ClassVar[str] = "arXiv:2607.13399"
     usual_host: ClassVar[dict[str, Any]] = SAMPLED_OPD
@@ -18,9 +27,9 @@ class RegulatedOpd(Attachment):
 
     name: str = "regulated_opd"
     regulator: Literal["log", "clip"] = "log"
-    """Compress the rewards, or clip them."""
+    """Whether the token rewards are compressed logarithmically or clipped to `bounds`."""
     bounds: tuple[float, float] = (-10, 10)
-    """With `clip`: the lowest and the highest reward."""
+    """The lowest and the highest token reward. It needs `regulator: clip`."""
 
     @model_validator(mode="after")
     def _bounds_apply(self) -> Self:

@@ -1,6 +1,15 @@
-"""Decoding in step with a teacher, which takes over where it would think again."""
+"""Relay-OPD: the teacher takes over decoding where it would reconsider (arXiv:2607.26057).
 
-from collections.abc import Collection, Sequence
+    trigger = argmax q is in W, and none of p's top k is in W          `triggered`
+    on a trigger, emit argmax q, and then sample a stretch from q      `Relay.generate`
+    the rollout ends when the teacher's last stretch does              `Relay.generate`
+    loss    = the host's loss on every token, as if p had sampled it   `RelayOpd.attach`
+
+p is the student and q is the teacher, which decode side by side. W is the set of tokens that start
+a reconsideration, such as "wait". A stretch is a run of tokens that the teacher writes.
+"""
+
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, ClassVar
@@ -26,129 +35,12 @@ from reflectory.methods.attachment import SAMPLED_OPD, Attachment
 from reflectory.methods.base import Hook
 from reflectory.seeding import random_stream
 from reflectory.training.batch import Step
+from reflectory.training.losses.distillation import TeacherOf
 from reflectory.training.objective import Objective, Setup
 
 
-def triggered(student: Tensor, teacher: Tensor, rethinking: Collection[int], k: int) -> Tensor:
-    """[rows, vocabulary] logits -> [rows]: the teacher's best token rethinks, and no top k does."""
-    wanted = torch.tensor([*rethinking], dtype=torch.long, device=student.device)
-    top = student.topk(min(k, student.shape[-1])).indices
-    return torch.isin(teacher.argmax(-1), wanted) & ~torch.isin(top, wanted).any(-1)
-
-
-@dataclass
-class _Row:
-    written: Trajectory
-    stream: np.random.Generator
-    stretches: int = 0
-    # What the teacher has left of its stretch. It has none while either is 0.
-    tokens_left: int = 0
-    paragraphs_left: int = 0
-
-    @property
-    def is_teachers(self) -> bool:
-        return self.tokens_left > 0 and self.paragraphs_left > 0
-
-
-@dataclass(frozen=True)
-class Relay:
-    rethinking: frozenset[int]
-    top_k: int
-    stretches: int
-    paragraphs: int
-    stretch_tokens: int
-
-    def generate(
-        self,
-        student: LanguageModel,
-        teachers: Sequence[View],
-        requests: Sequence[Request],
-        sampling: Sampling,
-        seed: int,
-    ) -> list[Trajectory]:
-        """Each request has its own teacher. Every token has the student's log-probability."""
-        starts, own = (
-            encode_prompts(student, requests, sampling.max_new_tokens),
-            distributed.rank_range(len(requests)),
-        )
-        rows = {n: _Row(starts[n], random_stream(seed, n)) for n in own}
-        for teacher in dict.fromkeys(teachers):
-            taught = [row for n, row in rows.items() if teachers[n] == teacher]
-            for first in range(0, len(taught), sampling.batch_rows):
-                self._decode(
-                    student, teacher, taught[first : first + sampling.batch_rows], sampling
-                )
-        written = [row.written for row in rows.values()]
-        made = list(chain(*distributed.all_gather_object(written)))
-        tokens = sum(len(t.trained_positions) for t in made)
-        TOKENS_SPENT.update(sampled=tokens, scored=tokens)
-        return made
-
-    def _decode(
-        self, student: LanguageModel, view: View, live: list[_Row], sampling: Sampling
-    ) -> None:
-        teacher, limit = view.model, sampling.max_new_tokens
-        ours, room = [row.written.tokens for row in live], teacher.max_length - limit
-        messages = [row.written.request.message_for(view.reader) for row in live]
-        prefilled = prefilled_for(student, teacher)
-        theirs = [teacher.chat.prompt(message, room, prefilled=prefilled) for message in messages]
-        token_map = teacher.token_map(student)
-        to_teacher = token_map.to_teacher if token_map else range(student.chat.vocabulary_size)
-        with (
-            decoding(student, ours, len(live), limit, student.activation_cache) as writer,
-            decoding(teacher, theirs, len(live), limit, None) as watcher,
-        ):
-            own, other = writer.admit(ours), watcher.admit(theirs)
-            while live:
-                other = other.to(own.device)
-                other = token_map.to_student(other) if token_map else other
-                self._write_token(student.chat, live, own, other, sampling)
-                for slot, row in reversed(list(enumerate(live))):
-                    can_go_on = to_teacher[row.written.tokens[-1]] != UNKNOWN
-                    if self._ends(row, student.chat, limit, can_go_on):
-                        writer.remove(slot)
-                        watcher.remove(slot)
-                        remove_by_swap(live, slot)
-                if last := [row.written.tokens[-1] for row in live]:
-                    own = writer.advance(last)
-                    other = watcher.advance([to_teacher[token] for token in last])
-
-    def _write_token(
-        self, chat: Chat, live: list[_Row], own: Tensor, other: Tensor, sampling: Sampling
-    ) -> None:
-        holds = own.new_tensor([row.is_teachers for row in live], dtype=torch.bool)
-        takes_over = triggered(own, other, self.rethinking, self.top_k) & ~holds
-        draws = [row.stream.random() for row in live]
-        drawn, _ = choose_tokens(torch.where(holds[:, None], other, own), draws, sampling)
-        tokens = torch.where(takes_over, other.argmax(-1), own.new_tensor(drawn, dtype=torch.long))
-        logprobs = (own / sampling.temperature).log_softmax(-1).gather(-1, tokens[:, None])
-        found = tokens.tolist(), logprobs.tolist(), takes_over.tolist()
-        for row, token, logprob, is_first in zip(live, *found, strict=True):
-            author = Author.DEMONSTRATION if is_first or row.is_teachers else Author.POLICY
-            row.written = row.written.extended([token], author, logprob)
-            if is_first:
-                row.stretches += 1
-                row.tokens_left, row.paragraphs_left = self.stretch_tokens, self.paragraphs
-            elif row.is_teachers:
-                row.tokens_left -= 1
-                row.paragraphs_left -= "\n\n" in chat.decode([token])
-
-    def _ends(self, row: _Row, chat: Chat, limit: int, can_go_on: bool) -> bool:
-        reply = row.written.reply
-        if reply[-1] in chat.stop_ids:
-            ending = Ending.STOPPED
-        elif len(reply) == limit:
-            ending = Ending.TRUNCATED
-        elif not can_go_on or (row.stretches == self.stretches and not row.is_teachers):
-            ending = Ending.PAUSED
-        else:
-            return False
-        row.written = replace(row.written, ending=ending, text=chat.text_of_reply(reply))
-        return True
-
-
 class RelayOpd(Attachment):
-    """The teacher takes the pen where it would think again and the student would not."""
+    """In Relay-OPD, the teacher takes over where it would reconsider and the student would not."""
 
     paper: ClassVar[str] = "arXiv:2607.26057"
     usual_host: ClassVar[dict[str, Any]] = SAMPLED_OPD | {"rollouts": 1}
@@ -158,28 +50,147 @@ class RelayOpd(Attachment):
 
     name: str = "relay_opd"
     words: tuple[str, ...] = ("wait", "but", "hmm", "actually", "however")
-    """Those that open a rethink, in any case, where that is one token."""
+    """The words that start a reconsideration. Each counts in any letter case in which it is a
+    single token."""
     trigger_top_k: PositiveInt = 5
-    """The teacher takes over only if none of the student's top so many opens one."""
+    """The teacher takes over only if none of this many of the student's likeliest tokens is one of
+    the `words`."""
     stretches: PositiveInt = 2
-    """The rollout ends when the teacher has had so many."""
+    """The number of times that the teacher may take over. The rollout ends when it has done so for
+    the last time."""
     paragraphs: NonNegativeInt = 3
-    """The most in a stretch."""
+    """The most paragraphs that the teacher writes each time it takes over."""
     stretch_tokens: NonNegativeInt = 256
-    """The most in a stretch, after its first."""
+    """The most tokens that the teacher writes after its first one, each time it takes over."""
 
     def attach(self, host: Objective, setup: Setup) -> Objective:
-        rethinking = setup.policy.chat.single_tokens(self.words)
-        if self.words and not rethinking:
+        if not self.words:
+            return host
+        if not (trigger_tokens := setup.policy.chat.single_tokens(self.words)):
             raise ReflectoryError("relay_opd: none of its `words` is a single token of this model.")
-        limits = self.stretches, self.paragraphs, self.stretch_tokens
-        relay = Relay(rethinking, self.trigger_top_k, *limits)
+        assert host.teacher_of
+        return replace(host, generate=Relay(self, trigger_tokens, host.teacher_of).generate)
 
-        def sample(step: Step, requests: list[Request], seed: int) -> list[Trajectory]:
-            assert host.teacher_of
-            teachers = [host.teacher_of(request.problem) for request in requests]
-            made = relay.generate(step.policy, teachers, requests, step.training.sampling, seed)
-            step.log("relayed", *(Author.DEMONSTRATION in t.authors for t in made))
-            return made
 
-        return replace(host, generate=sample) if rethinking else host
+def triggered(student: Tensor, teacher: Tensor, trigger_tokens: Collection[int], k: int) -> Tensor:
+    """[rows, vocabulary] logits -> [rows]: whether the teacher takes over at this token."""
+    wanted = torch.tensor([*trigger_tokens], dtype=torch.long, device=student.device)
+    top = student.topk(min(k, student.shape[-1])).indices
+    return torch.isin(teacher.argmax(-1), wanted) & ~torch.isin(top, wanted).any(-1)
+
+
+@dataclass
+class _Row:
+    """One rollout while it is being decoded."""
+
+    written: Trajectory
+    stream: np.random.Generator
+    stretches: int = 0
+    # What the teacher has left of its stretch. It has none while either is 0.
+    tokens_left: int = 0
+    paragraphs_left: int = 0
+
+    @property
+    def in_stretch(self) -> bool:
+        return self.tokens_left > 0 and self.paragraphs_left > 0
+
+
+@dataclass(frozen=True)
+class Relay:
+    """Decodes with the student and its teacher side by side."""
+
+    settings: RelayOpd
+    trigger_tokens: frozenset[int]
+    teacher_of: TeacherOf
+
+    def generate(self, step: Step, requests: list[Request], seed: int) -> list[Trajectory]:
+        """Every token gets the student's log-probability, whichever model wrote it."""
+        student, sampling = step.policy, step.training.sampling
+        teachers = [self.teacher_of(request.problem) for request in requests]
+        starts = encode_prompts(student, requests, sampling.max_new_tokens)
+        on_this_rank = distributed.rank_range(len(requests))
+        rows = {n: _Row(starts[n], random_stream(seed, n)) for n in on_this_rank}
+        for teacher in dict.fromkeys(teachers):
+            taught = [row for n, row in rows.items() if teachers[n] == teacher]
+            for first in range(0, len(taught), sampling.batch_rows):
+                live = taught[first : first + sampling.batch_rows]
+                self._decode(student, teacher, live, sampling)
+        replies = list(
+            chain(*distributed.all_gather_object([row.written for row in rows.values()]))
+        )
+        tokens = sum(len(reply.trained_positions) for reply in replies)
+        TOKENS_SPENT.update(sampled=tokens, scored=tokens)
+        step.log("relayed", *(Author.DEMONSTRATION in reply.authors for reply in replies))
+        return replies
+
+    def _decode(
+        self, student: LanguageModel, view: View, live: list[_Row], sampling: Sampling
+    ) -> None:
+        teacher, limit = view.model, sampling.max_new_tokens
+        prompts, room = [row.written.tokens for row in live], teacher.max_length - limit
+        messages = [row.written.request.message_for(view.reader) for row in live]
+        prefilled = prefilled_for(student, teacher)
+        teacher_prompts = [
+            teacher.chat.prompt(message, room, prefilled=prefilled) for message in messages
+        ]
+        token_map = teacher.token_map(student)
+        to_teacher = token_map.to_teacher if token_map else range(student.chat.vocabulary_size)
+        with (
+            decoding(student, prompts, len(live), limit, student.activation_cache) as student_cache,
+            decoding(teacher, teacher_prompts, len(live), limit, None) as teacher_cache,
+        ):
+            student_logits, teacher_logits = (
+                student_cache.admit(prompts),
+                teacher_cache.admit(teacher_prompts),
+            )
+            while live:
+                teacher_logits = teacher_logits.to(student_logits.device)
+                if token_map:
+                    teacher_logits = token_map.to_student(teacher_logits)
+                self._write_token(student.chat, live, student_logits, teacher_logits, sampling)
+                for slot, row in reversed(list(enumerate(live))):
+                    can_go_on = to_teacher[row.written.tokens[-1]] != UNKNOWN
+                    if self._ends(row, student.chat, limit, can_go_on):
+                        student_cache.remove(slot)
+                        teacher_cache.remove(slot)
+                        remove_by_swap(live, slot)
+                if last := [row.written.tokens[-1] for row in live]:
+                    student_logits = student_cache.advance(last)
+                    teacher_logits = teacher_cache.advance([to_teacher[token] for token in last])
+
+    def _write_token(
+        self, chat: Chat, live: list[_Row], student: Tensor, teacher: Tensor, sampling: Sampling
+    ) -> None:
+        """Add one token to each live row, from both models' [rows, vocabulary] logits."""
+        settings = self.settings
+        in_stretch = student.new_tensor([row.in_stretch for row in live], dtype=torch.bool)
+        takes_over = triggered(student, teacher, self.trigger_tokens, settings.trigger_top_k)
+        takes_over &= ~in_stretch
+        logits = torch.where(in_stretch[:, None], teacher, student)
+        sampled, _ = choose_tokens(logits, [row.stream.random() for row in live], sampling)
+        sampled_tokens = student.new_tensor(sampled, dtype=torch.long)
+        tokens = torch.where(takes_over, teacher.argmax(-1), sampled_tokens)
+        logprobs = (student / sampling.temperature).log_softmax(-1).gather(-1, tokens[:, None])
+        found = tokens.tolist(), logprobs.tolist(), takes_over.tolist()
+        for row, token, logprob, is_first in zip(live, *found, strict=True):
+            author = Author.DEMONSTRATION if is_first or row.in_stretch else Author.POLICY
+            row.written = row.written.extended([token], author, logprob)
+            if is_first:
+                row.stretches += 1
+                row.tokens_left, row.paragraphs_left = settings.stretch_tokens, settings.paragraphs
+            elif row.in_stretch:
+                row.tokens_left -= 1
+                row.paragraphs_left -= "\n\n" in chat.decode([token])
+
+    def _ends(self, row: _Row, chat: Chat, limit: int, can_go_on: bool) -> bool:
+        reply = row.written.reply
+        if reply[-1] in chat.stop_ids:
+            ending = Ending.STOPPED
+        elif len(reply) == limit:
+            ending = Ending.TRUNCATED
+        elif not can_go_on or (row.stretches == self.settings.stretches and not row.in_stretch):
+            ending = Ending.PAUSED
+        else:
+            return False
+        row.written = replace(row.written, ending=ending, text=chat.text_of_reply(reply))
+        return True

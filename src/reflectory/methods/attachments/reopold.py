@@ -1,3 +1,15 @@
+"""REOPOLD: relaxed on-policy distillation (arXiv:2603.11137).
+
+    c    = ln(floor_mix) / (1 - floor_mix)                                `Reopold.floor`
+    A    = max(r, c)                                                      `Reopold.relax`
+    M    = [r >= c], until the share transition_at of the steps is done   `Reopold.relax`
+    M    = [H(p_old) is in the batch's highest kept_share], after that    `Reopold.uncertain`
+    loss = the host's loss with A in place of r, over the tokens in M     `Reopold.attach`
+
+r is the host's token reward, which is ln q(y) - ln p_old(y) for the teacher q and the sampled token
+y. p_old is the student when it sampled, H is the entropy, and M is a mask.
+"""
+
 import math
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -16,7 +28,7 @@ from reflectory.training.settings import UnitInterval
 
 
 class Reopold(Attachment):
-    """First drop the worst token rewards; later floor them, and train only where unsure."""
+    """REOPOLD drops very low token rewards, then floors them and trains on uncertain tokens."""
 
     paper: ClassVar[str] = "arXiv:2603.11137"
     usual_host: ClassVar[dict[str, Any]] = SAMPLED_OPD | UNCLIPPED
@@ -24,11 +36,13 @@ class Reopold(Attachment):
 
     name: str = "reopold"
     floor_mix: float = Field(default=0.3, gt=0, lt=1)
-    """The paper's lambda, which sets the floor."""
+    """The paper's lambda. The floor of the token rewards is ln(lambda) / (1 - lambda)."""
     kept_share: float = Field(default=0.2, gt=0, le=1)
-    """The share of positions that train in the later part: the paper's beta."""
+    """The share of positions, those with the student's highest entropy, that are trained on after
+    the transition. It is the paper's beta."""
     transition_at: UnitInterval = 1 / 3
-    """The share of the steps after which only the most uncertain positions train."""
+    """The fraction of the training steps after which only the most uncertain positions are trained
+    on."""
 
     @property
     def floor(self) -> float:
@@ -39,14 +53,15 @@ class Reopold(Attachment):
 
     def relax(self, batch: Batch, rewards: TokenRewards) -> TokenRewards:
         is_early = batch.step.number < self.transition_at * batch.step.training.steps
-        kept = rewards.values >= self.floor if is_early else self._unsure(batch, rewards.mask)
+        kept = rewards.values >= self.floor if is_early else self.uncertain(batch, rewards.mask)
         batch.step.log("kept_token_share", (kept & rewards.mask).float().mean().item())
         return TokenRewards(rewards.values.clamp(min=self.floor), kept & rewards.mask)
 
-    def _unsure(self, batch: Batch, among: Tensor) -> Tensor:
+    def uncertain(self, batch: Batch, among: Tensor) -> Tensor:
+        """[positions]: the share `kept_share` of those in `among` that has the highest entropy."""
         if not among.any():
             return among
-        own = batch.scores(View(batch.step.policy, POLICY))
-        [entropies] = batch.share.map(lambda at: [own.at(at).entropy()], own.vocabulary_size)
+        scores = batch.scores(View(batch.step.policy, POLICY))
+        [entropies] = batch.share.map(lambda at: [scores.at(at).entropy()], scores.vocabulary_size)
         count = math.ceil(self.kept_share * int(among.sum()) - 1e-9)
         return entropies >= entropies[among].topk(max(count, 1)).values[-1]

@@ -1,3 +1,13 @@
+"""Teacher-aligned prompts for on-policy distillation (arXiv:2604.13016).
+
+    P(a prompt is from an aligned domain) = share                    `TeacherAligned.problems`
+    both models read an aligned question in the teacher's template   `TeacherAligned.reword`
+    loss = the host's loss, unchanged                                `TeacherAligned.attach`
+
+The `aligned` domains are those that the teacher was post-trained on. The other prompts keep the
+student's entropy up.
+"""
+
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Self
 
@@ -14,7 +24,7 @@ from reflectory.training.objective import Objective, Setup
 
 
 class TeacherAligned(Attachment):
-    """Draw most prompts from what the teacher was trained on, in the wording that it saw."""
+    """This takes most prompts from the teacher's own training domains, in the teacher's wording."""
 
     paper: ClassVar[str] = "arXiv:2604.13016"
     usual_host: ClassVar[dict[str, Any]] = {"name": "opd"}
@@ -23,15 +33,18 @@ class TeacherAligned(Attachment):
 
     name: str = "teacher_aligned"
     aligned: Domains = Field(min_length=1)
-    """The domains of the teacher's own post-training."""
+    """The domains that the teacher was post-trained on."""
     share: float = Field(default=0.75, gt=0, le=1)
-    """The share of prompts from those domains. The rest come from the others."""
+    """The share of prompts that come from the `aligned` domains. The rest come from the other
+    domains."""
     prompt: Annotated[str, with_placeholders("question")] = "{question}"
-    """How student and teacher read those prompts, with `{question}`."""
+    """The template in which both student and teacher read the questions of the `aligned` domains.
+    It must contain `{question}`."""
 
     @model_validator(mode="after")
     def _can_reword(self) -> Self:
-        self.require(*[Hook.TEACHER_GUIDANCE] * (self.prompt != "{question}"))
+        if self.prompt != "{question}":
+            self.require(Hook.TEACHER_GUIDANCE)
         return self
 
     def problems(self, setup: Setup) -> list[Problem]:

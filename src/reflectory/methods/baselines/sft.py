@@ -1,3 +1,12 @@
+"""Supervised fine-tuning: next-token prediction on written solutions.
+
+    take the solutions that fit in the model's context   `solved_problems`
+    loss = mean over their tokens of -ln p(y)            `likelihood`
+
+p is the policy, and y is a token of a solution or the stop token after it. Prompts and an
+environment's observations carry no loss. The method is standard, so it cites no paper.
+"""
+
 from typing import Annotated
 
 from reflectory.engine.chat.context_length import demonstrations_that_fit
@@ -15,11 +24,12 @@ DemonstrationsName = Annotated[str | None, Names("demonstrations")]
 
 
 class Sft(Method):
-    """Supervised fine-tuning on written solutions."""
+    """Supervised fine-tuning trains the model to write given solutions."""
 
     name: str = "sft"
     demonstrations: DemonstrationsName = None
-    """Traces, whose right attempts are imitated, or skills. By default, the problems' solutions."""
+    """What to imitate: an entry of `traces`, whose right attempts are used, or mined `skills`. By
+    default, the problems' own solutions are used."""
 
     @property
     def hooks(self) -> frozenset[Hook]:
@@ -32,6 +42,7 @@ class Sft(Method):
 
 
 def solved_problems(setup: Setup, entry: str | None) -> list[Problem]:
+    """The problems with a solution to imitate, from a mined entry or else from the arm's own."""
     if entry is None:
         solved = [problem for problem in setup.problems if problem.solution]
     else:

@@ -1,3 +1,13 @@
+"""CyclicReflex: a cyclical schedule for reflection tokens (arXiv:2506.11077).
+
+    d(t) = 4 * amplitude / period * |(t - period / 4) mod period - period / 2|   `triangle`
+           - amplitude
+    add d(t) to the logit of each of the words, until thinking ends              `Wave`
+
+t is the number of tokens in the reply so far. Nothing is trained: this file saves the settings, and
+the wave is applied when the model is evaluated.
+"""
+
 from pathlib import Path
 from typing import ClassVar
 
@@ -12,18 +22,19 @@ from reflectory.tasks.problems import Problem
 
 
 class CyclicReflex(Untrained):
-    """No training: make words of rethinking likelier and rarer in turn, as a reply grows."""
+    """CyclicReflex trains nothing, and makes reflection words likelier and rarer in turn."""
 
     paper: ClassVar[str] = "arXiv:2506.11077"
     plays_episodes: ClassVar[bool] = False
 
     name: str = "cyclic_reflex"
     words: tuple[str, ...] = Field(default=("wait", "but", "alternatively"), min_length=1)
-    """Those whose logits are changed."""
+    """The reflection words whose logits are changed."""
     amplitude: float = 5.0
-    """Of the wave, in logits."""
+    """The amplitude of the triangular wave, in logits."""
     period: PositiveInt = 1200
-    """Of the wave, in tokens. The default suits replies of thousands of tokens."""
+    """The period of the triangular wave, in tokens. The default suits replies of thousands of
+    tokens."""
 
     def write_decoding_assets(
         self, folder: Path, model: LanguageModel, problems: list[Problem], resources: Resources

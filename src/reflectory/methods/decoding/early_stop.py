@@ -1,3 +1,12 @@
+"""Early stopping of reflection, after "First Try Matters" (arXiv:2510.08308).
+
+    c = the number of candidate answers in the reasoning so far           `candidates`
+    once c >= max_candidates, close the thinking block or end the reply   `StopEarly`
+
+c is counted at the end of each sentence. Nothing is trained: this file saves the setting, and the
+rule is applied when the model is evaluated.
+"""
+
 from pathlib import Path
 from typing import ClassVar
 
@@ -11,14 +20,14 @@ from reflectory.tasks.problems import Problem
 
 
 class EarlyStop(Untrained):
-    """No training: end the reasoning once it has given so many candidate answers."""
+    """Early stopping trains nothing, and ends the reasoning after a few candidate answers."""
 
     paper: ClassVar[str] = "arXiv:2510.08308"
     plays_episodes: ClassVar[bool] = False
 
     name: str = "early_stop"
     max_candidates: PositiveInt = 1
-    """Candidate answers after which the reasoning ends."""
+    """The number of candidate answers after which the reasoning is ended."""
 
     def write_decoding_assets(
         self, folder: Path, model: LanguageModel, problems: list[Problem], resources: Resources

@@ -1,3 +1,13 @@
+"""SEAL: steering a model away from needless reflection (arXiv:2504.07986).
+
+    shift = strength * v                                                `Seal.write_decoding_assets`
+    h     = h + shift, at each token that ends a step, until thinking ends  `Steer`
+
+h is one layer's hidden state. The mined vector v is the mean of h before steps that carry the
+solution on, minus its mean before steps that reflect or change approach. Nothing is trained: this
+file saves the shift, and it is applied when the model is evaluated.
+"""
+
 from pathlib import Path
 from typing import Annotated, ClassVar
 
@@ -13,16 +23,17 @@ from reflectory.tasks.problems import Problem
 
 
 class Seal(Untrained):
-    """No training: between two thoughts, nudge a hidden state away from reflecting."""
+    """SEAL trains nothing, and steers a hidden state away from reflection between two steps."""
 
     paper: ClassVar[str] = "arXiv:2504.07986"
     plays_episodes: ClassVar[bool] = False
 
     name: str = "seal"
     steering: Annotated[str, Names("steering")]
-    """Mined `steering`, from a model of the same shape."""
+    """The entry of `mined`, of kind `steering`, that holds the vector. It must come from a model of
+    the same shape."""
     strength: float = 1.0
-    """Multiplies the vector."""
+    """The factor by which the steering vector is multiplied."""
 
     def write_decoding_assets(
         self, folder: Path, model: LanguageModel, problems: list[Problem], resources: Resources

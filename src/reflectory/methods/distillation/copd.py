@@ -1,3 +1,15 @@
+"""CoPD: co-evolving policy distillation (arXiv:2604.27083).
+
+    repeat these two until each branch has taken its steps             `Copd.phases`
+    rl_steps of GRPO's loss on branch k's own problems                 `Copd.rl_objective`
+    opd_steps of PPO's loss on peer j's problems, with the advantage   `Copd.opd_objective`
+        A = peer_weight * (ln p_j(y) - ln p_k(y))
+    final weights = the mean of the branches' weights                  `Copd.phases`
+
+Each domain has a branch, which is a copy of the starting model. p_k is the branch that is training,
+as it was when it sampled the token y, and p_j is a frozen peer.
+"""
+
 from collections.abc import Mapping
 from functools import partial
 from typing import ClassVar, Self
@@ -10,26 +22,27 @@ from reflectory.methods.baselines.grpo import Grpo
 from reflectory.settings import Domains
 from reflectory.tasks.problems import of_domains
 from reflectory.training.batch import TokenRewards
-from reflectory.training.losses.distillation import by_domain, sampled_opd
+from reflectory.training.losses.distillation import sampled_opd_term, teacher_by_domain
 from reflectory.training.objective import Objective, Phase, Setup, WeightSlots
 from reflectory.training.settings import Training
 
 
 class Copd(Grpo):
-    """Train an expert for each domain, let them teach each other as they go, and merge them."""
+    """CoPD trains an expert for each domain, lets them teach each other, and merges them."""
 
     paper: ClassVar[str] = "arXiv:2604.27083"
     offers: ClassVar[frozenset[Hook]] = frozenset()
 
     name: str = "copd"
     branches: Domains = Field(min_length=2)
-    """Two or more domains. The first exchanges with all, and the others only with it."""
+    """Two or more domains, each of which gets its own branch of the model. The first branch
+    exchanges with all the others, and they exchange only with it."""
     rl_steps: PositiveInt = 15
-    """Steps of GRPO on a branch's own problems, in each round."""
+    """The number of GRPO steps that a branch takes on its own problems in each round."""
     opd_steps: NonNegativeInt = 10
-    """Steps of distillation from its peers, in each round."""
+    """The number of steps in which a branch distils from its peers in each round."""
     peer_weight: PositiveFloat = 1.0
-    """Of the peers' signal: the paper's beta."""
+    """The factor on the peers' token rewards, which is the paper's beta."""
 
     @model_validator(mode="after")
     def _branches_differ(self) -> Self:
@@ -38,19 +51,15 @@ class Copd(Grpo):
         return self
 
     def phases(self, training: Training) -> list[Phase]:
-        """Each branch takes `training.steps`. Its weights are set aside while the others run."""
-        stretches, left = list[tuple[str, int]](), training.steps
-        while left:
-            for kind, steps in (("rl", self.rl_steps), ("opd", self.opd_steps)):
-                stretches += [(kind, min(steps, left))] if steps and left else []
-                left -= min(steps, left)
+        """Each branch takes `training.steps`. Its weights are saved while the others train."""
+        schedule = self._schedule(training.steps)
         phases: list[Phase] = []
         latest = dict.fromkeys(self.branches, "base")
-        for turn, (kind, steps) in enumerate(stretches):
+        for turn, (kind, steps) in enumerate(schedule):
             kept = {domain: f"{kind}_{place}" for place, domain in enumerate(self.branches)}
             for domain in self.branches:
                 peers = {d: latest[d] for d in self._peers(domain) if kind == "opd"}
-                is_last = (turn + 1, domain) == (len(stretches), self.branches[-1])
+                is_last = (turn + 1, domain) == (len(schedule), self.branches[-1])
                 slots = WeightSlots(
                     start_kept_as=None if phases else "base",
                     starts_from=latest[domain],
@@ -58,23 +67,37 @@ class Copd(Grpo):
                     kept_as=kept[domain],
                     ends_as_mean_of=tuple(kept.values()) if is_last else (),
                 )
-                build = partial(self._exchange, peers) if peers else partial(self._alone, domain)
-                stretch = training.stretch(steps, len(self.branches))
-                phases.append(Phase(self.name, build, stretch, slots, f"{domain} {turn}"))
+                if peers:
+                    build = partial(self.opd_objective, peers)
+                else:
+                    build = partial(self.rl_objective, domain)
+                shortened = training.stretch(steps, len(self.branches))
+                phases.append(Phase(self.name, build, shortened, slots, f"{domain} {turn}"))
             latest = kept
         return phases
+
+    def _schedule(self, total: int) -> list[tuple[str, int]]:
+        """The kind and the number of steps of each of a branch's phases."""
+        schedule, left = [], total
+        while left:
+            for kind, steps in (("rl", self.rl_steps), ("opd", self.opd_steps)):
+                if steps := min(steps, left):
+                    schedule.append((kind, steps))
+                    left -= steps
+        return schedule
 
     def _peers(self, domain: str) -> tuple[str, ...]:
         return self.branches[1:] if domain == self.branches[0] else self.branches[:1]
 
-    def _alone(self, domain: str, setup: Setup) -> Objective:
+    def rl_objective(self, domain: str, setup: Setup) -> Objective:
         return self.objective(setup.on(of_domains(setup.problems, [domain])))
 
-    def _exchange(self, peers: Mapping[str, str], setup: Setup) -> Objective:
-        teacher_of = by_domain({d: View(setup.saved_weights[name]) for d, name in peers.items()})
+    def opd_objective(self, peers: Mapping[str, str], setup: Setup) -> Objective:
+        teachers = {domain: View(setup.saved_weights[name]) for domain, name in peers.items()}
+        teacher_of = teacher_by_domain(teachers)
         return Objective(
             of_domains(setup.problems, [*peers]),
-            (sampled_opd(teacher_of, self.clip_low, self.clip_high),),
+            (lambda batch: sampled_opd_term(batch, teacher_of, self.clip_low, self.clip_high),),
             self.rollouts,
             shapers=(lambda _, r: TokenRewards(self.peer_weight * r.values, r.mask),),
         )

@@ -1,5 +1,16 @@
+"""Distilled RL: a teacher redistributes the credit within good replies (arXiv:2607.17247).
+
+    A    = GRPO's advantage                                                 `group_advantages`
+    u    = clip(q(y) / p_old(y), 1 / ratio_limit, ratio_limit)              `redistribute`
+    A'   = A * u / (the reply's geometric mean of u) if A > 0, and else A   `redistribute`
+    loss = GRPO's loss, with the advantage A'                               `Grpo.loss_term`
+
+y is a sampled token, p_old is the policy when it sampled, and q is the teacher.
+"""
+
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -10,44 +21,40 @@ from reflectory.engine.scorer import View
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.settings import ScorerName
 from reflectory.training.batch import Batch, mean_within
-from reflectory.training.losses.advantages import Advantage
-from reflectory.training.losses.distillation import (
-    TeacherLogRatio,
-    WithTeacherMetrics,
-    always,
-    target_of,
-)
+from reflectory.training.losses.distillation import one_teacher, teacher_log_ratios
+from reflectory.training.losses.signals import Signal
 from reflectory.training.objective import Objective, Setup
 
 
 class DistilledRl(Grpo):
-    """GRPO, with a good reply's credit moved to the tokens that a teacher prefers."""
+    """Distilled RL is GRPO with a good reply's credit moved to the tokens a teacher prefers."""
 
     paper: ClassVar[str] = "arXiv:2607.17247"
 
     name: str = "distilled_rl"
     teacher: ScorerName
-    """The model whose preferences weigh the tokens."""
+    """The model whose probabilities weight the tokens of a good reply."""
     ratio_limit: float = Field(default=3.0, ge=1)
-    """The factor to which a token's weight is clipped: the paper's E."""
+    """The teacher-to-student ratio of a token is clipped between this value and its inverse. It is
+    the paper's E."""
 
     def objective(self, setup: Setup) -> Objective:
-        teacher_of = always(View(setup.resources.model(self.teacher)))
-        weighed = Redistributed(
-            self.advantage(setup), TeacherLogRatio(teacher_of), self.ratio_limit
-        )
-        policy, *others = (host := self.objective_with(setup, weighed)).terms
-        return replace(host, terms=(WithTeacherMetrics(policy, target_of(teacher_of)), *others))
+        teacher = View(setup.resources.model(self.teacher))
+        grpo = self.objective_with(setup, partial(self.weighted_advantage, teacher=teacher))
+        policy_term, *others = grpo.terms
+
+        def with_teacher_metrics(batch: Batch) -> Signal:
+            return replace(policy_term(batch), teacher=batch.scores(teacher).at)
+
+        return replace(grpo, terms=(with_teacher_metrics, *others))
+
+    def weighted_advantage(self, batch: Batch, teacher: View) -> Tensor:
+        log_ratios = teacher_log_ratios(batch, one_teacher(teacher))
+        return redistribute(self.advantage(batch), log_ratios, batch.rows, self.ratio_limit)
 
 
-@dataclass(frozen=True)
-class Redistributed:
-    base: Advantage
-    log_ratios: Advantage
-    limit: float
-
-    def __call__(self, batch: Batch) -> Tensor:
-        advantages, bound = self.base(batch), math.log(self.limit)
-        clipped = self.log_ratios(batch).clamp(-bound, bound)
-        weights = (clipped - mean_within(batch.rows, clipped)).exp()
-        return torch.where(advantages > 0, weights * advantages, advantages)
+def redistribute(advantages: Tensor, log_ratios: Tensor, rows: Tensor, limit: float) -> Tensor:
+    """All are [positions], and `rows` says which reply each position belongs to."""
+    clipped = log_ratios.clamp(-math.log(limit), math.log(limit))
+    weights = (clipped - mean_within(rows, clipped)).exp()
+    return torch.where(advantages > 0, weights * advantages, advantages)

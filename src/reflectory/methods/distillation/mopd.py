@@ -1,4 +1,15 @@
-from dataclasses import dataclass
+"""MOPD: multi-teacher on-policy distillation (arXiv:2601.02780).
+
+    r    = ln q(y) - ln p_old(y)                                           `teacher_log_ratios`
+    A    = r + outcome_weight * GRPO's advantage                           `Mopd.loss_term`
+    w    = sg(p(y) / p_old(y)) if that lies in ratio_range, and else 0     `importance_weights`
+    loss = mean over replies of the mean over tokens of -w * A * ln p(y)   `Mopd.loss_term`
+
+q is the teacher of the problem's domain, and y is a sampled token. p is the student, p_old is the
+student when it sampled, and sg stops the gradient.
+"""
+
+from functools import partial
 from typing import Annotated, ClassVar
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
@@ -11,14 +22,19 @@ from reflectory.methods.base import DISTILLING, FROM_A_TEACHER, ON_WRITTEN_TOKEN
 from reflectory.settings import Names, NamesDomains
 from reflectory.training.batch import Batch
 from reflectory.training.losses.advantages import GroupRelative
-from reflectory.training.losses.distillation import TeacherLogRatio, TeacherOf, by_domain, target_of
+from reflectory.training.losses.distillation import (
+    TeacherOf,
+    teacher_by_domain,
+    teacher_distributions,
+    teacher_log_ratios,
+)
 from reflectory.training.losses.policy_gradient import bounded_ratio
-from reflectory.training.losses.signals import Signal, sequence_mean
+from reflectory.training.losses.signals import ClippedLoss, Signal, sequence_mean
 from reflectory.training.objective import Objective, Setup
 
 
 class Mopd(Method):
-    """Distil each domain from its own teacher."""
+    """MOPD distils each domain from its own teacher."""
 
     paper: ClassVar[str] = "arXiv:2601.02780"
     offers: ClassVar[frozenset[Hook]] = DISTILLING | FROM_A_TEACHER | ON_WRITTEN_TOKENS
@@ -27,16 +43,18 @@ class Mopd(Method):
     teachers: Annotated[dict[str, str], Names("model", scores_tokens=True), NamesDomains()] = Field(
         min_length=1
     )
-    """A model for each domain. A problem of any other domain is an error."""
+    """A map from each domain to the model that teaches it. A training problem of any other domain
+    is an error."""
     rollouts: PositiveInt = 4
-    """Replies for each prompt."""
+    """The number of replies that are sampled for each prompt."""
     outcome_weight: NonNegativeFloat = 0.0
-    """Of GRPO's advantage, which is added to the teacher's."""
+    """The weight with which GRPO's advantage is added to the teacher's token reward."""
     ratio_range: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(gt=1)]] = (
         0,
         1e9,
     )
-    """A token counts only while its probability is within these multiples of the sampler's."""
+    """The lowest and the highest ratio of a token's probability to the one that it was sampled
+    with. A token outside this range gets no gradient."""
 
     @property
     def hooks(self) -> frozenset[Hook]:
@@ -49,34 +67,34 @@ class Mopd(Method):
                 f"mopd has no teacher for '{domain}'. Add one, or set the arm's `domains`."
             )
         models = {domain: setup.resources.model(name) for domain, name in self.teachers.items()}
-        teacher_of = by_domain({d: View(model, TEACHER) for d, model in models.items()})
-        return Objective(
-            problems, (Routed(self, teacher_of),), self.rollouts, teacher_of=teacher_of
-        )
+        teacher_of = teacher_by_domain({d: View(model, TEACHER) for d, model in models.items()})
+        term = partial(self.loss_term, teacher_of=teacher_of)
+        return Objective(problems, (term,), self.rollouts, teacher_of=teacher_of)
 
-
-@dataclass(frozen=True)
-class Routed:
-    settings: Mopd
-    teacher_of: TeacherOf
-
-    def __call__(self, batch: Batch) -> Signal:
-        shaped = batch.shaped(TeacherLogRatio(self.teacher_of)(batch))
-        advantages, (low, high) = shaped.values, self.settings.ratio_range
-        if self.settings.outcome_weight:
-            advantages = advantages + self.settings.outcome_weight * GroupRelative()(batch)
+    def loss_term(self, batch: Batch, teacher_of: TeacherOf) -> Signal:
+        rewards = batch.shaped(teacher_log_ratios(batch, teacher_of))
+        advantages, old = rewards.values, batch.sampler_logprobs  # [positions]
+        if self.outcome_weight:
+            advantages = advantages + self.outcome_weight * GroupRelative()(batch)
 
         def loss(policy: Distribution, at: Tensor) -> Tensor:
-            ratios = bounded_ratio(policy.sampled.detach() - batch.sampler_logprobs[at])
-            weights = ratios * (low <= ratios) * (ratios <= high)
+            weights = importance_weights(policy.sampled, old[at], *self.ratio_range)
             return -weights * advantages[at] * policy.sampled
 
-        teacher = target_of(self.teacher_of)(batch)
+        def clipped(policy: Distribution, at: Tensor) -> Tensor:
+            return importance_weights(policy.sampled, old[at], *self.ratio_range) == 0
+
         return Signal(
             "policy",
-            loss,
-            shaped.mask,
+            ClippedLoss(loss, clipped),
+            rewards.mask,
             sequence_mean,
-            rewards=lambda: shaped.values,
-            teacher=teacher,
+            rewards=lambda: rewards.values,
+            teacher=teacher_distributions(batch, teacher_of),
         )
+
+
+def importance_weights(logprobs: Tensor, old_logprobs: Tensor, low: float, high: float) -> Tensor:
+    """[positions]: each token's probability ratio, or 0 outside the range. It has no gradient."""
+    ratios = bounded_ratio(logprobs.detach() - old_logprobs)
+    return ratios * (low <= ratios) * (ratios <= high)

@@ -1,3 +1,13 @@
+"""TGPO: teacher-guided policy optimisation (arXiv:2605.13230).
+
+    w    = max(weight - n * weight_decrement, 0)                 `Tgpo.weight_at`
+    y*   = the token v with the highest q(v)                     `Tgpo.guidance_term`
+    loss = GRPO's loss + w * mean over all tokens of -ln p(y*)   `Tgpo.guidance_term`
+
+p is the policy and q is the teacher, at each position of the policy's own replies. n is the step,
+counted from 0.
+"""
+
 from dataclasses import replace
 from functools import partial
 from typing import ClassVar
@@ -14,17 +24,17 @@ from reflectory.training.objective import Objective, Setup
 
 
 class Tgpo(Grpo):
-    """GRPO, plus a fading pull towards the teacher's likeliest token at each position."""
+    """TGPO adds to GRPO a fading pull towards the teacher's likeliest token at each position."""
 
     paper: ClassVar[str] = "arXiv:2605.13230"
 
     name: str = "tgpo"
     teacher: ScorerName
-    """The model whose likeliest tokens are learnt."""
+    """The model whose likeliest tokens the policy learns."""
     weight: NonNegativeFloat = 0.002
-    """Of that pull, at the first step."""
+    """The weight of the teacher's guidance term at the first step."""
     weight_decrement: NonNegativeFloat = 1e-5
-    """What the weight loses at each step."""
+    """The amount by which the guidance term's weight falls at each step, until it is 0."""
     aggregation: AggregationName = "token_mean"
     entropy_bonus: NonNegativeFloat = 0.001
 
@@ -32,13 +42,14 @@ class Tgpo(Grpo):
         return max(self.weight - step * self.weight_decrement, 0)
 
     def objective(self, setup: Setup) -> Objective:
-        host, teacher = super().objective(setup), View(setup.resources.model(self.teacher))
-        return replace(host, terms=(*host.terms, partial(self.guidance, teacher)))
+        grpo, teacher = super().objective(setup), View(setup.resources.model(self.teacher))
+        return replace(grpo, terms=(*grpo.terms, partial(self.guidance_term, teacher=teacher)))
 
-    def guidance(self, teacher: View, batch: Batch) -> Signal:
+    def guidance_term(self, batch: Batch, teacher: View) -> Signal:
         if not (weight := self.weight_at(batch.step.number)):  # the teacher is not even run
             return Signal("guidance", lambda policy, _: 0 * policy.sampled, batch.mask, weight=0)
         scores = batch.scores(teacher)
+        # [positions, 1]
         [best] = batch.share.map(lambda at: [scores.at(at).top(1)], scores.vocabulary_size)
 
         def loss(policy: Distribution, at: Tensor) -> Tensor:

@@ -1,4 +1,19 @@
-from dataclasses import dataclass
+"""Direct-OPD: distilling what RL changed in a weak teacher (arXiv:2607.05394).
+
+    r(v) = ln after(v) - ln before(v)                                         `policy_shift`
+    A(v) = r(v) * p_old(v) / sum of p_old over the top k                      `candidate_advantages`
+    a    = clip(a * (1 + anchor_rate * sign(mean A)), anchor_min, anchor_max)  `DirectOpd.adapt`
+    L    = sum over v of PPO's clipped loss of p(v) / p_old(v) and A(v)       `clipped_loss`
+    KL   = min(exp(d) - d - 1, 10), where d = ln start(y) - ln p(y)           `k3`
+    loss = mean over all tokens of L + a * KL                                 `DirectOpd.loss_term`
+
+At each position of a reply, the candidates v are the student's k likeliest tokens, and y is the
+sampled one. p is the student, p_old the student when it sampled, and start the student when the
+phase began. The weak teacher is a pair of models, from before and after RL. The weight a of the
+anchor KL changes once in each step. The exact anchor is KL(p || start) instead (`kl`).
+"""
+
+from collections.abc import Sequence
 from functools import partial
 from typing import ClassVar, Literal, Self
 
@@ -6,14 +21,14 @@ from pydantic import NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from reflectory.engine.loading.resources import before
-from reflectory.engine.scorer import Distribution, View
+from reflectory.engine.scorer import Distribution, Scores, View
 from reflectory.methods.base import DISTILLING, Hook, Method
 from reflectory.settings import PairName
-from reflectory.training.batch import Batch
-from reflectory.training.losses.distillation import Shift
+from reflectory.training.batch import Batch, Step
+from reflectory.training.losses.distillation import policy_shift
 from reflectory.training.losses.divergences import kl
-from reflectory.training.losses.policy_gradient import clipped_loss, k3
-from reflectory.training.losses.signals import Signal
+from reflectory.training.losses.policy_gradient import clipped_loss, is_clipped, k3
+from reflectory.training.losses.signals import ClippedLoss, Signal
 from reflectory.training.objective import Objective, Setup
 from reflectory.training.settings import UnitInterval
 
@@ -22,30 +37,32 @@ CLIP = 0.2  # of a candidate's ratio, which leaves 1 only with several updates i
 
 
 class DirectOpd(Method):
-    """Reward the student with what RL changed in a weak teacher, anchored to its own start."""
+    """Direct-OPD rewards the student with what RL changed in a weak teacher, under a KL anchor."""
 
     paper: ClassVar[str] = "arXiv:2607.05394"
     offers: ClassVar[frozenset[Hook]] = DISTILLING | {Hook.TOKEN_REWARDS}
 
     name: str = "direct_opd"
     teacher: PairName
-    """A teacher, whose change from before to after is the reward."""
+    """The entry of `teachers` whose change in log-probability, from before RL to after it, is the
+    reward."""
     swapped: bool = False
-    """A control: reward the opposite of what RL changed."""
+    """If true, the opposite of that change is rewarded. This is a control experiment."""
     rollouts: PositiveInt = 4
-    """Replies for each prompt."""
+    """The number of replies that are sampled for each prompt."""
     top_k: PositiveInt = 16
-    """How many of the student's likeliest tokens are rewarded at each position."""
+    """The number of the student's likeliest tokens that are rewarded at each position."""
     anchor: Literal["k3", "exact"] = "k3"
-    """The penalty for leaving the start. `exact` is the reverse KL."""
+    """The KL penalty against the student's starting model: the k3 estimator on the sampled token,
+    or the exact reverse KL."""
     anchor_start: NonNegativeFloat = 2.5
-    """The anchor's weight at the first step."""
+    """The weight of the KL penalty when training starts."""
     anchor_min: NonNegativeFloat = 0.5
-    """The least that weight may become."""
+    """The lowest weight that the KL penalty may reach."""
     anchor_max: NonNegativeFloat = 2.5
-    """The most that weight may become."""
+    """The highest weight that the KL penalty may reach."""
     anchor_rate: UnitInterval = 0.01
-    """That weight's relative change in a step; 0 fixes it."""
+    """The relative change of the KL penalty's weight in each step. With 0, the weight is fixed."""
 
     @model_validator(mode="after")
     def _starts_within_bounds(self) -> Self:
@@ -54,57 +71,68 @@ class DirectOpd(Method):
         return self
 
     def objective(self, setup: Setup) -> Objective:
-        pair = [View(setup.resources.model(name)) for name in (self.teacher, before(self.teacher))]
-        shift = Shift(*reversed(pair) if self.swapped else pair)
-        term = AnchoredShift(self, shift, View(setup.start))
+        names = [self.teacher, before(self.teacher)]
+        pair = [View(setup.resources.model(name)) for name in names]
+        if self.swapped:
+            pair.reverse()
+        term = partial(self.loss_term, pair=pair, start=View(setup.start))
         return Objective(setup.problems, (term,), self.rollouts)
 
-
-@dataclass(frozen=True)
-class AnchoredShift:
-    settings: DirectOpd
-    shift: Shift
-    start: View
-
-    def __call__(self, batch: Batch) -> Signal:
-        candidates, old, advantages = self.candidates(batch)
-        weight = self._adapt_anchor(batch, float(advantages[batch.mask].sum()))
-        start = batch.scores(self.start)
-        at_start = start.sampled if self.settings.anchor == "k3" else None
+    def loss_term(self, batch: Batch, pair: Sequence[View], start: View) -> Signal:
+        candidates, old, advantages = self.candidates(batch, pair)  # [positions, k]
+        weight = self.adapt(batch.step, float(advantages[batch.mask].sum()))
+        batch.step.log("expected_shift", advantages.sum(-1).mean().item())
+        positive, negative = map(batch.scores, pair)
+        start_scores = batch.scores(start)
+        start_logprobs = start_scores.sampled if self.anchor == "k3" else None
 
         def loss(policy: Distribution, at: Tensor) -> Tensor:
             log_ratios = policy.logprobs.gather(-1, candidates[at]) - old[at]
-            shift = clipped_loss(log_ratios, advantages[at], CLIP, CLIP).sum(-1)
-            if at_start is None:
-                return shift + weight * kl(policy.logprobs, start.at(at).logprobs)
-            return shift + weight * k3(policy.sampled, at_start[at]).clamp(max=K3_CAP)
+            policy_loss = clipped_loss(log_ratios, advantages[at], CLIP, CLIP).sum(-1)
+            if start_logprobs is None:
+                return policy_loss + weight * kl(policy.logprobs, start_scores.at(at).logprobs)
+            return policy_loss + weight * k3(policy.sampled, start_logprobs[at]).clamp(max=K3_CAP)
 
-        batch.step.log("expected_shift", advantages.sum(-1).mean().item())
-        rewards = partial(self.shift.of_written, batch)
-        after, earlier = (batch.scores(v).at for v in (self.shift.positive, self.shift.negative))
+        def clipped(policy: Distribution, at: Tensor) -> Tensor:
+            log_ratios = policy.logprobs.gather(-1, candidates[at]) - old[at]
+            return is_clipped(log_ratios, advantages[at], CLIP, CLIP).float().mean(-1)
+
         return Signal(
-            "anchored_shift", loss, batch.mask, rewards=rewards, teacher=after, baseline=earlier
+            "anchored_shift",
+            ClippedLoss(loss, clipped),
+            batch.mask,
+            rewards=partial(sampled_shift, positive, negative),
+            teacher=positive.at,
+            baseline=negative.at,
         )
 
-    def candidates(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    def candidates(self, batch: Batch, pair: Sequence[View]) -> tuple[Tensor, Tensor, Tensor]:
         """The student's top k, their log-probabilities and their advantages: [positions, k]."""
-        student, shift_at = batch.scores(View(batch.step.policy)), self.shift(batch)
+        student = batch.scores(View(batch.step.policy))
+        positive, negative = map(batch.scores, pair)
 
         def compute(at: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            predicted = student.at(at)
-            top = predicted.top(self.settings.top_k)
-            return top, predicted.logprobs.gather(-1, top), shift_at(at).gather(-1, top)
+            predicted, shift = student.at(at), policy_shift(positive.at(at), negative.at(at))
+            top = predicted.top(self.top_k)
+            return top, predicted.logprobs.gather(-1, top), shift.gather(-1, top)
 
         candidates, logprobs, rewards = batch.share.map(compute, student.vocabulary_size)
-        return candidates, logprobs, logprobs.softmax(-1) * batch.shaped(rewards).values
+        return candidates, logprobs, candidate_advantages(logprobs, batch.shaped(rewards).values)
 
-    def _adapt_anchor(self, batch: Batch, total_advantage: float) -> float:
-        """A positive mean reward tightens the anchor, and a negative one loosens it."""
-        settings, memory = self.settings, batch.step.memory
+    def adapt(self, step: Step, total_advantage: float) -> float:
+        """The anchor's new weight, which moves in the direction of the mean reward's sign."""
         sign = (total_advantage > 0) - (total_advantage < 0)
-        weight: float = memory.get("anchor", settings.anchor_start) * (
-            1 + settings.anchor_rate * sign
-        )
-        memory["anchor"] = weight = min(max(weight, settings.anchor_min), settings.anchor_max)
-        batch.step.log("anchor_weight", weight)
+        weight: float = step.memory.get("anchor", self.anchor_start) * (1 + self.anchor_rate * sign)
+        step.memory["anchor"] = weight = min(max(weight, self.anchor_min), self.anchor_max)
+        step.log("anchor_weight", weight)
         return weight
+
+
+def candidate_advantages(logprobs: Tensor, rewards: Tensor) -> Tensor:
+    """[positions, k]: each reward, times its token's probability renormalised on the top k."""
+    return logprobs.softmax(-1) * rewards
+
+
+def sampled_shift(positive: Scores, negative: Scores) -> Tensor:
+    """[positions]: r(y) of each sampled token, for the probes and the report."""
+    return (positive.sampled - negative.sampled) * positive.knows_token * negative.knows_token

@@ -1,5 +1,19 @@
+"""ReflectRL: learning from an expert's failed attempts (arXiv:2608.03972).
+
+    tau  = clip((t - t_start) / (t_end - t_start), 0, 1)                    `ReflectRl.share`
+    g    = share_low + (share_high - share_low) * (1 + cos(pi * tau)) / 2  `ReflectRl.share`
+    K    = floor(g * N + 1/2) of N rollouts get a golden negative         `ReflectRl.show_negatives`
+    loss = the host's loss, unchanged                                     `ReflectRl.attach`
+
+A golden negative is an expert's wrong solution to the same problem. It is shown with a request to
+repair it, and is never a target. t is the share of the steps that are done, and t_start and t_end
+are `transition_start` and `transition_end`. On an RL host the policy reads it, and N is the size of
+a group. On a distillation host only the teacher reads it, and N is the size of the batch.
+"""
+
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Annotated, ClassVar, Self
 
 from pydantic import model_validator
@@ -19,27 +33,28 @@ from reflectory.training.settings import UnitInterval
 
 
 class ReflectRl(Attachment):
-    """Show an expert's failed attempt for a share of the rollouts, and wean the student off it."""
+    """ReflectRL shows an expert's failed attempt in a falling share of the rollouts."""
 
     paper: ClassVar[str] = "arXiv:2608.03972"
     removes: ClassVar[tuple[Hook, ...]] = (Hook.POLICY_GUIDANCE, Hook.TEACHER_GUIDANCE)
 
     name: str = "reflect_rl"
     negatives: Annotated[str, Names("golden_negatives")]
-    """Mined `golden_negatives`."""
+    """The entry of `mined`, of kind `golden_negatives`, that holds the expert's failed attempts."""
     prompt: Annotated[str, with_placeholders("question", "attempt")] = (
         "{question}\n\nThis earlier attempt is wrong:\n{attempt}\n\n"
         "Find its mistake, put it right and give the answer."
     )
-    """With `{question}` and `{attempt}`."""
+    """The prompt that shows a failed attempt and asks for its repair. It must contain `{question}`
+    and `{attempt}`."""
     share_high: UnitInterval = 0.5
-    """The share of rollouts that reflect, before the transition."""
+    """The share of rollouts that are shown a failed attempt before the transition starts."""
     share_low: UnitInterval = 0.0
-    """That share after the transition."""
+    """The share of rollouts that are shown a failed attempt after the transition ends."""
     transition_start: UnitInterval = 0.1
-    """The share of the steps after which it starts to fall."""
+    """The fraction of the training steps after which the share starts to fall."""
     transition_end: UnitInterval = 0.8
-    """The share of the steps by which it has fallen."""
+    """The fraction of the training steps by which the share has fallen to `share_low`."""
 
     @model_validator(mode="after")
     def _can_attach(self) -> Self:
@@ -55,9 +70,8 @@ class ReflectRl(Attachment):
     def share(self, training_done: float) -> float:
         span = self.transition_end - self.transition_start
         tau = min(max((training_done - self.transition_start) / span, 0), 1)
-        return (
-            self.share_low + (self.share_high - self.share_low) * (1 + math.cos(math.pi * tau)) / 2
-        )
+        low, high = self.share_low, self.share_high
+        return low + (high - low) * (1 + math.cos(math.pi * tau)) / 2
 
     def context_banks(self, resources: Resources) -> list[ContextBank]:
         texts = read_negatives(resources.folder(self.negatives))
@@ -78,26 +92,22 @@ class ReflectRl(Attachment):
                 "the others never reflect. To train on those alone, as the paper does, set "
                 f"`negatives: {self.negatives}` on this arm and on its baseline."
             )
-        return replace(host, guides=(*host.guides, ShowNegatives(self, bank)))
+        return replace(host, guides=(*host.guides, partial(self.show_negatives, bank)))
 
-
-@dataclass(frozen=True)
-class ShowNegatives:
-    settings: ReflectRl
-    bank: ContextBank
-
-    def __call__(self, step: Step, requests: list[Request]) -> list[Request]:
-        reader = POLICY if Hook.POLICY_GUIDANCE in self.settings.host.hooks else TEACHER
-        share = self.settings.share(step.number / step.training.steps)
-        # The policy reflects in a share of each group; a teacher, in a share of the whole batch.
+    def show_negatives(
+        self, bank: ContextBank, step: Step, requests: list[Request]
+    ) -> list[Request]:
+        reader = POLICY if Hook.POLICY_GUIDANCE in self.host.hooks else TEACHER
+        share = self.share(step.number / step.training.steps)
+        # The policy reflects in a share of each group, and a teacher in a share of the batch.
         pools = rows_by_group(r.group if reader == POLICY else 0 for r in requests)
         shown = list(requests)
         for pool in pools:
-            eligible = [row for row in pool if requests[row].problem.id in self.bank.texts]
+            eligible = [row for row in pool if requests[row].problem.id in bank.texts]
             for row in eligible[: math.floor(len(pool) * share + 0.5)]:
                 request = requests[row]
-                texts = self.bank.texts[request.problem.id]
+                texts = bank.texts[request.problem.id]
                 text = texts[int(step.random("negative", request.group).integers(len(texts)))]
-                shown[row] = request.showing(reader, self.bank.show(request.problem.question, text))
+                shown[row] = request.showing(reader, bank.show(request.problem.question, text))
         step.log("reflective_share", *(reader in request.contexts for request in shown))
         return shown

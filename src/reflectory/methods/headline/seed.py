@@ -1,4 +1,17 @@
-from dataclasses import dataclass, replace
+"""SEED: distilling the policy's own hindsight into it (arXiv:2607.14777).
+
+    stage 1: fine-tune the policy to write an annotator's skills            `Seed.phases`
+    stage 2: the policy writes a skill for each of its own episodes         `write_skills`
+    gap  = sg(ln p(y | skill)) - ln p(y)                                    `gated_likelihood`
+    L    = sigmoid(sharpness * sg(gap)) * gap                               `gated_likelihood`
+    loss = GRPO's loss + weight * mean of L over tokens that have a skill   `hindsight_term`
+
+A skill is a short piece of advice that is based on a finished episode. p is the policy, y is a
+token that it sampled without the skill, and sg stops the gradient.
+"""
+
+from dataclasses import replace
+from functools import partial
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import NonNegativeFloat
@@ -6,7 +19,7 @@ from torch import Tensor
 
 from reflectory.engine.attempts import as_attempt
 from reflectory.engine.loading.resources import Resources
-from reflectory.engine.scorer import Distribution, View
+from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import HINDSIGHT, Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.methods.base import REINFORCING, Hook
@@ -22,24 +35,28 @@ from reflectory.training.settings import Training
 
 
 class Seed(Grpo):
-    """GRPO, plus a pull towards the tokens that the policy's own hindsight makes likelier."""
+    """SEED adds to GRPO a pull towards the tokens that the policy's hindsight makes likelier."""
 
     paper: ClassVar[str] = "arXiv:2607.14777"
     offers: ClassVar[frozenset[Hook]] = REINFORCING
 
     name: str = "seed"
     skills: Annotated[str, Names("skills")]
-    """Mined `skills`. Their `analysis` wording is used in both stages."""
+    """The entry of `mined`, of kind `skills`, that holds the annotator's skills. Its `analysis`
+    prompt is used in both stages."""
     analyser_training: Training | None = Training(steps=20, learning_rate=1e-5)
-    """Stage 1: fine-tuning to write the mined skills. Null leaves it out."""
+    """The training settings of stage 1, which fine-tunes the policy to write the mined skills. With
+    null, stage 1 is left out."""
     library: Literal["fresh", "fixed"] = "fresh"
-    """`fixed` is the paper's ablation: the mined skills are used, and the policy writes none."""
+    """With `fresh`, the policy writes a skill for each episode. With `fixed`, which is the paper's
+    ablation, the mined skills are used instead."""
     prompt: Annotated[str, with_placeholders("question", "skill")] = "{question}\n\nTip: {skill}"
-    """With `{question}` and `{skill}`."""
+    """The prompt under which an episode is scored again. It must contain `{question}` and
+    `{skill}`."""
     weight: NonNegativeFloat = 0.01
-    """Of the hindsight term: the paper's lambda."""
+    """The weight of the hindsight term, which is the paper's lambda."""
     sharpness: NonNegativeFloat = 5.0
-    """Of its gate: the paper's beta."""
+    """The slope of the hindsight term's sigmoid gate, which is the paper's beta."""
     kl: NonNegativeFloat = 0.01
     aggregation: AggregationName = "token_mean"
     relative_to: Literal["episodes", "turns"] = "turns"
@@ -57,65 +74,56 @@ class Seed(Grpo):
     def objective(self, setup: Setup) -> Objective:
         host = super().objective(setup)
         [bank] = self.context_banks(setup.resources)
-        writing = WriteSkills(read_analysis(setup.resources.folder(self.skills)), bank)
-        review: Review = writing if self.library == "fresh" else LookUpSkills(bank)
-        term = GatedLikelihood(self.weight, self.sharpness)
+        review: Review = partial(look_up_skills, bank)
+        if self.library == "fresh":
+            review = partial(write_skills, read_analysis(setup.resources.folder(self.skills)), bank)
+        term = partial(hindsight_term, weight=self.weight, sharpness=self.sharpness)
         return replace(host, reviews=(*host.reviews, review), terms=(*host.terms, term))
 
 
-@dataclass(frozen=True)
-class WriteSkills:
+def gated_likelihood(logprobs: Tensor, with_skill: Tensor, sharpness: float) -> Tensor:
+    """[positions]: its gradient is that of -gate * ln p(y), so it pushes no sampled token down."""
+    gap = with_skill - logprobs
+    return (sharpness * gap.detach()).sigmoid() * gap
+
+
+def hindsight_term(batch: Batch, weight: float, sharpness: float) -> Signal:
+    with_skill = batch.scores(View(batch.step.policy, HINDSIGHT)).sampled  # [positions]
+    has_skill = batch.spread([HINDSIGHT in t.request.contexts for t in batch.trajectories])
+    return Signal(
+        "hindsight",
+        lambda policy, at: gated_likelihood(policy.sampled, with_skill[at], sharpness),
+        batch.mask & has_skill,
+        weight=weight,
+        rewards=lambda: with_skill - batch.sampler_logprobs,
+    )
+
+
+def write_skills(
+    analysis: Analysis, bank: ContextBank, step: Step, trajectories: list[Trajectory]
+) -> list[Trajectory]:
     """The policy analyses each of its own episodes."""
-
-    analysis: Analysis
-    bank: ContextBank
-
-    def __call__(self, step: Step, trajectories: list[Trajectory]) -> list[Trajectory]:
-        episodes = [as_attempt(trajectory) for trajectory in trajectories]
-        skills = self.analysis.write_skills(step.policy, episodes, step.seed("skills"))
-        step.log("usable_skills", *(isinstance(skill, Skill) for skill in skills))
-        return [
-            _shown(self.bank, skill.text, trajectory) if isinstance(skill, Skill) else trajectory
-            for skill, trajectory in zip(skills, trajectories, strict=True)
-        ]
+    episodes = [as_attempt(trajectory) for trajectory in trajectories]
+    skills = analysis.write_skills(step.policy, episodes, step.seed("skills"))
+    step.log("usable_skills", *(isinstance(skill, Skill) for skill in skills))
+    return [
+        _with_skill(bank, skill.text, trajectory) if isinstance(skill, Skill) else trajectory
+        for skill, trajectory in zip(skills, trajectories, strict=True)
+    ]
 
 
-@dataclass(frozen=True)
-class LookUpSkills:
-    """One of the problem's own mined skills, or else any other."""
-
-    bank: ContextBank
-
-    def __call__(self, step: Step, trajectories: list[Trajectory]) -> list[Trajectory]:
-        random, texts = step.random("library"), self.bank.texts
-        if not (every := [text for own in texts.values() for text in own]):
-            raise ReflectoryError("The library of skills is empty. Its counts.json says why.")
-        pools = (texts.get(t.request.problem.id, every) for t in trajectories)
-        chosen = [pool[int(random.integers(len(pool)))] for pool in pools]
-        return [_shown(self.bank, *pair) for pair in zip(chosen, trajectories, strict=True)]
+def look_up_skills(
+    bank: ContextBank, step: Step, trajectories: list[Trajectory]
+) -> list[Trajectory]:
+    """Each episode gets one of its problem's mined skills, or else any other."""
+    random = step.random("library")
+    if not (every := [text for texts in bank.texts.values() for text in texts]):
+        raise ReflectoryError("The library of skills is empty. Its counts.json says why.")
+    pools = (bank.texts.get(t.request.problem.id, every) for t in trajectories)
+    chosen = [pool[int(random.integers(len(pool)))] for pool in pools]
+    return [_with_skill(bank, *pair) for pair in zip(chosen, trajectories, strict=True)]
 
 
-def _shown(bank: ContextBank, skill: str, trajectory: Trajectory) -> Trajectory:
+def _with_skill(bank: ContextBank, skill: str, trajectory: Trajectory) -> Trajectory:
     context = bank.show(trajectory.request.problem.question, skill)
     return replace(trajectory, request=trajectory.request.showing(HINDSIGHT, context))
-
-
-@dataclass(frozen=True)
-class GatedLikelihood:
-    weight: float
-    sharpness: float
-
-    def __call__(self, batch: Batch) -> Signal:
-        with_skill = batch.scores(View(batch.step.policy, HINDSIGHT)).sampled
-        has_skill = batch.spread([HINDSIGHT in t.request.contexts for t in batch.trajectories])
-
-        def loss(policy: Distribution, at: Tensor) -> Tensor:
-            gap = with_skill[at] - policy.sampled
-            return (self.sharpness * gap.detach()).sigmoid() * gap
-
-        def rewards() -> Tensor:
-            return with_skill - batch.sampler_logprobs
-
-        return Signal(
-            "hindsight", loss, batch.mask & has_skill, weight=self.weight, rewards=rewards
-        )

@@ -1,5 +1,19 @@
+"""BARL: Bayes-adaptive RL for reflective exploration (arXiv:2505.20561).
+
+    M      = the right answer, or a wrong one that the group gave        `hypotheses`
+    P_M(t) = the belief in M if the reply ends before step t             `BarlThoughts.log_beliefs`
+    r_M(t) = P_M(t + 1) - P_M(t)                                         `log_consistency`
+    C_M(t) = exp(-beta * sum over u < t of |r_right(u) - r_M(u)|)        `log_consistency`
+    w_M(t) = P_M(t) * C_M(t), normalised to sum to 1 over M              `step_values`
+    Q(t)   = R + sum over M of w_M(t) * (P_M(end) - P_M(t))              `step_values`
+    A      = Q of a token's step, standardised over the batch's tokens   `Barl.advantage`
+    loss   = GRPO's loss, with the advantage A                           `Grpo.loss_term`
+
+t is a reasoning step of a reply, and R is the reply's outcome reward. A belief is the geometric
+mean of the probabilities that the policy gives to an answer's tokens.
+"""
+
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -16,18 +30,17 @@ from reflectory.methods.baselines.grpo import Grpo
 from reflectory.tasks.grading.candidates import answer_in
 from reflectory.tasks.grading.final_answer import visible_reply
 from reflectory.training.batch import Batch
-from reflectory.training.losses.advantages import Advantage, Deviation, outcome, standardised
-from reflectory.training.objective import Setup
+from reflectory.training.losses.advantages import Deviation, standardised
 
 LONGEST_HYPOTHESIS = 20  # characters of a wrong answer
 
 
 class BarlThoughts(Thoughts):
-    """How `barl` splits a reply into steps, and ends it after one of them."""
+    """These settings say how `barl` splits a reply into steps, and concludes it after one."""
 
     step_ends: tuple[str, ...] = ()
     step_tokens: PositiveInt = 128
-    """A step also ends after so many tokens."""
+    """The most tokens that one step may have."""
 
     def steps(self, chat: Chat, reply: Tokens) -> list[slice]:
         return [
@@ -47,7 +60,7 @@ class BarlThoughts(Thoughts):
 
 
 class Barl(Grpo):
-    """Add to a reply's reward each step's progress towards the answers that still seem possible."""
+    """BARL adds to the reward each step's progress towards the answers that remain plausible."""
 
     paper: ClassVar[str] = "arXiv:2505.20561"
     offers: ClassVar[frozenset[Hook]] = BASIC
@@ -57,12 +70,27 @@ class Barl(Grpo):
     rollouts: int = Field(default=5, ge=2)
     std: Deviation = "population"
     beta: NonNegativeFloat = 1.0
-    """How fast an answer loses weight where its progress differs from the right one's."""
+    """How quickly a candidate answer loses weight when its progress differs from the right
+    answer's."""
     thoughts: BarlThoughts = BarlThoughts()
-    """How a reply is split into steps."""
+    """The settings that split a reply into reasoning steps."""
 
-    def advantage(self, setup: Setup) -> Advantage:
-        return OverHypotheses(self.thoughts, self.beta, self.std)
+    def advantage(self, batch: Batch) -> Tensor:
+        values: dict[int, Tensor] = {}  # by row
+        for rows in batch.groups:
+            answers = hypotheses([batch.trajectories[row] for row in rows])
+            values |= {row: self._values(batch, batch.trajectories[row], answers) for row in rows}
+            batch.step.log("hypotheses", len(answers))
+        joined = torch.cat([values[row] for row in sorted(values)])  # [positions]
+        return joined.new_tensor(standardised(joined.tolist(), self.std))
+
+    def _values(self, batch: Batch, reply: Trajectory, answers: Sequence[str]) -> Tensor:
+        """[the reply's tokens]: Q of the step that each token belongs to."""
+        policy = batch.step.policy
+        ends = [0, *(step.stop for step in self.thoughts.steps(policy.chat, reply.reply))]
+        log_beliefs = self.thoughts.log_beliefs(policy, reply, ends, answers)
+        values = step_values(log_beliefs, self.reward(batch, reply), self.beta)
+        return values.repeat_interleave(batch.rows.new_tensor(ends).diff())
 
 
 def log_consistency(beliefs: Tensor, beta: float) -> Tensor:
@@ -85,30 +113,3 @@ def hypotheses(group: Sequence[Trajectory]) -> list[str]:
     given = (answer_in(visible_reply(t.text)) for t in wrong)
     short = (answer for answer in given if answer and len(answer) <= LONGEST_HYPOTHESIS)
     return [*dict.fromkeys([group[0].request.problem.answer or "", *short])]
-
-
-@dataclass(frozen=True)
-class OverHypotheses:
-    """Each token has its step's value, standardised among all the tokens of the batch."""
-
-    thoughts: BarlThoughts
-    beta: float
-    std: Deviation
-
-    def __call__(self, batch: Batch) -> Tensor:
-        values: dict[int, Tensor] = {}
-        for rows in batch.groups:
-            answers = hypotheses([batch.trajectories[row] for row in rows])
-            values |= {row: self._values(batch, batch.trajectories[row], answers) for row in rows}
-            batch.step.log("hypotheses", len(answers))
-        joined = torch.cat([values[row] for row in sorted(values)])
-        return joined.new_tensor(standardised(joined.tolist(), self.std))
-
-    def _values(self, batch: Batch, reply: Trajectory, answers: Sequence[str]) -> Tensor:
-        """[tokens of the reply]"""
-        policy = batch.step.policy
-        steps = self.thoughts.steps(policy.chat, reply.reply)
-        ends = [0, *(step.stop for step in steps)]
-        log_beliefs = self.thoughts.log_beliefs(policy, reply, ends, answers)
-        values = step_values(log_beliefs, outcome(batch, reply), self.beta)
-        return values.repeat_interleave(batch.rows.new_tensor(ends).diff())

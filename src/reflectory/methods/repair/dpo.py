@@ -1,7 +1,17 @@
-"""Learning from pairs of replies."""
+"""DPO: direct preference optimisation (arXiv:2305.18290).
+
+    s(y) = sum over the reply's tokens of ln p - ln ref   `pair_margins`
+    m    = beta * (s(chosen) - s(rejected))               `pair_margins`
+    loss = mean over pairs of -ln sigmoid(m)              `preference_loss`
+
+p is the policy, and ref is the policy when the phase began. A pair's loss is not a sum over tokens,
+and a chunk of positions may hold only a part of a pair. So `preference_term` finds the margins in a
+pass without gradients, and each token gets its part of the loss and of the gradient.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Annotated, ClassVar
 
 import torch
@@ -25,77 +35,8 @@ from reflectory.training.objective import Objective, Setup
 from reflectory.training.rollouts import demonstrated, demonstrations
 
 
-@dataclass(frozen=True)
-class Compared(Problem):
-    """Its `solution` is the preferred reply."""
-
-    rejected: str = ""
-
-
-def with_rejected(step: Step, chosen: list[Trajectory]) -> list[Trajectory]:
-    """Each is followed by the other reply of its pair."""
-    both = []
-    for better in chosen:
-        problem = better.request.problem
-        assert isinstance(problem, Compared)
-        worse = demonstrated(step, better.request, replace(problem, solution=problem.rejected))
-        both += [replace(better, reward=1), replace(worse, reward=0)]
-    return both
-
-
-@dataclass(frozen=True)
-class Preference:
-    """DPO's loss.
-
-    A pair's loss is no sum over tokens, and a chunk holds only some of them. So its value and its
-    slope are found in a pass without gradients, and each token gets its part of both.
-    """
-
-    reference: View
-    beta: float
-
-    def __call__(self, batch: Batch) -> Signal:
-        policy, pairs = View(batch.step.policy), batch.rows // 2
-        reference, first = batch.scores(self.reference).sampled, batch.scores(policy).sampled
-        signs = 1 - 2 * (batch.rows % 2)
-
-        def margins_at(logprobs: Tensor) -> Tensor:
-            zeros = logprobs.new_zeros(len(batch.groups))
-            return self.beta * zeros.index_add(0, pairs, signs * (logprobs - reference))
-
-        def pulls_at(margins: Tensor) -> Tensor:
-            return self.beta * signs * torch.sigmoid(-margins)[pairs]
-
-        def loss_at(margins: Tensor) -> Loss:
-            values, pulls = (-logsigmoid(margins) / pairs.bincount())[pairs], pulls_at(margins)
-
-            def loss(now: Distribution, at: Tensor) -> Tensor:
-                # Doubled, since the mean is taken over replies and not over pairs.
-                return 2 * (values[at] - pulls[at] * (now.sampled - now.sampled.detach()))
-
-            return loss
-
-        def renewed(rows: Sequence[int]) -> Loss:
-            now = logprobs_under(policy, batch.step, [batch.trajectories[r] for r in sorted(rows)])
-            in_update = torch.isin(batch.rows, batch.rows.new_tensor(rows))
-            return loss_at(margins_at(first.masked_scatter(in_update, now)))
-
-        margins = margins_at(first)
-        batch.step.log("preference/margin", *margins.tolist())
-        batch.step.log("preference/weight", *torch.sigmoid(-margins).tolist())
-        return Signal(
-            "preference",
-            loss_at(margins),
-            batch.mask,
-            sequence_sum,
-            rewards=lambda: pulls_at(margins),
-            from_grader=True,
-            recompute_loss=renewed,
-        )
-
-
 class Dpo(Method):
-    """Prefer each pair's right reply to its wrong one, by more than the starting model does."""
+    """DPO prefers each pair's chosen reply to its rejected one, relative to the starting model."""
 
     paper: ClassVar[str] = "arXiv:2305.18290"
     offers: ClassVar[frozenset[Hook]] = frozenset({Hook.OBJECTIVE, Hook.SNAPSHOT})
@@ -103,19 +44,20 @@ class Dpo(Method):
 
     name: str = "dpo"
     pairs: Annotated[str, Names("pairs")]
-    """Mined `pairs` or `hinted_pairs`."""
+    """The entry of `mined`, of kind `pairs` or `hinted_pairs`, that holds the preference pairs."""
     beta: PositiveFloat = 0.1
-    """Multiplies the margin."""
+    """DPO's beta, which multiplies the difference between the two replies' log-ratios."""
 
     def objective(self, setup: Setup) -> Objective:
         return self.against(setup.start, setup)
 
     def against(self, reference: LanguageModel, setup: Setup) -> Objective:
-        known = {problem.id: Compared(**asdict(problem)) for problem in setup.problems}
+        """DPO's objective with this reference model."""
+        known = {problem.id: PreferencePair(**asdict(problem)) for problem in setup.problems}
         # An imported pair need not be on a training problem. Importing keeps test problems out.
         compared = [
             replace(
-                known.get(pair.problem_id) or Compared(pair.question),
+                known.get(pair.problem_id) or PreferencePair(pair.question),
                 solution=pair.chosen,
                 rejected=pair.rejected,
             )
@@ -126,12 +68,80 @@ class Dpo(Method):
             raise ReflectoryError(
                 f"'{self.pairs}' has no pair for this arm's problems. Its counts.json says why."
             )
-        fitting, term = _that_fit(compared, setup.policy), Preference(View(reference), self.beta)
+        fitting = _that_fit(compared, setup.policy)
+        term = partial(preference_term, reference=View(reference), beta=self.beta)
         return Objective(fitting, (term,), source=demonstrations, reviews=(with_rejected,))
 
 
-def _that_fit(pairs: list[Compared], policy: LanguageModel) -> list[Compared]:
-    """Those with room for both replies."""
+def pair_margins(log_ratios: Tensor, rows: Tensor, beta: float) -> Tensor:
+    """[positions] -> [pairs]. Pair n has its chosen reply in row 2n, and the other in the next."""
+    pairs, signs = rows // 2, 1 - 2 * (rows % 2)
+    return beta * log_ratios.new_zeros(int(pairs.max()) + 1).index_add(0, pairs, signs * log_ratios)
+
+
+def token_slopes(margins: Tensor, rows: Tensor, beta: float) -> Tensor:
+    """[positions]: minus the derivative of a pair's loss by each token's log-probability."""
+    signs: Tensor = 1 - 2 * (rows % 2)
+    return beta * signs * torch.sigmoid(-margins)[rows // 2]
+
+
+def preference_loss(margins: Tensor, rows: Tensor, beta: float) -> Loss:
+    """A loss for each token. Summed over a pair, it has the value and gradient of DPO's."""
+    pairs = rows // 2
+    values = (-logsigmoid(margins) / pairs.bincount())[pairs]  # [positions]
+    slopes = token_slopes(margins, rows, beta)
+
+    def loss(policy: Distribution, at: Tensor) -> Tensor:
+        # Doubled, since the mean is taken over replies and not over pairs.
+        return 2 * (values[at] - slopes[at] * (policy.sampled - policy.sampled.detach()))
+
+    return loss
+
+
+def preference_term(batch: Batch, reference: View, beta: float) -> Signal:
+    policy, rows = View(batch.step.policy), batch.rows
+    reference_logprobs, logprobs = batch.scores(reference).sampled, batch.scores(policy).sampled
+    margins = pair_margins(logprobs - reference_logprobs, rows, beta)
+    batch.step.log("preference/margin", *margins.tolist())
+    batch.step.log("preference/weight", *torch.sigmoid(-margins).tolist())
+
+    def recompute_loss(in_update: Sequence[int]) -> Loss:
+        replies = [batch.trajectories[row] for row in sorted(in_update)]
+        mask = torch.isin(rows, rows.new_tensor(in_update))
+        now = logprobs.masked_scatter(mask, logprobs_under(policy, batch.step, replies))
+        return preference_loss(pair_margins(now - reference_logprobs, rows, beta), rows, beta)
+
+    return Signal(
+        "preference",
+        preference_loss(margins, rows, beta),
+        batch.mask,
+        sequence_sum,
+        rewards=lambda: token_slopes(margins, rows, beta),
+        from_grader=True,
+        recompute_loss=recompute_loss,
+    )
+
+
+@dataclass(frozen=True)
+class PreferencePair(Problem):
+    """A problem with a pair of replies. Its `solution` is the chosen one."""
+
+    rejected: str = ""
+
+
+def with_rejected(step: Step, chosen: list[Trajectory]) -> list[Trajectory]:
+    """Each chosen reply, followed by the rejected reply of its pair."""
+    both = []
+    for better in chosen:
+        problem = better.request.problem
+        assert isinstance(problem, PreferencePair)
+        worse = demonstrated(step, better.request, replace(problem, solution=problem.rejected))
+        both += [replace(better, reward=1), replace(worse, reward=0)]
+    return both
+
+
+def _that_fit(pairs: list[PreferencePair], policy: LanguageModel) -> list[PreferencePair]:
+    """The pairs whose two replies each fit in the model's context."""
     swapped = [replace(pair, solution=pair.rejected) for pair in pairs]
     fits = {*demonstrations_that_fit([*pairs, *swapped], policy.chat, policy.max_length)}
     if not (kept := [p for p, other in zip(pairs, swapped, strict=True) if {p, other} <= fits]):

@@ -1,3 +1,13 @@
+"""HEAL: a curriculum of unaided, hinted and repaired traces (arXiv:2603.10359).
+
+    D_1 = unaided traces, D_2 = D_1 + hinted ones, D_3 = D_2 + repaired ones   `Heal.objective`
+    phase k trains on D_k, for a third of the steps                            `Heal.phases`
+    loss = mean over the traces' tokens y of -ln p(y)                          `likelihood`
+
+p is the student. The traces are a teacher's right solutions, which are mined and filtered before
+training. The student never sees the hints.
+"""
+
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, ClassVar
@@ -14,7 +24,7 @@ from reflectory.training.settings import Training
 
 
 class Heal(Method):
-    """Imitate a teacher's unaided traces, then also hinted ones, then also repaired ones."""
+    """HEAL imitates a teacher's unaided traces, then adds hinted ones, and then repaired ones."""
 
     paper: ClassVar[str] = "arXiv:2603.10359"
     offers: ClassVar[frozenset[Hook]] = frozenset()
@@ -22,10 +32,10 @@ class Heal(Method):
 
     name: str = "heal"
     repairs: Annotated[str, Names("repairs")]
-    """Mined `repairs`."""
+    """The entry of `mined`, of kind `repairs`, that holds the teacher's traces."""
 
     def phases(self, training: Training) -> list[Phase]:
-        """Each takes a third of the steps."""
+        """Each phase takes a third of the steps, and adds one kind of trace."""
         thirds = [(training.steps + place) // 3 for place in range(3)]
         return [
             Phase(self.name, partial(self.objective, kinds=n), training.stretch(steps))

@@ -1,3 +1,12 @@
+"""Pre-DPO: DPO with a guiding reference model (arXiv:2504.15843).
+
+    guide = the result of DPO from the starting model                          `PreDpo.phases`
+    m     = beta * (s(chosen) - s(rejected))                                   `pair_margins`
+    loss  = mean over pairs of -ln sigmoid(m), from the starting model again   `PreDpo.guided`
+
+s is the sum over a reply's tokens of ln p - ln guide, and p is the policy.
+"""
+
 from typing import ClassVar
 
 from reflectory.methods.base import Hook
@@ -7,14 +16,15 @@ from reflectory.training.settings import Training
 
 
 class PreDpo(Dpo):
-    """Run DPO, then start again with its result as the reference."""
+    """Pre-DPO runs DPO, and then starts again with the first result as the reference model."""
 
     paper: ClassVar[str] = "arXiv:2504.15843"
     offers: ClassVar[frozenset[Hook]] = frozenset()
 
     name: str = "pre_dpo"
     guide_training: Training | None = None
-    """The training of the first run. By default, that of the second."""
+    """The training settings of the first run, which makes the reference model. By default, they are
+    those of the second run."""
 
     def phases(self, training: Training) -> list[Phase]:
         first = WeightSlots(start_kept_as="base", kept_as="guide")

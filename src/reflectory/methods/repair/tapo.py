@@ -1,4 +1,16 @@
-from dataclasses import dataclass, replace
+"""TAPO, later TemplateRL: rollouts that follow templates of thought (arXiv:2505.15692).
+
+    T    = the templates whose complexity is nearest to the problem's           `Library.nearest`
+    each rollout follows one of T, with one action for each step                `Tapo.generate`
+    A    = R - mean(R), among the rollouts of one template                      `group_advantages`
+    loss = Dr. GRPO's loss, as if the policy had replied without the template   `Grpo.loss_term`
+
+A template is a mined sequence of reasoning actions, such as to decompose or to check. R is a
+rollout's outcome reward.
+"""
+
+from dataclasses import replace
+from functools import partial
 from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, PositiveInt, model_validator
@@ -15,7 +27,7 @@ from reflectory.training.objective import Objective, Setup
 
 
 class Tapo(DrGrpo):
-    """Roll out along patterns of thought that worked on problems of like complexity."""
+    """TAPO guides rollouts with reasoning templates that solved problems of similar complexity."""
 
     paper: ClassVar[str] = "arXiv:2505.15692"
     offers: ClassVar[frozenset[Hook]] = BASIC
@@ -23,9 +35,10 @@ class Tapo(DrGrpo):
 
     name: str = "tapo"
     patterns: Annotated[str, Names("patterns")]
-    """Mined `patterns`."""
+    """The entry of `mined`, of kind `patterns`, that holds the library of templates."""
     templates: PositiveInt = 2
-    """For each prompt. They share its rollouts, and each makes a group of its own."""
+    """The number of templates for each prompt. They share the prompt's rollouts, and each
+    template's rollouts form a group."""
     rollouts: int = Field(default=16, ge=2)
 
     @model_validator(mode="after")
@@ -39,26 +52,19 @@ class Tapo(DrGrpo):
         if not library.templates:
             raise ReflectoryError(f"'{self.patterns}' is empty: its search solved no problem.")
         judge = setup.start if library.guiding.judge_prompt else setup.policy
-        return replace(super().objective(setup), generate=Guided(library, self.templates, judge))
+        return replace(super().objective(setup), generate=partial(self.generate, library, judge))
 
-
-@dataclass(frozen=True)
-class Guided:
-    library: Library
-    templates: int
-    judge: LanguageModel
-
-    def __call__(self, step: Step, requests: list[Request], seed: int) -> list[Trajectory]:
-        groups, guiding = rows_by_group(r.group for r in requests), self.library.guiding
+    def generate(
+        self, library: Library, judge: LanguageModel, step: Step, requests: list[Request], seed: int
+    ) -> list[Trajectory]:
+        groups, guiding = rows_by_group(r.group for r in requests), library.guiding
         questions = [requests[rows[0]].problem.question for rows in groups]
-        asked = []
-        for rows, complexity in zip(
-            groups, guiding.complexities(self.judge, questions), strict=True
-        ):
-            nearest = self.library.nearest(complexity, self.templates)
-            for place, request in enumerate(map(requests.__getitem__, rows)):
-                which = place * len(nearest) // len(rows)
-                own = replace(request, group=request.group * self.templates + which)
-                asked.append((own, nearest[which]))
-        made = guiding.follower.roll_out(step.policy, asked, step.training.sampling, seed)
-        return as_if_sampled(step, made)
+        guided = []
+        for rows, complexity in zip(groups, guiding.complexities(judge, questions), strict=True):
+            nearest = library.nearest(complexity, self.templates)
+            for place, row in enumerate(rows):
+                template = place * len(nearest) // len(rows)
+                group = requests[row].group * self.templates + template
+                guided.append((replace(requests[row], group=group), nearest[template]))
+        replies = guiding.follower.roll_out(step.policy, guided, step.training.sampling, seed)
+        return as_if_sampled(step, replies)

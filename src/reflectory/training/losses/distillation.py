@@ -1,8 +1,8 @@
-"""Reading a batch with its teacher, which may differ from problem to problem."""
+"""Learning from a teacher's token probabilities. The teacher may differ from problem to problem."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import reduce
+from dataclasses import replace
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -10,140 +10,102 @@ from torch import Tensor
 from reflectory.engine.scorer import Distribution, View
 from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Batch
-from reflectory.training.losses.divergences import Support, generalised_jsd
-from reflectory.training.losses.policy_gradient import PolicyGradient
-from reflectory.training.losses.signals import Aggregation, Lookup, Signal, Term, token_mean
+from reflectory.training.losses.policy_gradient import policy_gradient_term
+from reflectory.training.losses.signals import Aggregation, Lookup, Signal, token_mean
 
 TeacherOf = Callable[[Problem], View]
-Target = Callable[[Batch], Lookup]
+# The student's and the target's distributions at some positions -> a loss for each position.
+TokenLoss = Callable[[Distribution, Distribution], Tensor]
 
 
-def always(teacher: View) -> TeacherOf:
+def divergence_term(
+    batch: Batch, target_at: Lookup, token_loss: TokenLoss, aggregation: Aggregation = token_mean
+) -> Signal:
+    """A divergence between whole next-token distributions, which is differentiated directly."""
+
+    def loss(policy: Distribution, at: Tensor) -> Tensor:
+        return token_loss(policy, target_at(at))
+
+    rewards = partial(_target_log_ratios, batch, target_at)
+    return Signal("divergence", loss, batch.mask, aggregation, rewards=rewards, teacher=target_at)
+
+
+def sampled_opd_term(
+    batch: Batch, teacher_of: TeacherOf, clip_low: float = 0.2, clip_high: float = 0.2
+) -> Signal:
+    """Sampled-token distillation: a policy gradient whose advantage is the teacher's log-ratio."""
+    advantages = teacher_log_ratios(batch, teacher_of)
+    signal = policy_gradient_term(batch, advantages, clip_low, clip_high, from_grader=False)
+    return replace(signal, teacher=teacher_distributions(batch, teacher_of))
+
+
+def teacher_log_ratios(batch: Batch, teacher_of: TeacherOf) -> Tensor:
+    """ln q(y) - ln p_old(y) for each sampled token y, and 0 where the teacher cannot score it.
+
+    As the advantage of a policy gradient, it descends the reverse KL in expectation.
+    """
+    ratios = torch.zeros_like(batch.sampler_logprobs)  # [positions]
+    for view, mask in _positions_by_teacher(batch, teacher_of).items():
+        scores = batch.scores(view)
+        ratios += (scores.sampled - batch.sampler_logprobs) * (scores.knows_token & mask)
+    batch.step.log("teacher_reward", ratios.mean().item())
+    return ratios
+
+
+def policy_shift(positive: Distribution, negative: Distribution) -> Tensor:
+    """ln positive(v) - ln negative(v) for every token v, and 0 for a token that either lacks."""
+    shift = positive.logprobs - negative.logprobs  # [positions, vocabulary]
+    for known in (positive.known, negative.known):
+        if known is not None:
+            shift *= known
+    return shift
+
+
+def one_teacher(teacher: View) -> TeacherOf:
     return lambda problem: teacher
 
 
-def by_domain(teachers: Mapping[str, View]) -> TeacherOf:
-    """Each reads only its own domains' problems."""
-    own = {
+def teacher_by_domain(teachers: Mapping[str, View]) -> TeacherOf:
+    """Each teacher reads only the problems of its own domains."""
+    restricted = {
         domain: replace(view, domains=frozenset(d for d in teachers if teachers[d] == view))
         for domain, view in teachers.items()
     }
-    return lambda problem: own[problem.domain]
+    return lambda problem: restricted[problem.domain]
 
 
-def _shares(batch: Batch, teacher_of: TeacherOf) -> dict[View, Tensor]:
-    """Each teacher's positions, as a mask."""
+def teacher_distributions(batch: Batch, teacher_of: TeacherOf) -> Lookup:
+    """A function from some positions to the distribution of each one's teacher."""
+    masks = _positions_by_teacher(batch, teacher_of)
+    teachers = [(batch.scores(view), mask) for view, mask in masks.items()]
+    if len(teachers) == 1:
+        return teachers[0][0].at
+    vocabularies = [scores.known for scores, _ in teachers if scores.known is not None]
+    known = reduce(torch.logical_and, vocabularies) if vocabularies else None
+
+    def at(positions: Tensor) -> Distribution:
+        size = len(positions), batch.step.policy.chat.vocabulary_size
+        logprobs = batch.sampler_logprobs.new_empty(size)
+        for scores, mask in teachers:
+            if (taught := mask[positions]).any():
+                logprobs[taught] = scores.at(positions[taught]).logprobs
+        return Distribution(logprobs, batch.tokens[positions], known)
+
+    return at
+
+
+def _positions_by_teacher(batch: Batch, teacher_of: TeacherOf) -> dict[View, Tensor]:
+    """A mask of [positions] for each teacher."""
     views = [teacher_of(trajectory.request.problem) for trajectory in batch.trajectories]
     return {view: batch.spread([own == view for own in views]) for view in dict.fromkeys(views)}
 
 
-def target_of(teacher_of: TeacherOf) -> Target:
-    def target(batch: Batch) -> Lookup:
-        parts = [(batch.scores(view), own) for view, own in _shares(batch, teacher_of).items()]
-        if len(parts) == 1:
-            return parts[0][0].at
-        masks = [scores.known for scores, _ in parts if scores.known is not None]
-        known = reduce(torch.logical_and, masks) if masks else None
+def _target_log_ratios(batch: Batch, target_at: Lookup) -> Tensor:
+    """[positions]: ln q(y) - ln p_old(y), and 0 for a token that was not sampled."""
 
-        def at(positions: Tensor) -> Distribution:
-            size = len(positions), batch.step.policy.chat.vocabulary_size
-            logprobs = batch.sampler_logprobs.new_empty(size)
-            for scores, own in parts:
-                if (taught := own[positions]).any():
-                    logprobs[taught] = scores.at(positions[taught]).logprobs
-            return Distribution(logprobs, batch.tokens[positions], known)
+    def compute(at: Tensor) -> list[Tensor]:
+        target = target_at(at)
+        ratios = (target.sampled - batch.sampler_logprobs[at]).nan_to_num()
+        return [ratios if target.known is None else ratios * target.known[target.tokens]]
 
-        return at
-
-    return target
-
-
-@dataclass(frozen=True)
-class TeacherLogRatio:
-    """ln q(y) - ln p(y), and 0 where the teacher has no opinion.
-
-    As a policy gradient, it descends the reverse KL in expectation.
-    """
-
-    teacher_of: TeacherOf
-
-    def __call__(self, batch: Batch) -> Tensor:
-        ratios = torch.zeros_like(batch.sampler_logprobs)
-        for view, own in _shares(batch, self.teacher_of).items():
-            scores = batch.scores(view)
-            ratios += (scores.sampled - batch.sampler_logprobs) * (scores.knows_token & own)
-        batch.step.log("teacher_reward", ratios.mean().item())
-        return ratios
-
-
-@dataclass(frozen=True)
-class Shift:
-    positive: View
-    negative: View
-
-    def __call__(self, batch: Batch) -> Callable[[Tensor | slice], Tensor]:
-        """Some positions -> [positions, vocabulary] of ln positive - ln negative."""
-        positive, negative = batch.scores(self.positive), batch.scores(self.negative)
-
-        def at(positions: Tensor | slice) -> Tensor:
-            shift = positive.at(positions).logprobs - negative.at(positions).logprobs
-            for known in (positive.known, negative.known):
-                if known is not None:
-                    shift *= known  # a view has no opinion on a token that it lacks
-            return shift
-
-        return at
-
-    def of_written(self, batch: Batch) -> Tensor:
-        """[positions]: the shift of each token that the student wrote."""
-        positive, negative = batch.scores(self.positive), batch.scores(self.negative)
-        return (positive.sampled - negative.sampled) * positive.knows_token * negative.knows_token
-
-
-@dataclass(frozen=True)
-class WithTeacherMetrics:
-    """A term that learns from this teacher, which is then watched for warning signs."""
-
-    term: Term
-    teacher: Target
-
-    def __call__(self, batch: Batch) -> Signal:
-        return replace(self.term(batch), teacher=self.teacher(batch))
-
-
-def sampled_opd(
-    teacher_of: TeacherOf,
-    clip_low: float = 0.2,
-    clip_high: float = 0.2,
-    aggregation: Aggregation = token_mean,
-) -> Term:
-    term = PolicyGradient(TeacherLogRatio(teacher_of), clip_low, clip_high, aggregation, False)
-    return WithTeacherMetrics(term, target_of(teacher_of))
-
-
-@dataclass(frozen=True)
-class Divergence:
-    """Differentiated directly. `beta` 1 is the reverse KL, 0 the forward KL, between is JSD."""
-
-    target: Target
-    beta: float = 1.0
-    support: Support = field(default_factory=Support)
-    aggregation: Aggregation = token_mean
-
-    def __call__(self, batch: Batch) -> Signal:
-        target_at = self.target(batch)
-
-        def loss(policy: Distribution, at: Tensor) -> Tensor:
-            return generalised_jsd(*self.support.restrict(policy, target_at(at)), self.beta)
-
-        def log_ratio(at: Tensor) -> list[Tensor]:
-            target = target_at(at)
-            ratios = (target.sampled - batch.sampler_logprobs[at]).nan_to_num()  # if not sampled
-            return [ratios if target.known is None else ratios * target.known[target.tokens]]
-
-        def rewards() -> Tensor:
-            return batch.share.map(log_ratio, batch.step.policy.chat.vocabulary_size)[0]
-
-        return Signal(
-            "divergence", loss, batch.mask, self.aggregation, rewards=rewards, teacher=target_at
-        )
+    return batch.share.map(compute, batch.step.policy.chat.vocabulary_size)[0]

@@ -14,11 +14,15 @@ SupportName = Literal["student", "teacher", "union", "intersection"]
 
 
 def kl(first: Tensor, second: Tensor) -> Tensor:
+    """KL(first || second). [positions, vocabulary] -> [positions]."""
     return (first.exp() * (first - second)).sum(-1)
 
 
 def generalised_jsd(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
-    """The formula tends to 0 at both ends, so they are defined as forward and reverse KL."""
+    """beta * KL(q || m) + (1 - beta) * KL(p || m), where m = beta * q + (1 - beta) * p.
+
+    This tends to 0 at both ends, so beta = 0 is defined as the forward KL and 1 as the reverse KL.
+    """
     if beta == 0:
         return kl(teacher, student)
     if beta == 1:
@@ -44,17 +48,18 @@ class Support:
             )
 
     def restrict(self, student: Distribution, teacher: Distribution) -> tuple[Tensor, Tensor]:
+        """Both log-probabilities on the support. A token that the teacher lacks is outside it."""
         pair = student.logprobs, teacher.logprobs
         if teacher.known is not None:
             pair = _renormalised(pair[0], teacher.known), _renormalised(pair[1], teacher.known)
         if self.top_k is None:
             return pair
-        ours, theirs = (_top_mask(logprobs, self.top_k) for logprobs in pair)
+        students, teachers = (_top_mask(logprobs, self.top_k) for logprobs in pair)
         inside = {
-            "student": ours,
-            "teacher": theirs,
-            "union": ours | theirs,
-            "intersection": ours & theirs,
+            "student": students,
+            "teacher": teachers,
+            "union": students | teachers,
+            "intersection": students & teachers,
         }[self.of]
         restricted = _with_tail if self.tail else _renormalised
         return restricted(pair[0], inside), restricted(pair[1], inside)

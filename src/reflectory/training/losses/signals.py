@@ -1,4 +1,4 @@
-"""What the loop learns from: loss terms that are bound to a batch."""
+"""Loss terms that are bound to a batch, and the ways to average their tokens' losses."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -11,7 +11,8 @@ from torch import Tensor
 from reflectory.engine.scorer import Distribution
 from reflectory.training.batch import Batch
 
-# (mask, trajectory of each position, max_new_tokens) -> (weights, denominator)
+# (mask, trajectory of each position, max_new_tokens) -> (weights, denominator). The tensors are
+# [positions], and a term's value is sum(weights * token losses) / denominator.
 Aggregation = Callable[[Tensor, Tensor, int], tuple[Tensor, float]]
 AggregationName = Literal["token_mean", "sequence_mean", "fixed_length"]
 
@@ -21,16 +22,18 @@ def token_mean(mask: Tensor, rows: Tensor, limit: int) -> tuple[Tensor, float]:
 
 
 def sequence_mean(mask: Tensor, rows: Tensor, limit: int) -> tuple[Tensor, float]:
+    """The mean over each reply's tokens, and then over the replies."""
     lengths = torch.bincount(rows[mask], minlength=int(rows.max()) + 1)
     return mask / lengths[rows].clamp(min=1), float(lengths.count_nonzero())
 
 
 def sequence_sum(mask: Tensor, rows: Tensor, limit: int) -> tuple[Tensor, float]:
+    """The sum over each reply's tokens, and then the mean over the replies."""
     return mask.float(), len(rows[mask].unique())
 
 
 def fixed_length(mask: Tensor, rows: Tensor, limit: int) -> tuple[Tensor, float]:
-    """As if every reply had the greatest length, so that its own changes no token's weight."""
+    """Divide by the length limit, so that a reply's own length changes no token's weight."""
     return mask.float(), len(rows[mask].unique()) * limit
 
 
@@ -48,29 +51,47 @@ Lookup = Callable[[Tensor], Distribution]
 
 
 @dataclass(frozen=True)
-class Signal:
-    """One loss term, bound to a batch."""
+class ClippedLoss:
+    """A loss with a clip. It also says where the clip takes the gradient away."""
 
-    name: str
     loss: Loss
-    mask: Tensor  # positions that count, in the sum and in its denominator
+    clipped: Loss  # for each position: true or false, or the clipped share of its candidates
+
+    def __call__(self, policy: Distribution, at: Tensor) -> Tensor:
+        return self.loss(policy, at)
+
+
+@dataclass(frozen=True)
+class Signal:
+    """One loss term, bound to a batch.
+
+    The step calls `loss(policy, at)` on one chunk of positions at a time, so that the logits of
+    the whole batch are never in memory. `at` holds the chunk's indices into the batch's tensors.
+    """
+
+    name: str  # the term is logged as loss/NAME
+    loss: Loss
+    mask: Tensor  # [positions]: those that count, in the sum and in its denominator
     aggregation: Aggregation = token_mean
     weight: float = 1.0
     _: KW_ONLY
-    # Positions known to have no gradient. They still count, but need not be computed.
+    # [positions]: those known to have no gradient. They still count, but need not be computed.
     zero_gradient: Tensor | None = None
-    # What each written token earns, above 0 if it is to become likelier. Only probes and the
-    # report read it.
+    # [positions]: each token's reward, which is above 0 if the token is to become likelier. Only
+    # the probes and the report read it.
     rewards: Callable[[], Tensor] | None = None
-    from_grader: bool = False  # then it goes without saying that right answers earn more
-    # What is distilled, to be watched for warning signs, and what its reward is taken against
-    # if that is not the policy.
+    from_grader: bool = False  # if so, the probes need not check that right answers earn more
+    # The distillation target, for the teacher's metrics, and the model that its reward is taken
+    # against if that is not the policy.
     teacher: Lookup | None = None
     baseline: Lookup | None = None
-    # The policy at some positions -> whether the clip takes each one's gradient away.
-    clipped: Loss | None = None
-    # Some trajectories -> the loss for them once the weights have changed, if that is another.
+    # For a loss that depends on whole replies: some trajectories -> their loss after an update.
     recompute_loss: Callable[[Sequence[int]], Loss] | None = None
+
+    @property
+    def clipped(self) -> Loss | None:
+        """The source of `clipped_share`. It belongs to the loss, so a new loss replaces it too."""
+        return self.loss.clipped if isinstance(self.loss, ClippedLoss) else None
 
 
 Term = Callable[[Batch], Signal]
@@ -90,7 +111,7 @@ class LossBatch:
         return cls(batch, [term(batch) for term in terms], range(len(batch.trajectories)))
 
     def minibatch(self, update: int, updates: int) -> Self:
-        """For one of a step's updates: its share of the groups."""
+        """The groups that one of a step's updates trains on."""
         groups = np.array_split(range(len(self.batch.groups)), updates)[update]
         rows = [row for group in groups for row in self.batch.groups[group]]
         signals = [
