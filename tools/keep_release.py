@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import tempfile
 from contextlib import chdir, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from blocks import CHECKOUT
@@ -36,13 +37,19 @@ def trainer_of(arm_name: str, checkpoints: Path) -> Trainer:
     )
 
 
+def _die_in_second_step(history: list[dict[str, float]]) -> None:
+    if len(history) == 2:
+        raise InterruptedError
+
+
 def keep_sample(sample: Path) -> None:
     """Run the folder's params.yaml, and put beside it what that stores."""
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         create_workspace(Path(), "smoke")
         shutil.copyfile(sample / layout.PARAMS, layout.PARAMS)
         subprocess.run([*tool("dvc"), "repro"], env=tool_environment(), check=True)
-        trainer_of("direct", Path("checkpoints")).run()  # its last step leaves no checkpoint
+        with suppress(InterruptedError):
+            replace(trainer_of("direct", Path("checkpoints")), on_step=_die_in_second_step).run()
         unread = shutil.ignore_patterns("index.html", "plots", "README.md")
         for folder in ("data", "models", "records", "reports", "checkpoints"):
             shutil.copytree(folder, sample / folder, ignore=unread, copy_function=shutil.copyfile)

@@ -89,7 +89,7 @@ def test_being_killed_again_and_again_changes_nothing(undisturbed, tmp_path):
     for steps in (4, 5, 7, 8, 10):
         run_until(trainer(tmp_path, every=3), steps)
     assert torch.equal(finish(trainer(tmp_path, every=3))[1], undisturbed[1])
-    assert len(list(tmp_path.glob("weights-*"))) == 2
+    assert len(list(tmp_path.glob("weights-*"))) == 1
 
 
 def test_another_seed_gives_other_weights(undisturbed, tmp_path):

@@ -13,16 +13,19 @@ from reflectory.mining.pass_rates import kept_problems
 from reflectory.settings import Domains, ModelName, Names, Settings
 from reflectory.tasks.problems import Problem, of_domains
 from reflectory.training.objective import Phase
+from reflectory.training.schedule import plan_phases
 from reflectory.training.settings import Compute, Training, Validation
+
+TYPICAL_PROBLEMS = 1000  # stands for an epoch where the problems have not been read
 
 
 class PhaseSettings(Settings):
     """One of an arm's `phases`. Each has a fresh optimizer."""
 
     method: AnyMethod
-    """A method's name, or a map with `name` and its keys."""
+    """The phase's method: its name, or a map with `name` and the method's own keys."""
     training: Training
-    """How long and how hard it trains."""
+    """The phase's length, batch size, learning rate and other optimizer settings."""
 
     @model_validator(mode="after")
     def _trains(self) -> Self:
@@ -35,21 +38,22 @@ class Arm(Settings):
     """What students and trained teachers have in common."""
 
     start: ModelName
-    """The model to train. A student may also start from a teacher."""
+    """The entry of `models` to start from. A student may also start from a teacher."""
     method: AnyMethod | None = None
-    """A method's name, or a map with `name` and its keys."""
+    """The training method: its name, or a map with `name` and the method's own keys."""
     training: Training | None = None
-    """How long and how hard it trains."""
+    """The run's length, batch size, learning rate and other optimizer settings."""
     phases: tuple[PhaseSettings, ...] = ()
-    """In place of `method` and `training`: several of them, run one after another."""
+    """A list of phases that run one after another, each with its own `method` and `training`.
+    It takes the place of those two keys."""
     domains: Domains = ()
-    """Train and validate only on problems with these tags."""
+    """Train and validate only on the problems whose `domain` is one of these."""
     validation: Validation | None = None
-    """Try the validation problems during training."""
+    """Evaluate the model on the validation problems during training."""
     adapter: Adapter | None = None
-    """Train LoRA in place of the whole model."""
+    """Train a LoRA adapter in place of the whole model."""
     compute: Compute = Field(default_factory=Compute)
-    """What training runs on."""
+    """The processes and machines that training runs on. Changing it reruns nothing."""
 
     @model_validator(mode="after")
     def _says_how_to_train(self) -> Self:
@@ -103,15 +107,24 @@ class Arm(Settings):
             raise ReflectoryError(f"{name} is for single answers, and cannot play episodes.")
         return tagged
 
-    def expanded_phases(self) -> list[Phase]:
-        return [phase for part in self.schedule for phase in part.method.phases(part.training)]
+    def expanded_phases(self, problem_count: int = TYPICAL_PROBLEMS) -> list[Phase]:
+        """Give the number of training problems to train on them; a check can do without it."""
+        planned = (plan_phases(p.method.phases, p.training, problem_count) for p in self.schedule)
+        return [phase for phases in planned for phase in phases]
+
+    def lasting_settings(self) -> dict[str, Any]:
+        """Those that a run must share with another to go on from its checkpoint."""
+        free = {"training": {"steps", "epochs", "micro_batch_tokens", "batch_rows"}}
+        left_out: Any = {"compute": True, **free, "phases": {"__all__": free}}
+        return self.model_dump(mode="json", exclude=left_out)
 
 
 class Student(Arm):
     """One named way to train a student."""
 
     repeats: int = Field(default=1, ge=1, le=100)
-    """Runs for each seed, which count as further seeds. One stage makes them all."""
+    """How many times to train for each seed. Each repeat counts as a further seed in the report,
+    and one stage trains them all."""
     pass_rates: Annotated[str | None, Names("pass_rates")] = None
     """Train only on the problems that this entry of `mined` kept."""
     negatives: Annotated[str | None, Names("golden_negatives")] = None
@@ -135,7 +148,7 @@ class TrainedTeacher(Arm):
     """A pair made here: `start`, and the same model after training."""
 
     seed: int = 0
-    """Of its one training run."""
+    """The random seed of the teacher's one training run."""
 
     @model_validator(mode="after")
     def _is_a_whole_model(self) -> Self:
@@ -150,9 +163,9 @@ class NamedTeacher(Settings):
     """A pair of two existing models."""
 
     before: Annotated[str, Names("start")]
-    """The entry of `models` from before RL, or the smaller one."""
+    """The entry of `models` that is the model before RL, or the smaller of the two."""
     after: Annotated[str, Names("start")]
-    """The entry of `models` from after RL, or the larger one."""
+    """The entry of `models` that is the model after RL, or the larger of the two."""
 
 
 def _teacher_of_its_kind(given: Any) -> Any:

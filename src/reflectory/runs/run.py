@@ -9,7 +9,7 @@ from reflectory.methods.arms import Arm
 from reflectory.methods.base import Untrained
 from reflectory.tasks.problems import Problem, of_domains
 from reflectory.training.checkpoints import Checkpoints
-from reflectory.training.settings import Checkpointing
+from reflectory.training.settings import Checkpointing, Logging
 from reflectory.training.trainer import Trainer, TrainingResult, train_and_save
 
 
@@ -22,12 +22,14 @@ def run_training(
     output_dir: Path,
     checkpoint_dir: Path,
     checkpointing: Checkpointing,
+    logging: Logging | None = None,
     validation_problems: Sequence[Problem] = (),
     on_step: Callable[[list[dict[str, float]]], None] | None = None,
     policy: LanguageModel | None = None,
 ) -> TrainingResult:
-    """Resume from whatever `checkpoint_dir` holds, so the caller names it after the run's inputs.
+    """Resume from whatever `checkpoint_dir` holds, if it fits the run's length.
 
+    The caller names that folder after all of the run's other inputs.
     `policy` is the starting model, if that is in memory and not among the `resources`.
     """
     chosen = arm.chosen_from(problems, resources)
@@ -36,7 +38,7 @@ def run_training(
         arm.adapter.attach(policy, seed)
     trainer = Trainer(
         policy,
-        arm.expanded_phases(),
+        arm.expanded_phases(len(chosen)),
         chosen,
         resources,
         seed,
@@ -47,6 +49,7 @@ def run_training(
         on_step=on_step or (lambda history: None),
         compute=arm.compute,
         left_out=frozenset(p.id for p in problems) - {p.id for p in chosen},
+        logging=logging or Logging(),
     )
     result = train_and_save(trainer, output_dir, merge=not arm.adapter or arm.adapter.merge)
     if isinstance(method := arm.method, Untrained):

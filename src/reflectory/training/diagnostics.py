@@ -20,6 +20,7 @@ from reflectory.training.learner import Learner
 from reflectory.training.losses.divergences import Support, kl
 from reflectory.training.losses.policy_gradient import k3
 from reflectory.training.losses.signals import LossBatch, Signal
+from reflectory.training.settings import is_last_step
 
 MOST_TOKENS = 400
 MOST_CHARACTERS = 2000
@@ -192,7 +193,7 @@ def checking_stability(learner: Learner, step: Step, batch: Batch) -> Iterator[N
     """Around a step's updates."""
     training, updates = step.training, step.training.updates_per_step
     reach = training.learning_rate * updates * (1 + training.weight_decay)
-    if reach < GENTLE_RATE and step.number < training.steps - 1:
+    if reach < GENTLE_RATE and not is_last_step(training, step.number):
         yield
         return
     sample = _sample(batch.trajectories)

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Literal, Self
+from fractions import Fraction
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import (
     Field,
@@ -15,48 +16,65 @@ from pydantic import (
 
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.loading.placement import Placement
-from reflectory.settings import Settings
+from reflectory.settings import Settings, require_one_of
+from reflectory.training.finished_runs import FINISHED_GB
 
 UnitInterval = Annotated[float, Field(ge=0, le=1)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
+if TYPE_CHECKING:  # a method always sees a number, because the loop turns epochs into steps
+    Steps = int
+else:
+    Steps = PositiveInt | None
 
 
 class Training(Settings):
     """How long and how hard to train."""
 
-    steps: PositiveInt
-    """Batches of rollouts."""
+    steps: Steps = None  # type: ignore[assignment]
+    """How many steps to train for. Each samples one batch of rollouts and learns from it. Give
+    either this or `epochs`."""
+    epochs: PositiveFloat | None = None
+    """How many passes to make over the problems, pairs or demonstrations that the method trains
+    on, in place of `steps`. It may be a fraction, and is rounded up to whole steps."""
     prompts_per_step: PositiveInt = 8
-    """Prompts in each batch."""
+    """How many prompts each step draws. The method says how many replies each prompt gets."""
     learning_rate: PositiveFloat = 1e-6
-    """Of AdamW."""
+    """The peak learning rate of the AdamW optimizer."""
     warmup_steps: NonNegativeInt = 0
-    """Steps over which the learning rate rises."""
+    """The learning rate rises linearly to its peak over this many steps."""
     decay: Literal["none", "linear", "cosine"] = "none"
-    """How the learning rate falls after them."""
+    """How the learning rate falls towards zero after the warm-up. A run that decays cannot be
+    extended by raising `steps`."""
     betas: tuple[Momentum, Momentum] = (0.9, 0.999)
-    """Of AdamW."""
+    """AdamW's decay rates for its averages of the gradient and of its square."""
     weight_decay: NonNegativeFloat = 0.0
-    """Of AdamW."""
+    """AdamW's weight decay, which applies to every trained weight."""
     max_grad_norm: PositiveFloat = 1.0
-    """A larger gradient is scaled down to it."""
+    """A gradient with a larger norm is scaled down to this norm."""
     updates_per_step: PositiveInt = 1
-    """Optimiser updates per batch of rollouts, each on its own share of the prompts."""
+    """How many optimizer updates each step makes, each on its own share of the prompts."""
     max_new_tokens: PositiveInt = 256
-    """The longest reply or turn. One that is cut off earns no reward."""
+    """The most tokens in one reply or turn. A reply that is cut off earns no reward."""
     temperature: PositiveFloat = 1.0
-    """Of sampling and of every view's scores alike. There is no top-p: it would bias the loss."""
+    """The temperature for sampling, and for every model that scores the samples. There is no
+    top-p, because it would bias the loss."""
     ignore_truncated: bool = False
     """Leave replies that were cut off out of the loss and of its denominator."""
     micro_batch_tokens: PositiveInt = 1024
-    """Distinct tokens in one forward pass. It bounds memory and does not change the update."""
+    """The most tokens in one forward pass, where a shared prompt counts once. It limits memory
+    use, and changes the update only by rounding."""
     batch_rows: PositiveInt = 64
-    """How many replies are decoded side by side."""
+    """How many replies are generated at the same time. Lower it to save memory."""
     token_budget: PositiveInt | None = None
-    """Stop training once sampled + scored + 3 x trained tokens reach it. Prompts are free."""
+    """Stop learning once the sampled tokens, the scored tokens and three times the trained tokens
+    add up to this number. Prompts are not counted."""
+    keep_every_steps: PositiveInt | None = None
+    """Keep the model after every so many steps, in `checkpoints/step-N/` of the result. With
+    `validation`, each kept model is also validated."""
 
     @model_validator(mode="after")
-    def _has_prompts_for_each_update(self) -> Self:
+    def _is_consistent(self) -> Self:
+        require_one_of(self, "steps", "epochs")
         if self.updates_per_step > self.prompts_per_step:
             raise ValueError("updates_per_step cannot exceed prompts_per_step")
         return self
@@ -68,6 +86,12 @@ class Training(Settings):
             temperature=self.temperature,
             batch_rows=self.batch_rows,
         )
+
+    def in_steps(self, problem_count: int) -> Self:
+        """The same training with `steps` set, if `epochs` passes over so many problems."""
+        prompts = Fraction(str(self.epochs or 0)) * problem_count
+        steps = self.steps or max(math.ceil(prompts / self.prompts_per_step), 1)
+        return self.model_copy(update={"steps": steps})
 
     def stretch(self, steps: int, parts: int = 1) -> Self:
         """Some of its steps, with their share of the warm-up, and one part of their budget."""
@@ -87,35 +111,46 @@ class Training(Settings):
     def learning_rate_at(self, step: int) -> float:
         if step < self.warmup_steps:
             return self.learning_rate * (step + 1) / (self.warmup_steps + 1)
+        if self.decay == "none":  # without reading `steps`, so that the run can be extended
+            return self.learning_rate
         done = (step - self.warmup_steps) / (self.steps - self.warmup_steps)
-        scale = {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-        return self.learning_rate * scale[self.decay]
+        scale = 1 - done if self.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return self.learning_rate * scale
+
+
+def is_last_step(training: Training, number: int) -> bool:
+    """Only for checks that cannot change the weights: `schedule` does not see this read."""
+    steps: int = object.__getattribute__(training, "steps")
+    return number == steps - 1
 
 
 class Validation(Settings):
-    """Greedy runs over the validation problems, during training."""
+    """Greedy evaluations on the validation problems, during training."""
 
     every_steps: PositiveInt | None = None
-    """Steps between two runs. The last step always has one."""
+    """Validate after every so many steps. The last step is always validated."""
     max_new_tokens: PositiveInt | None = None
-    """The longest reply. By default, that of training."""
+    """The most tokens in one reply. By default, it is the same as in training."""
     keep: Literal["last", "best"] = "last"
-    """`best` keeps the weights with the highest validation accuracy; the later on a tie."""
+    """Which weights become the result: those of the `last` step, or those of the step with the
+    `best` validation accuracy. On a tie, the later step wins."""
 
 
 class Compute(Settings):
     """What training runs on. It changes the update only by rounding."""
 
     processes: int = Field(default=1, ge=1, le=64)
-    """On each machine: one per GPU."""
+    """How many processes train on each machine. Use one for each GPU."""
     machines: PositiveInt = 1
-    """How many take part."""
+    """How many machines train the model together."""
     strategy: Literal["ddp", "fsdp2"] = "ddp"
-    """`ddp` keeps the whole model in each process, and `fsdp2` shards it."""
+    """With `ddp`, each process holds the whole model. With `fsdp2`, the weights, gradients and
+    optimizer state are sharded among the processes."""
     activation_checkpointing: bool = False
-    """Compute each layer again in the backward pass, to save memory."""
+    """Compute each layer's activations again in the backward pass, which saves memory and costs
+    time. TRL calls this `gradient_checkpointing`."""
     frozen_views: Placement = "with_policy"
-    """Where teachers and the frozen start are kept."""
+    """Where the frozen models, such as teachers and the reference model, are kept."""
 
     @model_validator(mode="after")
     def _has_processes_to_shard_over(self) -> Self:
@@ -130,9 +165,23 @@ class Compute(Settings):
 
 
 class Checkpointing(Settings):
-    """When to save unfinished training. Changing it reruns nothing."""
+    """When to save the state that training resumes from. Changing it reruns nothing."""
 
     every_steps: PositiveInt | None = None
-    """Save after so many steps."""
+    """Save a checkpoint after every so many steps, as well as by the clock."""
     every_minutes: PositiveFloat = 10.0
-    """Save after so many minutes."""
+    """Save a checkpoint once this many minutes have passed since the last one."""
+    finished_gb: NonNegativeFloat = FINISHED_GB
+    """How many gigabytes of finished runs' state to keep, so that raising `steps` can go on from
+    them. The oldest is deleted first, and 0 keeps none."""
+
+
+class Logging(Settings):
+    """What the console shows during training. Changing it reruns nothing."""
+
+    every_steps: PositiveInt | None = None
+    """Print the metrics after every so many steps. By default, they are printed after the first
+    and the last step, and at most every ten seconds in between."""
+    replies_every_steps: PositiveInt | None = None
+    """Print a right and a wrong reply of the first step, and of every so many steps after it.
+    MLflow gets them too. By default, no reply is printed."""

@@ -1,41 +1,39 @@
 """The one training loop. It knows phases, steps and checkpoints, and no method."""
 
-import signal
-import threading
+import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import filterfalse
-from math import isnan, nan
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from reflectory.engine import distributed
-from reflectory.engine.attempts import attempt_problems
-from reflectory.engine.generation.generator import Generator, Sampling
+from reflectory.engine.generation.generator import Generator
 from reflectory.engine.loading.lora import with_adapter_off
 from reflectory.engine.loading.pretrained import save_model
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
-from reflectory.errors import ReflectoryError
-from reflectory.progress import note, progress
+from reflectory.progress import note
 from reflectory.seeding import derive_seed
 from reflectory.storage import write_json
 from reflectory.tasks.grading.faults import WATCHES, require_most_graded
 from reflectory.tasks.problems import Problem
+from reflectory.training import schedule
 from reflectory.training.batch import Step
-from reflectory.training.checkpoints import Checkpoints, Progress
+from reflectory.training.checkpoints import CHECKPOINT_BYTES, Checkpoints
+from reflectory.training.console import showing_steps
 from reflectory.training.diagnostics import require_steady_loss
+from reflectory.training.finished_runs import OVER_THE_LIMIT
+from reflectory.training.interrupts import StopRequest, deferring_stops, stop
+from reflectory.training.kept_models import keep_model, kept_folder, link_models
 from reflectory.training.learner import Learner
-from reflectory.training.objective import Objective, Phase, Setup, Snapshot, WeightSlots
-from reflectory.training.settings import Checkpointing, Compute, Validation
+from reflectory.training.objective import Objective, Phase, Setup
+from reflectory.training.replies import MOST_REPLIES, as_reply
+from reflectory.training.saved_weights import SavedWeights
+from reflectory.training.settings import Checkpointing, Compute, Logging, Validation, is_last_step
 from reflectory.training.step import take_step
-
-ACCURACY = "validation/accuracy"
+from reflectory.training.validation import Validator
 
 
 def make_learner(policy: LanguageModel, compute: Compute) -> Learner:
@@ -48,10 +46,13 @@ def make_learner(policy: LanguageModel, compute: Compute) -> Learner:
 
 @dataclass(frozen=True)
 class TrainingResult:
-    history: list[dict[str, float]]
-    resumed_from: int
-    kept_step: int
-    specimens: list[dict[str, Any]]
+    history: list[dict[str, float]]  # each step's metrics, also of earlier attempts
+    resumed_from: int  # the step that this attempt began at
+    kept_step: int  # the step whose weights are the result
+    specimens: list[dict[str, Any]]  # a few rollouts with their signals, for the report
+    replies: list[dict[str, Any]]  # those that the console showed
+    phase_steps: list[int]
+    kept_models: dict[int, Path]  # by step
 
 
 @dataclass
@@ -71,136 +72,181 @@ class Trainer:
     compute: Compute = field(default_factory=Compute)
     left_out: frozenset[str] = frozenset()
     generator: Generator | None = None  # by default, the policy generates in this process
+    logging: Logging = field(default_factory=Logging)
+    merge_adapter: bool = True  # in the models that are kept along the way
 
     def run(self) -> TrainingResult:
-        WATCHES.clear()
-        self._learner = make_learner(self.policy, self.compute)
-        self.resources.placement = self.compute.frozen_views
-        state = self.checkpoints.latest()
-        resumed_from = state.step
-        if resumed_from:
-            note(f"Resuming from step {resumed_from}.")
-        first = 0
-        with _noting_termination() as terminated:
+        self._prepare()
+        state = self._state
+        with deferring_stops() as stop_request:
+            first = 0
             for index, phase in enumerate(self.phases):
-                if state.step < first + phase.training.steps:
-                    objective = self._begin_phase(phase, first, state, state.step == resumed_from)
-                    self._run_phase(index, first, state, objective, terminated)
-                    del objective, self._learner.optimizer  # to make room for the next phase's
-                    self.resources.release_models()
-                first += phase.training.steps
-        distributed.run_on_every_rank(require_most_graded)
-        if state.best_step is not None:
-            self._restore(state, "best")
-        elif resumed_from == state.step > 0:
-            self._restore(state, "weights")
+                if index == len(state.phases) or state.step < first + state.phases[index]["steps"]:
+                    self._train_phase(index, phase, first, stop_request)
+                first += state.phases[index]["steps"]
+        stop(stop_request.agreed(), state.step)  # one that came while the last step was saved
+        kept_step = self._finish() if self.phases else 0
         self._learner.finish()
         return TrainingResult(
-            state.history, resumed_from, state.best_step or state.step, state.specimens
+            state.history,
+            self._resumed_from,
+            kept_step,
+            state.specimens,
+            state.replies,
+            [record["steps"] for record in state.phases],
+            {step: kept_folder(self.checkpoints.folder, step) for step in state.kept_steps},
         )
 
-    def _run_phase(
-        self,
-        index: int,
-        first: int,
-        state: Progress,
-        objective: Objective,
-        terminated: threading.Event,
-    ) -> None:
-        phase, training = self.phases[index], self.phases[index].training
-        seed, saved_at = derive_seed(self.seed, phase.stream or index), time.monotonic()
-        with progress(f"Training {phase.method}", training.steps, state.step - first) as advance:
-            for number in range(state.step - first, training.steps):
-                shown: Any = [] if number in (0, training.steps // 2) else None
+    def _train_phase(self, index: int, phase: Phase, first: int, stop_request: StopRequest) -> None:
+        """`first` is the number of steps in earlier phases."""
+        state, objective = self._state, self._begin_phase(phase, first)
+        record, length_watch = state.phases[index], schedule.LengthWatch()
+        training = length_watch.over(phase.training.in_steps(record["problems"]))
+        seed, total = derive_seed(self.seed, phase.stream or index), self._expected_steps()
+        with showing_steps(phase.method, state, first, total, self.logging) as show_step:
+            for number in range(state.step - first, record["steps"]):
                 step = Step(
-                    number,
-                    seed,
-                    self.policy,
-                    training,
-                    state.memory,
-                    specimens=shown,
-                    own_generator=self.generator,
+                    number, seed, self.policy, training, state.memory, own_generator=self.generator
                 )
-                with _logging_cost(step):
-                    if objective.snapshot and number % objective.snapshot.every == 0:
-                        self._renew(objective.snapshot, state)
-                    if not training.has_spent_budget(state.history[first:]):
-                        with self._learner.reusing_activations():
-                            take_step(objective, step, self._learner)
-                        require_steady_loss(step, state.history[first:])
-                    if number == training.steps - 1:
-                        self._save_to_slots(phase.slots, state)
-                marks = self._validate(step, state.step + 1)  # it is no part of training's cost
-                state.history.append(step.metrics())
-                state.specimens += [{"step": state.step, **one} for one in step.specimens or ()]
-                self._keep_if_best(state, marks)
+                self._take_step(objective, step, phase, first)
+                self._keep_and_validate(step)
                 self.on_step(state.history)
-                advance(1)
+                show_step()
 
-                # Signals and clocks differ between processes, and all must do the same.
-                stopping = any(distributed.all_gather_object(terminated.is_set()))
-                if stopping or any(
-                    distributed.all_gather_object(self._checkpoint_is_due(state.step, saved_at))
-                ):
-                    self.checkpoints.store(state, "weights", self._learner.weights())
-                    self.checkpoints.store(state, "optimiser", self._learner.optimizer_state())
-                    self.checkpoints.commit(state)
-                    saved_at = time.monotonic()
-                if stopping:
-                    raise ReflectoryError(
-                        f"Stopped on request, with step {state.step} saved. Run again to resume."
-                    )
+                signals = stop_request.agreed()
+                is_last = index == len(self.phases) - 1 and is_last_step(training, number)
+                if signals or is_last or self._checkpoint_is_due():
+                    schedule.note_reads(record, phase, length_watch)
+                    self._save_checkpoint(is_last)
+                stop(signals, state.step)
+        schedule.note_reads(record, phase, length_watch)
+        del self._learner.optimizer  # to make room for the next phase's
+        self.resources.release_models()
 
-    def _begin_phase(self, phase: Phase, first: int, state: Progress, resuming: bool) -> Objective:
-        # An objective may freeze a copy of the policy, so it is built on the phase's first weights.
-        midway, saved_weights = state.step > first, {}
-        if not midway:
-            self._choose_first_weights(phase.slots, state, resuming)
-        for name in phase.slots.reads:
-            self._restore(state, name)
-            saved_weights[name] = self.resources.snapshot(self.policy)
-        if first and (midway or saved_weights):
-            self._restore(state, "phase_start")
-        start_name = None if first else self._name_of_start()
-        setup = Setup(
-            self.policy, self.problems, self.resources, start_name, saved_weights, self.left_out
+    def _take_step(self, objective: Objective, step: Step, phase: Phase, first: int) -> None:
+        state, every = self._state, self.logging.replies_every_steps
+        shows_replies = every and (state.step == 0 or (state.step + 1) % every == 0)
+        # Steps 0, 1, 2, 4, 8...: the last of them is in the second half, however long the phase.
+        for_report = step.number.bit_count() <= 1
+        step = replace(step, specimens=[] if shows_replies or for_report else None)
+        with _logging_cost(step):
+            if objective.snapshot and step.number % objective.snapshot.every == 0:
+                objective.snapshot.renew()
+                self._saved.store("snapshot")
+            if not step.training.has_spent_budget(state.history[first:]):
+                with self._learner.reusing_activations():
+                    take_step(objective, step, self._learner)
+                require_steady_loss(step, state.history[first:])
+            if is_last_step(step.training, step.number):
+                self._saved.end_phase(phase.slots)
+        state.history.append(step.metrics())
+
+        samples = [{"step": state.step, **sample} for sample in step.specimens or ()]
+        if samples and for_report:  # of this phase, only its first step's samples stay
+            state.specimens = [s for s in state.specimens if s["step"] <= first + 1] + samples
+        if shows_replies:
+            state.replies = [*state.replies, *map(as_reply, samples)][-MOST_REPLIES:]
+
+    def _keep_and_validate(self, step: Step) -> None:
+        state, every = self._state, step.training.keep_every_steps
+        if is_kept := bool(every and state.step % every == 0):
+            folder = kept_folder(self.checkpoints.folder, state.step)
+            keep_model(self.policy, folder, self.merge_adapter)
+            state.kept_steps.append(state.step)
+        if self._validator:
+            self._validator.after_step(step, is_kept)
+
+    def _prepare(self) -> None:
+        WATCHES.clear()
+        self.resources.placement = self.compute.frozen_views
+        self._learner = make_learner(self.policy, self.compute)
+        self._state = self.checkpoints.resume(
+            lambda saved: schedule.objection_to(saved, self.phases)
         )
-        objective = phase.build(setup)
-        self._learner.begin_phase(phase.training)
-        if midway and objective.snapshot:
-            self._restore(state, "snapshot")
-            objective.snapshot.renew()
-        if midway:
-            self._restore(state, "weights")
-            self._learner.load_optimizer_state(self.checkpoints.load(state, "optimiser"))
-        else:
+        schedule.update_records(self._state, self.phases)
+        self._saved = SavedWeights(self._learner, self.checkpoints, self._state)
+        self._resumed_from, self._saved_at = self._state.step, time.monotonic()
+        if self._resumed_from and not distributed.local_rank():
+            note(f"Resuming from step {self._resumed_from}.")
+        self._validator = None
+        if self.validation:
+            longest = self.validation.max_new_tokens or self.phases[-1].training.max_new_tokens
+            self._validator = Validator(
+                self.validation, self.validation_problems, longest, self._saved
+            )
+
+    def _begin_phase(self, phase: Phase, first: int) -> Objective:
+        """An objective may freeze the policy, so it is built on the phase's first weights."""
+        state, saved = self._state, self._saved
+        is_midway, frozen = state.step > first, {}
+        if not is_midway:
+            if state.step == self._resumed_from > 0:
+                saved.restore("weights")
+            saved.begin_phase(phase.slots)
             state.memory = {}
+        for name in phase.slots.reads:
+            saved.restore(name)
+            frozen[name] = self.resources.snapshot(self.policy)
+        if first and (is_midway or frozen):
+            saved.restore("phase_start")
+        start_name = None if first else self._name_of_start()
+        objective = phase.build(
+            Setup(self.policy, self.problems, self.resources, start_name, frozen, self.left_out)
+        )
+        self._learner.begin_phase(phase.training)
+        if not is_midway:
+            state.phases.append(schedule.new_record(phase, len(objective.problems)))
+            return objective
+        if objective.snapshot:
+            saved.restore("snapshot")
+            objective.snapshot.renew()
+        saved.load_checkpoint()
         return objective
 
-    def _choose_first_weights(self, slots: WeightSlots, state: Progress, resuming: bool) -> None:
-        if resuming and state.step:
-            self._restore(state, "weights")
-        if slots.start_kept_as:
-            self._store(state, slots.start_kept_as)
-        if slots.starts_from:
-            self._restore(state, slots.starts_from)
-        if state.step:
-            self._store(state, "phase_start")
+    def _finish(self) -> int:
+        """Leave the result's weights in the policy, and return their step."""
+        state, phase = self._state, self.phases[-1]
+        if state.step == self._resumed_from:
+            self._saved.restore("weights")
+        kept_step = state.step
+        if self._validator:
+            step = Step(0, self.seed, self.policy, phase.training, own_generator=self.generator)
+            kept_step = self._validator.after_run(step)
+            distributed.run_on_every_rank(require_most_graded)
+        self.checkpoints.finish(state, schedule.why_not_extendable(state.phases[-1], phase))
+        return kept_step
 
-    def _save_to_slots(self, slots: WeightSlots, state: Progress) -> None:
-        if slots.kept_as:
-            self._store(state, slots.kept_as)
-        if parts := [self.checkpoints.load(state, name) for name in slots.ends_as_mean_of]:
-            means = {name: torch.stack([p[name] for p in parts]).mean(0) for name in parts[0]}
-            self._learner.load_weights(means)
+    def _save_checkpoint(self, is_last: bool) -> None:
+        """The last one holds the optimizer's state only if a longer run could use it."""
+        record, may_go_on = self._state.phases[-1], True
+        if is_last:
+            distributed.run_on_every_rank(require_most_graded)
+            record["tied_by"] = record["tied_by"] or self._lack_of_room()
+            may_go_on = not schedule.why_not_extendable(record, self.phases[-1])
+        self._saved.save_checkpoint(with_optimizer=may_go_on)
+        self._saved_at = time.monotonic()
 
-    def _store(self, state: Progress, role: str) -> None:
-        self.checkpoints.store(state, role, self._learner.weights())
-        self.checkpoints.prune(state)
+    def _lack_of_room(self) -> str | None:
+        size = CHECKPOINT_BYTES * sum(p.numel() for p in self._learner.parameters.values())
+        existing = next(filter(Path.exists, self.checkpoints.folder.absolute().parents))
+        if any(distributed.all_gather_object(size > 1e9 * self.checkpointing.finished_gb)):
+            return OVER_THE_LIMIT
+        # The model itself has yet to be written, and must not be lost for the sake of this.
+        if any(distributed.all_gather_object(2 * size > shutil.disk_usage(existing).free)):
+            return "the disk was too full to keep its state"
+        return None
 
-    def _renew(self, snapshot: Snapshot, state: Progress) -> None:
-        snapshot.renew()
-        self._store(state, "snapshot")
+    def _checkpoint_is_due(self) -> bool:
+        every, minutes = self.checkpointing.every_steps, self.checkpointing.every_minutes
+        is_due = time.monotonic() - self._saved_at > 60 * minutes
+        is_due |= bool(every and self._state.step % every == 0)
+        return any(distributed.all_gather_object(is_due))  # the processes' clocks differ
+
+    def _expected_steps(self) -> int:
+        """Exact, unless a phase that has yet to begin is counted in epochs."""
+        begun = [record["steps"] for record in self._state.phases]
+        later = (p.training.in_steps(len(self.problems)).steps for p in self.phases[len(begun) :])
+        return sum(begun) + sum(later)
 
     def _name_of_start(self) -> str | None:
         if self.policy.name not in self.resources.folders:
@@ -208,61 +254,6 @@ class Trainer:
         if self.policy.adapter:
             self.resources.provide(self.policy.name, with_adapter_off(self.policy))
         return self.policy.name
-
-    def _restore(self, state: Progress, role: str) -> None:
-        self._learner.load_weights(self.checkpoints.load(state, role))
-
-    def _checkpoint_is_due(self, step: int, saved_at: float) -> bool:
-        every = self.checkpointing.every_steps
-        overdue = time.monotonic() - saved_at > 60 * self.checkpointing.every_minutes
-        return step < self._total_steps and (overdue or bool(every and step % every == 0))
-
-    @property
-    def _total_steps(self) -> int:
-        return sum(phase.training.steps for phase in self.phases)
-
-    def _validate(self, step: Step, steps_done: int) -> Tensor | None:
-        """[problems]: 1 if right, 0 if wrong, and NaN if it could not be graded."""
-        if self.validation is None:
-            return None
-        if (
-            steps_done % (self.validation.every_steps or self._total_steps)
-            and steps_done < self._total_steps
-        ):
-            return None
-        sampling = Sampling(
-            temperature=0,
-            max_new_tokens=self.validation.max_new_tokens
-            or self.phases[-1].training.max_new_tokens,
-            batch_rows=step.training.batch_rows,
-        )
-        step.generator.sync_weights(self.policy)
-        attempts = attempt_problems(
-            step.generator, self.validation_problems, sampling, 0, "Validating"
-        )
-        marks = [nan if one.grading_fault else float(bool(one.correct)) for one in attempts]
-        step.log(ACCURACY, *filterfalse(isnan, marks))
-        step.log("validation/truncated", *(attempt.truncated for attempt in attempts))
-        if (accuracy := step.metrics().get(ACCURACY)) is None:
-            return None
-        note(f"Step {steps_done}: validation accuracy {accuracy:.1%}")
-        return torch.tensor(marks)
-
-    def _keep_if_best(self, state: Progress, marks: Tensor | None) -> None:
-        if marks is None or self.validation is None or self.validation.keep != "best":
-            return
-        if self._lead_over_best(state, marks) >= 0:
-            state.best_step = state.step
-            self.checkpoints.store(state, "best_marks", {"marks": marks})
-            self._store(state, "best")
-
-    def _lead_over_best(self, state: Progress, marks: Tensor) -> float:
-        """On the problems that were graded both times, so that a fault favours neither step."""
-        if state.best_step is None:
-            return 0
-        if "best_marks" not in state.tensors:  # a stored checkpoint need not have them
-            return state.history[-1][ACCURACY] - state.history[state.best_step - 1][ACCURACY]
-        return float((marks - self.checkpoints.load(state, "best_marks")["marks"]).nansum())
 
 
 @contextmanager
@@ -274,32 +265,22 @@ def _logging_cost(step: Step) -> Iterator[None]:
         step.log(f"tokens/{kind}", count)
 
 
-@contextmanager
-def _noting_termination() -> Iterator[threading.Event]:
-    """Turn SIGTERM into a flag, so that the step in hand is finished and saved."""
-    terminated = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield terminated
-        return
-    previous = signal.signal(signal.SIGTERM, lambda *_: terminated.set())
-    try:
-        yield terminated
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-
-
 def train_and_save(trainer: Trainer, folder: Path, merge: bool = True) -> TrainingResult:
-    outcome = trainer.run()
-    distributed.once_per_machine(lambda: save_model(trainer.policy, folder, merge))
-    # Timings stay out of the folder, so that equal training gives equal files.
-    history = [{k: v for k, v in row.items() if k != "seconds"} for row in outcome.history]
+    result = replace(trainer, merge_adapter=merge).run()
+    phases = zip(trainer.phases, result.phase_steps, strict=True)
     description = {
         "start": trainer.policy.name,
         "seed": trainer.seed,
-        "phases": [{"method": p.method, "steps": p.training.steps} for p in trainer.phases],
-        "resumed_from": outcome.resumed_from,
-        "kept_step": outcome.kept_step,
-        "history": history,
+        "phases": [{"method": phase.method, "steps": steps} for phase, steps in phases],
+        "resumed_from": result.resumed_from,
+        "kept_step": result.kept_step,
+        # Timings stay out of the folder, so that equal training gives equal files.
+        "history": [{k: v for k, v in row.items() if k != "seconds"} for row in result.history],
     }
-    distributed.once_per_machine(lambda: write_json(folder / "training.json", description))
-    return outcome
+
+    def write() -> dict[int, Path]:
+        save_model(trainer.policy, folder, merge)
+        write_json(folder / "training.json", description)
+        return link_models(result.kept_models, folder)
+
+    return replace(result, kept_models=distributed.once_per_machine(write))

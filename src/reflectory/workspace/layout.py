@@ -39,7 +39,6 @@ SWEEP_POINT = "REFLECTORY_SWEEP_POINT"
 # Those by which the processes of one stage find each other.
 MACHINE = "REFLECTORY_MACHINE"
 LEADER = "REFLECTORY_LEADER"
-HELPER = "REFLECTORY_HELPER"
 
 
 def is_model(path: str) -> bool:

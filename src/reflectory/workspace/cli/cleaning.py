@@ -7,11 +7,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from ruamel.yaml import YAML
 
 from reflectory.errors import ReflectoryError
 from reflectory.storage import atomic_write
+from reflectory.training.finished_runs import SET_ASIDE
 from reflectory.workspace import layout
 from reflectory.workspace.cli.estimates import readable
 from reflectory.workspace.config.params import read_params
@@ -21,13 +21,15 @@ from reflectory.workspace.dependencies.user_files import user_files
 from reflectory.workspace.dvc_repo import (
     clear_stale_path_locks,
     declared_outputs,
+    dvc_hash,
     open_repo,
     stage_definitions,
 )
 from reflectory.workspace.outputs.additions import additions_to
 from reflectory.workspace.outputs.cache_garbage import Garbage, cache_garbage
 from reflectory.workspace.outputs.spares import spare_of
-from reflectory.workspace.stages.checkpoint_cleanup import spent_checkpoints
+from reflectory.workspace.stages.checkpoint_cleanup import Mark, holding_if_idle, is_cached
+from reflectory.workspace.tracking.records import Record, record_path
 from reflectory.workspace.tracking.registry import registered_hashes
 
 
@@ -48,7 +50,7 @@ def clean_workspace(dry_run: bool) -> None:
         print(f"{moving} your {added.path} to {layout.KEPT}/")
         if not dry_run:
             added.protect()
-    for path in [*sorted({*spent_checkpoints(), *_old_checkpoints(definitions)}), *outputs]:
+    for path in [*_unneeded_checkpoints(definitions), *outputs]:
         print(f"{removing} {os.path.relpath(path)}")
         if not dry_run:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -63,20 +65,35 @@ def clean_workspace(dry_run: bool) -> None:
         print(f"Freed {readable(max(shutil.disk_usage('.').free - free_before, 0))}.")
 
 
-def _old_checkpoints(definitions: dict[str, Any]) -> Iterator[Path]:
-    """Those that the recipe as it stands could not resume."""
+def _unneeded_checkpoints(definitions: dict[str, Any]) -> Iterator[Path]:
+    """All but those of training that the recipe as it stands has yet to finish."""
     for folder in sorted(layout.checkpoints().glob("*/*")):
-        stage = folder.parent.name
-        try:
-            with FileLock(layout.training_lock(stage), timeout=0):
-                if (
-                    stage in definitions
-                    and Inputs.declared(definitions[stage]).fingerprint() == folder.name
-                ):
-                    continue
-        except (Timeout, ReflectoryError):
-            continue  # an experiment is using it, or there is no telling until upstream has run
-        yield folder
+        definition = definitions.get(folder.parent.name)
+        with holding_if_idle(folder) as is_idle:
+            is_unneeded = is_idle and not (definition and _may_be_resumed(folder, definition))
+        if is_unneeded:
+            yield folder
+    for point in sorted(layout.SWEEPS.glob("*/*")):
+        lock = point / layout.LOCK
+        for folder in sorted(point.glob(f"{layout.checkpoints().name}/*/*")):
+            if (mark := Mark.at(folder)) and is_cached(mark.record_hash, lock):
+                yield folder
+
+
+def _may_be_resumed(folder: Path, definition: dict[str, Any]) -> bool:
+    mark, record = Mark.at(folder), record_path(folder.parent.name)
+    if mark and is_cached(mark.record_hash):
+        return False
+    try:
+        inputs = Inputs.declared(definition)
+    except ReflectoryError:
+        return True  # there is no telling until the stages above it have run
+    if folder.name.removesuffix(SET_ASIDE) != inputs.checkpoint_key():
+        return False
+    if mark:  # DVC may have been killed before it had cached the result
+        return mark.fingerprint == inputs.fingerprint()
+    is_current = record.exists() and Record.load(record).fingerprint == inputs.fingerprint()
+    return not (is_current and is_cached(dvc_hash(record)))
 
 
 def _unused_outputs(definitions: dict[str, Any]) -> dict[Path, str]:

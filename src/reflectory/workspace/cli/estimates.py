@@ -8,11 +8,13 @@ from typing import Any
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.loading.precision import DTYPES
 from reflectory.engine.loading.sources import ModelSource
-from reflectory.methods.arms import Arm, PhaseSettings, Student
+from reflectory.methods.arms import TYPICAL_PROBLEMS, Arm, PhaseSettings, Student
 from reflectory.methods.attachment import Attachment
 from reflectory.methods.base import Method
 from reflectory.tasks.data.sources import Source
-from reflectory.training.checkpoints import KEPT
+from reflectory.training.checkpoints import CHECKPOINT_BYTES, KEPT
+from reflectory.training.schedule import plan_phases
+from reflectory.training.settings import Training
 from reflectory.workspace import layout
 from reflectory.workspace.config.recipe import Recipe
 
@@ -55,8 +57,8 @@ class Demands:
         total = 0
         for part in arm.schedule:
             longest = _longest_reply(part.training.sampling, *self.recipe.data.train.values())
-            for phase in part.method.phases(part.training):
-                training = phase.training
+            for phase in plan_phases(part.method.phases, part.training, TYPICAL_PROBLEMS):
+                training = phase.training.in_steps(TYPICAL_PROBLEMS)
                 a_step = training.prompts_per_step * _rollouts(part.method) * longest
                 steps = 0 if phase.method == "sft" else training.steps
                 total += min(steps * a_step, (training.token_budget or 2**63) + a_step)
@@ -142,8 +144,10 @@ def describe_demands(recipe: Recipe) -> str:
     for key, arm in recipe.arms().items():
         if arm.schedule:
             runs, team = demands.runs(arm), arm.compute.processes * arm.compute.machines
+            in_epochs = any(part.training.epochs for part in arm.schedule)
             lines.append(
                 f"  {key}: {demands.sampled_tokens(arm):,} tokens of rollouts"
+                + f" for {TYPICAL_PROBLEMS:,} problems" * in_epochs
                 + f" in each of {runs} runs" * (runs > 1)
                 + f"; about {readable(demands.training_memory(arm))} of memory"
                 + f" on each of {team} devices" * (team > 1)
@@ -156,35 +160,65 @@ def describe_demands(recipe: Recipe) -> str:
 
 
 WEIGHT_BYTES = 4
-CHECKPOINT_BYTES = 3 * WEIGHT_BYTES  # the weights, and Adam's two moments
 
 
-def disk_need(recipe: Recipe) -> tuple[int, int]:
-    """Bytes for the models that stay, and for the checkpoints of the largest training run."""
+@dataclass(frozen=True)
+class _Run:
+    """One stage that trains, as far as the disk is concerned."""
+
+    parameters: int
+    trainings: list[Training]  # of its phases
+    copies: int = 1  # for seeds and repeats
+    keeps_best: bool = False
+    has_adapter: bool = False
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        weights_set_aside = self.keeps_best + (len(self.trainings) > 1)
+        return self.parameters * (CHECKPOINT_BYTES + WEIGHT_BYTES * weights_set_aside)
+
+    @property
+    def finished_bytes(self) -> int:
+        """An adapter's state is too small to count."""
+        is_kept = self.trainings[-1].decay == "none" and not self.has_adapter
+        return is_kept * self.copies * self.checkpoint_bytes
+
+    @property
+    def kept_model_bytes(self) -> int:
+        count = sum(
+            training.in_steps(TYPICAL_PROBLEMS).steps // training.keep_every_steps
+            for training in self.trainings
+            if training.keep_every_steps
+        )
+        return WEIGHT_BYTES * self.parameters * self.copies * count
+
+
+def disk_need(recipe: Recipe) -> tuple[int, int, int]:
+    """Bytes for the models, for the largest run's checkpoints, and for finished runs' state."""
     sizes = {name: model.parameter_count() for name, model in recipe.models.items()}
     # Published weights are counted at full precision, which also covers the hub's own copy.
-    kept = WEIGHT_BYTES * sum(sizes.values())
-    runs = [(sizes[name], 0) for name, model in recipe.models.items() if model.warm_start]
+    models = WEIGHT_BYTES * sum(sizes.values())
+    runs = [_Run(sizes[name], [m.warm_start]) for name, m in recipe.models.items() if m.warm_start]
     for arm in recipe.arms().values():
-        size = sizes[recipe.origin(arm.start)]
-        copies = len(recipe.seeds) * arm.repeats if isinstance(arm, Student) else 1
-        kept += WEIGHT_BYTES * size * copies
+        size, copies = sizes[recipe.origin(arm.start)], Demands(recipe).runs(arm)
+        models += WEIGHT_BYTES * size * copies
         keeps_best = arm.validation is not None and arm.validation.keep == "best"
-        runs.append((size, keeps_best + (len(arm.expanded_phases()) > 1)))
+        if trainings := [phase.training for phase in arm.expanded_phases()]:
+            runs.append(_Run(size, trainings, copies, keeps_best, arm.adapter is not None))
     # One more checkpoint exists while it is being written.
-    passing = (
-        (KEPT + 1) * size * (CHECKPOINT_BYTES + WEIGHT_BYTES * extra) for size, extra in runs
-    )
-    return kept, max(passing, default=0)
+    in_training = (KEPT + 1) * max((run.checkpoint_bytes for run in runs), default=0)
+    finished = min(sum(run.finished_bytes for run in runs), 1e9 * recipe.checkpoints.finished_gb)
+    return models + sum(run.kept_model_bytes for run in runs), in_training, int(finished)
 
 
 def describe_disk_need(recipe: Recipe) -> str:
-    (kept, passing), free = disk_need(recipe), shutil.disk_usage(".").free
-    advice = " That may not be enough." if kept + passing > free else ""
+    (models, in_training, finished), free = disk_need(recipe), shutil.disk_usage(".").free
+    advice = " That may not be enough." if models + in_training + finished > free else ""
     advice += " See `reflectory clean`." if advice and layout.LOCK.exists() else ""
     return (
-        f"Disk: about {readable(kept)} for models, and up to {readable(passing)} more for the "
-        f"checkpoints of each stage in training. {readable(free)} is free.{advice}"
+        f"Disk: about {readable(models)} for models, and up to {readable(in_training)} more for "
+        f"the checkpoints of each stage in training. Finished runs keep up to {readable(finished)} "
+        f"so that they can be extended. {readable(free)} is free.{advice}"
     )
 
 

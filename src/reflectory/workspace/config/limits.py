@@ -60,7 +60,8 @@ def _of_training(recipe: Recipe, arm: Arm) -> Iterator[Limit]:
     start = recipe.origin(arm.start)
     for part in arm.schedule:
         method, reply = part.method, part.training.max_new_tokens
-        if isinstance(arm, Student) and type(method).context_banks is not Method.context_banks:
+        has_contexts = type(method).context_banks is not Method.context_banks
+        if recipe.probe and isinstance(arm, Student) and has_contexts:
             yield from _of(recipe, method, [start], recipe.probe.max_new_tokens)
         if not isinstance(method, Sft):
             yield from _of(recipe, method, [start], reply)

@@ -20,6 +20,7 @@ _BATCHED = ("training", "warm_start", "sampling")  # how the keys of such blocks
 _FREE_FORM = ("options", "arguments", "extra")  # and of maps whose keys are not ours
 # As `Endpoint.DELIVERY`. Importing that would make every stage depend on the endpoints' code.
 OF_ENDPOINTS = {"key_variable", "concurrency", "retries", "timeout_seconds"}
+_OF_LENGTH = {"steps", "epochs"}
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,24 @@ class Inputs:
     def fingerprint(self) -> str:
         return digest([self.params, self.code, self.files, self.limits])
 
+    def checkpoint_key(self) -> str:
+        """As the fingerprint, but for any length of training. The trainer compares lengths."""
+        params = {key: _of_any_length(block) for key, block in self.params.items()}
+        return digest([params, self.code, self.files, self.limits])
+
+
+def _of_any_length(entry: Any) -> Any:
+    """A model, an arm or a phase. A `corpus` is generated to fit its steps, so they stay."""
+    if not isinstance(entry, dict) or entry.get("corpus"):
+        return entry
+    kept = dict(entry)
+    for key in ("training", "warm_start"):
+        if isinstance(block := entry.get(key), dict):
+            kept[key] = {name: block[name] for name in block.keys() - _OF_LENGTH}
+    if isinstance(entry.get("phases"), list):
+        kept["phases"] = [_of_any_length(phase) for phase in entry["phases"]]
+    return kept
+
 
 def essential(params: dict[str, Any], key: str) -> Any:
     """What a block of params says that can change a result, in one spelling."""
@@ -91,7 +110,7 @@ def _pruned(value: Any, unwanted: set[str]) -> Any:
         within = _OF_BATCHES if key.endswith(_BATCHED) else set()
         kept[key] = value[key] if key.endswith(_FREE_FORM) else _pruned(value[key], within)
         # An empty `sampling` is the default one, whereas an empty `training` may turn a phase on.
-        if key.endswith("sampling") and kept[key] == {}:
+        if key.endswith("sampling") and kept[key] in ({}, None):
             del kept[key]
     return kept
 

@@ -25,7 +25,12 @@ from reflectory.workspace.dependencies.stage_inputs import Inputs
 from reflectory.workspace.dvc_repo import declared_outputs, dvc_hash, stage_definitions
 from reflectory.workspace.outputs.spares import save_spares
 from reflectory.workspace.secrets import scrubbed
-from reflectory.workspace.stages.checkpoint_cleanup import delete_spent_checkpoints, mark_finished
+from reflectory.workspace.stages.checkpoint_cleanup import (
+    Mark,
+    delete_spent_checkpoints,
+    mark_finished,
+    reopen,
+)
 from reflectory.workspace.tracking.records import Record, alive, outbox, record_path
 
 # Named, not imported: a change to how runs are logged must not make any stage stale.
@@ -44,12 +49,11 @@ class Stage:
         if layout.WORKER_CLONE in os.environ and (changes := self.inputs.changes()):
             raise ReflectoryError(f"This worker's clone lacks the same {', '.join(changes)}.")
         self.require_unchanged("since the `inputs` stage ran")
-        fingerprint = self.inputs.fingerprint()
-        self.checkpoint_folder = layout.checkpoints() / name / fingerprint
+        self.checkpoint_folder = layout.checkpoints() / name / self.inputs.checkpoint_key()
         self.record = Record(
             stage=name,
             attempt=uuid.uuid4().hex,
-            fingerprint=fingerprint,
+            fingerprint=self.inputs.fingerprint(),
             started=time.time(),
             params={key: self.inputs.live(key) for key in self.inputs.params},
             code=_code_version(self.inputs.code),
@@ -59,7 +63,7 @@ class Stage:
         if point := os.environ.get(layout.SWEEP_POINT):
             self.record.tags["sweep_point"] = point
         # A helper is a further process of the same stage. It leaves the records to its leader.
-        self.is_helper = layout.HELPER in os.environ
+        self.is_helper = os.environ.get("LOCAL_RANK", "0") != "0"
         self._next_post = 0.0
 
     @overload
@@ -103,7 +107,7 @@ class Stage:
         seconds = record.metrics.get("cost/seconds", 0) + record.ended - record.started
         record.metrics |= {"cost/seconds": seconds, "cost/peak_memory_gb": _peak_memory_gb()}
         record.save(own_record)
-        mark_finished(self.checkpoint_folder, dvc_hash(own_record))
+        mark_finished(self.checkpoint_folder, Mark(dvc_hash(own_record), record.fingerprint))
 
 
 def _edited(changes: list[str], when: str) -> str:
@@ -116,11 +120,13 @@ def running_stage() -> Iterator[Stage]:
         if "DVC_STAGE" not in os.environ:
             raise ReflectoryError("Stages are run by DVC: use `dvc repro` or `dvc repro STAGE`.")
         stage = Stage(os.environ["DVC_STAGE"])
-        ending = signal.SIGKILL if stage.is_helper else signal.SIGTERM
+        # A rank's parent is the stage's launcher. If that was killed, so was the stage.
+        ending = signal.SIGKILL if "LOCAL_RANK" in os.environ else signal.SIGTERM
         threading.Thread(target=_end_with_parent, args=[os.getppid(), ending], daemon=True).start()
         if stage.is_helper:
             yield stage
             return
+        reopen(stage.checkpoint_folder, stage.record.fingerprint)
         delete_spent_checkpoints()
         with _tracked(stage):
             yield stage
@@ -137,8 +143,10 @@ def _tracked(stage: Stage) -> Iterator[None]:
             try:
                 yield
             except BaseException as error:
-                stage.record.status, stage.record.ended = "FAILED", time.time()
-                stage.record.tags["error"] = scrubbed(str(error))
+                by_user = isinstance(error, KeyboardInterrupt)
+                stage.record.status = "KILLED" if by_user else "FAILED"
+                stage.record.ended = time.time()
+                stage.record.tags["error"] = "Ctrl-C" if by_user else scrubbed(str(error))
                 raise
             finally:
                 stage.post()
@@ -147,7 +155,7 @@ def _tracked(stage: Stage) -> Iterator[None]:
 @contextmanager
 def uploading_to_mlflow(*attempt: str) -> Iterator[None]:
     """It follows the attempt while the block runs. Given none, it sends the whole workspace."""
-    # In its own session, the courier outlives a kill of the stage for long enough to log it.
+    # In its own session, the uploader outlives a kill of the stage for long enough to log it.
     process = subprocess.Popen(
         [sys.executable, "-m", UPLOADER, *attempt], stdin=subprocess.PIPE, start_new_session=True
     )

@@ -13,7 +13,7 @@ from reflectory.methods.arms import Arm
 from reflectory.runs.run import run_training
 from reflectory.seeding import derive_seed
 from reflectory.tasks.data.splits import read_split
-from reflectory.training.settings import Checkpointing
+from reflectory.training.settings import Checkpointing, Logging
 from reflectory.training.trainer import TrainingResult
 from reflectory.workspace import layout
 from reflectory.workspace.config.params import parse, read_params
@@ -29,7 +29,7 @@ def train_arm(
     problems = read_split(layout.CURATED, "train")
     validation_problems = read_split(layout.CURATED, "validation")
     # The processes must also agree on the settings that the fingerprint leaves out.
-    agreed = digest([stage.record.fingerprint, arm.model_dump(mode="json")])
+    agreed = digest([stage.record.fingerprint, arm.model_dump(mode="json"), logging().model_dump()])
     with distributed_run(arm.compute, agreed), alone(stage):
         for repeat in range(repeats):
             result = run_training(
@@ -40,6 +40,7 @@ def train_arm(
                 output_dir=layout.repeat_of(out, repeat),
                 checkpoint_dir=stage.checkpoint_folder / (str(repeat) if repeats > 1 else ""),
                 checkpointing=checkpointing(),
+                logging=logging(),
                 validation_problems=validation_problems,
                 on_step=None if repeat else stage.show_history,
             )
@@ -48,6 +49,11 @@ def train_arm(
 
 def checkpointing() -> Checkpointing:
     found: Checkpointing = parse(Checkpointing, read_params().get("checkpoints", {}), "checkpoints")
+    return found
+
+
+def logging() -> Logging:
+    found: Logging = parse(Logging, read_params().get("logging") or {}, "logging")
     return found
 
 
@@ -64,6 +70,7 @@ def record_outcome(stage: Stage, outcome: TrainingResult, repeat: int = 0) -> No
         record.further_histories.append(outcome.history)
     else:
         record.history, record.specimens = outcome.history, outcome.specimens
+        record.replies = outcome.replies
         record.metrics |= {"resumed_from": outcome.resumed_from, "kept_step": outcome.kept_step}
     # The cost of a model includes the steps that earlier attempts contributed.
     for name in ("seconds", *TOKEN_COSTS):

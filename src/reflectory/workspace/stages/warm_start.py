@@ -11,7 +11,7 @@ from reflectory.tasks.data.splits import read_split
 from reflectory.workspace import layout
 from reflectory.workspace.config.starting_models import StartingModel
 from reflectory.workspace.stages.stage import Stage
-from reflectory.workspace.stages.training_stage import alone, checkpointing, record_outcome
+from reflectory.workspace.stages.training_stage import alone, checkpointing, logging, record_outcome
 
 
 def warm_up(
@@ -26,6 +26,7 @@ def warm_up(
             output_dir=out,
             checkpoint_dir=stage.checkpoint_folder,
             checkpointing=checkpointing(),
+            logging=logging(),
             on_step=stage.show_history,
             policy=policy,
         )

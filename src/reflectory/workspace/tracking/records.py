@@ -29,6 +29,7 @@ class Record:
     history: list[dict[str, float]] = field(default_factory=list)
     further_histories: list[list[dict[str, float]]] = field(default_factory=list)  # of repeats
     specimens: list[dict[str, Any]] = field(default_factory=list)  # a few of its rollouts
+    replies: list[dict[str, Any]] = field(default_factory=list)  # that the console showed
 
     @property
     def kind(self) -> str:

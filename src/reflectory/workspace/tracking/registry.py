@@ -19,7 +19,7 @@ from reflectory.workspace.outputs.spares import is_editable
 from reflectory.workspace.tracking.fetching import base_of, download, hashes_to_keep, written_whole
 from reflectory.workspace.tracking.lineage import find_models
 from reflectory.workspace.tracking.records import Record, producer, workspace_records
-from reflectory.workspace.tracking.standings import Standings
+from reflectory.workspace.tracking.score_sync import ScoreSync
 from reflectory.workspace.tracking.store import sqlite_file, tracking_uri
 from reflectory.workspace.tracking.tracker import Tracker, store_errors
 
@@ -41,7 +41,7 @@ def sync_records() -> str:
         for record in records if tracker.was_repaired else ():
             tracker.send(record, records, again=True)
         tracker.send_outbox(records)
-        Standings(tracker, records).show_all()
+        ScoreSync(tracker, records).sync_all()
     return f"MLflow is up to date with all {len(records)} of this workspace's stages."
 
 

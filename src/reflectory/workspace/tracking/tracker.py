@@ -16,6 +16,7 @@ from mlflow import entities
 from mlflow.exceptions import MlflowException
 
 from reflectory.errors import ReflectoryError
+from reflectory.training.replies import as_reply
 from reflectory.workspace import layout
 from reflectory.workspace.secrets import about_the_store, scrubbed, scrubbed_param
 from reflectory.workspace.tracking.costs import cost_metrics
@@ -23,6 +24,7 @@ from reflectory.workspace.tracking.records import Record, has_ended, outbox, pro
 from reflectory.workspace.tracking.store import is_database, make_ready, sqlite_file, tracking_uri
 
 MAX_PARAM_CHARACTERS = 6000
+REPLIES, REPLY_COLUMNS = "replies.json", ("step", "question", "reply", "reward")
 CLIENT_DEFAULTS = {
     # Otherwise one call to a server that is down is retried for minutes.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
@@ -81,7 +83,7 @@ class Tracker:
             ended = {path: has_ended(path.stem) for path in outbox().glob("*.json")}
             waiting, sent = {path: Record.load(path) for path in ended}, []
             for path, record in sorted(waiting.items(), key=lambda item: item[1].started):
-                if record.status == "RUNNING" and ended[path]:  # it died with its courier
+                if record.status == "RUNNING" and ended[path]:  # it died with its uploader
                     record.status, record.ended = "KILLED", path.stat().st_mtime
                 if record.status != "RUNNING":
                     self.send(record, records)
@@ -101,7 +103,9 @@ class Tracker:
                 return run
             run_id = run.info.run_id
             sent = 0 if again else int(run.data.tags.get("steps_sent", 0))
-            self.client.log_batch(run_id, metrics=[*_curves(record, sent), *_metrics(record)])
+            # The last step's validation comes after the step itself may have been sent.
+            first = max(sent - 1, 0) if record.status == "FINISHED" else sent
+            self.client.log_batch(run_id, metrics=[*_curves(record, first), *_metrics(record)])
             tags = {**record.tags, "steps_sent": max(len(record.history), sent)}
             self.client.log_batch(
                 run_id, tags=[entities.RunTag(k, scrubbed(str(v))) for k, v in tags.items()]
@@ -112,6 +116,7 @@ class Tracker:
                 self.client.log_batch(run_id, params=params)
                 self._link_inputs(run, record, records)
                 self._link_outputs(run, record)
+                self._log_replies(run_id, record)
                 self.client.set_terminated(run_id, record.status, _milliseconds(record.ended))
             return self.client.get_run(run_id)
 
@@ -167,6 +172,17 @@ class Tracker:
         return self.client.create_run(
             self.experiment, _milliseconds(record.started), tags, record.stage
         )
+
+    def _log_replies(self, run_id: str, record: Record) -> None:
+        """As a table: those that the console showed, and the report's samples."""
+        replies = [*record.replies, *map(as_reply, record.specimens)]
+        rows = {tuple(reply[column] for column in REPLY_COLUMNS): None for reply in replies}
+        if rows:
+            table = {"columns": REPLY_COLUMNS, "data": sorted(rows, key=lambda row: row[0])}
+            # `log_table` would append to the table when a run is sent again, and needs pandas.
+            self.client.log_dict(run_id, table, REPLIES)
+            shown_as = json.dumps([{"path": REPLIES, "type": "table"}])
+            self.client.set_tag(run_id, "mlflow.loggedArtifacts", shown_as)
 
     def _link_inputs(self, run: Any, record: Record, records: list[Record]) -> None:
         run_id = run.info.run_id

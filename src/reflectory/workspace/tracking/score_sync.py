@@ -29,23 +29,23 @@ METRIC_TABLES = {
 }
 
 
-class Standings:
+class ScoreSync:
     def __init__(self, tracker: Tracker, records: list[Record]) -> None:
         self.tracker, self.client, self.records = tracker, tracker.client, records
         self.can_erase = is_database(tracking_uri())
 
-    def show_all(self) -> None:
-        runs = [self._show(record) for record in self.records]
+    def sync_all(self) -> None:
+        runs = [self._sync(record) for record in self.records]
         if not _in_a_trial():
             self._mark_current(runs)
         note_shown(self.records)
 
-    def show_some(self, records: list[Record]) -> None:
+    def sync_some(self, records: list[Record]) -> None:
         note_shown([])
         for record in records:
-            self._show(record)
+            self._sync(record)
 
-    def _show(self, record: Record) -> Any:
+    def _sync(self, record: Record) -> Any:
         """Send a record of the workspace, with all that follows from it. Return its run."""
         with self.tracker.lock:
             run = self.tracker.send(record, self.records)
@@ -57,10 +57,10 @@ class Standings:
                 for path in filter(layout.is_model, record.inputs):
                     maker = producer(self.records, path, record.inputs[path])
                     if maker and _may_score(record, maker):
-                        self._show_scores(record, self.tracker.send(maker, self.records))
+                        self._sync_scores(record, self.tracker.send(maker, self.records))
             return run
 
-    def _show_scores(self, evaluation: Record, run: Any) -> None:
+    def _sync_scores(self, evaluation: Record, run: Any) -> None:
         """On the run that made the model, beside its params and curves, and on the model."""
         scores = _scores(evaluation)
         model = self.tracker.model_made_by(run)

@@ -1,0 +1,76 @@
+"""Validating the policy during training, and choosing the weights that become the result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import filterfalse
+from math import isnan, nan
+
+import torch
+from torch import Tensor
+
+from reflectory.engine import distributed
+from reflectory.engine.attempts import attempt_problems
+from reflectory.engine.generation.generator import Sampling
+from reflectory.progress import note
+from reflectory.tasks.problems import Problem
+from reflectory.training.batch import Step
+from reflectory.training.saved_weights import SavedWeights
+from reflectory.training.settings import Validation
+
+ACCURACY, TRUNCATED = "validation/accuracy", "validation/truncated"
+
+
+@dataclass(frozen=True)
+class Validator:
+    settings: Validation
+    problems: Sequence[Problem]
+    max_new_tokens: int
+    saved: SavedWeights
+
+    def after_step(self, step: Step, model_is_kept: bool) -> None:
+        state, every = self.saved.state, self.settings.every_steps
+        is_due = model_is_kept or (every and state.step % every == 0)
+        if is_due and self._is_best(marks := self._validate(step)):
+            state.best_step = state.step
+            self.saved.checkpoints.store(state, "best_marks", {"marks": marks})
+            self.saved.store("best")
+
+    def after_run(self, step: Step) -> int:
+        """Leave the chosen weights in the policy, and return their step.
+
+        A longer run might not validate here, so this comes after the last checkpoint.
+        """
+        state = self.saved.state
+        last_is_best = TRUNCATED not in state.history[-1] and self._is_best(self._validate(step))
+        if last_is_best or state.best_step is None:
+            return state.step
+        self.saved.restore("best")
+        return state.best_step
+
+    def _validate(self, step: Step) -> Tensor:
+        """Add to the last step's metrics. Return [problems]: 1 right, 0 wrong, NaN not graded."""
+        sampling = Sampling(
+            temperature=0, max_new_tokens=self.max_new_tokens, batch_rows=step.training.batch_rows
+        )
+        step.generator.sync_weights(step.policy)
+        attempts = attempt_problems(step.generator, self.problems, sampling, 0, "Validating")
+        marks = [nan if one.grading_fault else float(bool(one.correct)) for one in attempts]
+        step.log(ACCURACY, *filterfalse(isnan, marks))
+        step.log(TRUNCATED, *(attempt.truncated for attempt in attempts))
+        state = self.saved.state
+        state.history[-1] |= step.metrics()
+        if ACCURACY in state.history[-1] and not distributed.local_rank():
+            note(f"Step {state.step}: validation accuracy {state.history[-1][ACCURACY]:.1%}")
+        return torch.tensor(marks)
+
+    def _is_best(self, marks: Tensor) -> bool:
+        """On the problems that were graded both times, so that a fault favours neither step."""
+        state = self.saved.state
+        if self.settings.keep != "best" or ACCURACY not in state.history[-1]:
+            return False
+        if state.best_step is None:
+            return True
+        if "best_marks" not in state.tensors:  # a stored checkpoint need not have them
+            return state.history[-1][ACCURACY] >= state.history[state.best_step - 1][ACCURACY]
+        best_marks = self.saved.checkpoints.load(state, "best_marks")["marks"]
+        return float((marks - best_marks).nansum()) >= 0

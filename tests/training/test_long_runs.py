@@ -1,0 +1,291 @@
+"""Extending a run, epochs, kept models, Ctrl-C and the console."""
+
+import json
+import os
+import signal
+from dataclasses import replace
+from functools import partial
+
+import catalogue
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM
+
+from reflectory.methods.arms import Arm
+from reflectory.methods.baselines.grpo import Grpo
+from reflectory.methods.baselines.sft import Sft
+from reflectory.methods.distillation.opd import Opd
+from reflectory.tasks.problems import Problem
+from reflectory.training.checkpoints import Checkpoints
+from reflectory.training.finished_runs import keep_only
+from reflectory.training.losses.signals import Signal
+from reflectory.training.objective import Objective, Phase
+from reflectory.training.replies import reply_lines
+from reflectory.training.schedule import plan_phases
+from reflectory.training.settings import Checkpointing, Logging, Training, Validation
+from reflectory.training.trainer import Trainer, train_and_save
+
+BASE = {"prompts_per_step": 2, "learning_rate": 1e-2, "max_new_tokens": 4}
+OPD, TEACHER = Opd(teacher="t"), tiny.model(seed=1)
+
+
+def trainer(folder, *parts, problems=tiny.PROBLEMS, **options):
+    """Each part is what plans some phases, with its training."""
+    phases = [
+        phase
+        for phases_of, training in parts
+        for phase in plan_phases(phases_of, Training(**BASE | training), len(problems))
+    ]
+    resources = tiny.InMemory(t=TEACHER)
+    return Trainer(tiny.model(), phases, problems, resources, 0, Checkpoints(folder), **options)
+
+
+def opd(folder, steps, options=None, **training):
+    return trainer(folder, (OPD.phases, {"steps": steps, **training}), **options or {})
+
+
+def outcome(run):
+    result = run.run()
+    history = [row | {"seconds": 0} for row in result.history]
+    weights = catalogue.weights(run.policy).detach().numpy().tobytes()
+    return result.resumed_from, (weights, history, result.kept_step, result.specimens)
+
+
+def resumed_from(make, before, after, folder):
+    """Change the length after a finished run, and require the result of a run from the start."""
+    make(folder / "changed", before).run()
+    step, found = outcome(make(folder / "changed", after))
+    assert found == outcome(make(folder / "whole", after))[1]
+    return step
+
+
+def interrupt_at(step, times=1):
+    def interrupt(history):
+        for _ in range(times if len(history) == step else 0):
+            os.kill(os.getpid(), signal.SIGINT)
+
+    return interrupt
+
+
+@pytest.mark.parametrize(
+    ("training", "before", "after", "expected"),
+    [
+        ({}, 3, 5, 3),
+        ({"learning_rate": 1e-5}, 2, 3, 2),  # only the last step is checked for divergence
+        ({"warmup_steps": 3}, 2, 4, 2),
+        ({"warmup_steps": 2, "decay": "linear"}, 2, 4, 2),  # the decay had not begun
+        ({"token_budget": 70}, 1, 4, 1),
+        ({"decay": "cosine"}, 2, 3, 0),
+        ({}, 3, 2, 0),
+        ({"decay": "cosine"}, 2, 2, 2),
+    ],
+)
+def test_a_changed_length_gives_the_run_of_that_length(
+    training, before, after, expected, tmp_path, capsys
+):
+    assert resumed_from(partial(opd, **training), before, after, tmp_path) == expected
+    said = capsys.readouterr().err
+    assert said.count("Training from the start") == (expected == 0)
+    assert ("decay depends" in said) == (expected == 0 and "decay" in training)
+
+
+def scaled(scale):
+    def term(batch):
+        factor = scale(batch.step)
+        return Signal("own", lambda policy, _: -factor * policy.sampled, batch.mask)
+
+    return lambda setup: Objective(setup.problems, (term,))
+
+
+OWN_METHODS = {
+    "never": lambda t: [Phase("own", scaled(lambda s: s.training.temperature), t)],
+    "in a step": lambda t: [Phase("own", scaled(lambda s: s.number / s.training.steps + 1), t)],
+    "in a dump": lambda t: [Phase("own", scaled(lambda s: s.training.model_dump()["steps"]), t)],
+    "in a copy": lambda t: [Phase("own", scaled(lambda s: s.aside({}).training.steps), t)],
+    "in planning": lambda t: [Phase("own", scaled(lambda _, n=t.steps: n), t)],
+    "in a closure": lambda t: [Phase("own", scaled(lambda _: t.steps), t)],
+    "for a fixed phase": lambda t: [
+        Phase("own", scaled(lambda _, n=t.steps: n), Training(**BASE, steps=1))
+    ],
+}
+
+
+@pytest.mark.parametrize("reads", OWN_METHODS)
+def test_a_users_method_goes_on_only_if_it_never_read_the_length(reads, tmp_path):
+    def make(folder, steps):
+        return trainer(folder, (OWN_METHODS[reads], {"steps": steps}))
+
+    assert resumed_from(make, 2, 3, tmp_path) == (2 if reads == "never" else 0)
+
+
+@pytest.mark.parametrize(("after", "expected"), [((2, 3), 4), ((3, 2), 0), ((1, 3), 0)])
+def test_only_the_last_phase_can_be_extended(after, expected, tmp_path):
+    def make(folder, steps):
+        first = Sft().phases, {"steps": steps[0], "decay": "linear"}
+        return trainer(folder, first, (OPD.phases, {"steps": steps[1]}))
+
+    assert resumed_from(make, (2, 2), after, tmp_path) == expected
+
+
+@pytest.mark.parametrize("every_steps", [None, 2])
+def test_the_last_steps_validation_leaves_no_trace_in_a_longer_run(every_steps, tmp_path):
+    """The answer is learnt and then unlearnt, so the short run's last step is its best."""
+
+    def teach(reply):
+        problems = [Problem("Say it.", solution=reply)]
+        return lambda t: [Phase("sft", lambda s: Sft().objective(s.on(problems)), t)]
+
+    def make(folder, steps):
+        hard = {"learning_rate": 0.03, "prompts_per_step": 8, "updates_per_step": 8}
+        return trainer(
+            folder,
+            (teach("7"), hard | {"steps": 2}),
+            (teach("8"), hard | {"steps": steps, "warmup_steps": 200}),
+            validation=Validation(every_steps=every_steps, keep="best"),
+            validation_problems=[Problem("Say it.", "7")],
+        )
+
+    short = make(tmp_path / "short", 1).run()
+    assert (short.kept_step, short.history[-1]["validation/accuracy"]) == (3, 1)
+    assert resumed_from(make, 1, 3, tmp_path) == 3
+
+
+@pytest.mark.slow
+def test_every_method_is_extended_exactly_or_trained_afresh(tmp_path):
+    kinds = {True: catalogue.games(), False: catalogue.questions()}
+    materials = {k: (p, catalogue.resources_for(p, tmp_path / str(k))) for k, p in kinds.items()}
+
+    def make(name, folder, steps):
+        training = catalogue.TRAINING.model_copy(update={"steps": steps, "decay": "none"})
+        material = materials[name in catalogue.NEED_EPISODES]
+        phases = plan_phases(catalogue.method(name).phases, training, len(material[0]))
+        return replace(catalogue.trainer(phases, *material, folder), checkpointing=Checkpointing())
+
+    afresh = {
+        name
+        for name in catalogue.SETTINGS
+        if not resumed_from(partial(make, name), 1, 2, tmp_path / "runs" / name)
+    }
+    assert afresh == {
+        *("copd", "heal", "pre_dpo"),
+        *("loss_smoothing", "reflect_rl", "reopold", "step_opsd"),
+    }
+
+
+def test_an_unfinished_run_survives_an_edit_that_is_undone(tmp_path):
+    make = partial(opd, tmp_path / "run", decay="linear")
+    with pytest.raises(KeyboardInterrupt):
+        make(4, {"on_step": interrupt_at(2)}).run()
+    assert make(3).run().resumed_from == 0
+    assert outcome(make(4)) == (2, outcome(opd(tmp_path / "whole", 4, decay="linear"))[1])
+
+
+def test_an_interrupted_run_can_be_ended_where_it_stands(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        opd(tmp_path / "run", 9, {"on_step": interrupt_at(2)}).run()
+    assert outcome(opd(tmp_path / "run", 2)) == (2, outcome(opd(tmp_path / "whole", 2))[1])
+    assert opd(tmp_path / "run", 3).run().resumed_from == 2
+
+
+def test_a_finished_run_keeps_one_checkpoint_within_the_limit(tmp_path, capsys):
+    def kept(name, **settings):
+        opd(tmp_path / name, 3, {"checkpointing": Checkpointing(every_steps=1, **settings)}).run()
+        keep_only(tmp_path / name)
+        return sorted(path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.pt"))
+
+    assert kept("a") == ["a/optimiser-3.pt", "a/weights-3.pt"]
+    assert kept("b", finished_gb=0) == []
+    assert opd(tmp_path / "b", 4).run().resumed_from == 0
+    assert "did not fit in `checkpoints.finished_gb`" in capsys.readouterr().err
+
+
+def test_an_epoch_is_a_pass_over_what_the_objective_trains_on(tmp_path):
+    def five_problems(training):
+        return [Phase("sft", lambda s: Sft().objective(s.on(s.problems[:5])), training)]
+
+    def make(folder, epochs):
+        return trainer(folder, (five_problems, {"epochs": epochs}))
+
+    assert resumed_from(make, 1, 2, tmp_path) == 3  # 5 problems, at 2 a step
+    by_steps = trainer(tmp_path / "steps", (five_problems, {"steps": 5}))
+    assert outcome(by_steps)[1] == outcome(make(tmp_path / "changed", 2))[1]
+    train_and_save(make(tmp_path / "changed", 2), tmp_path / "model")
+    assert json.loads((tmp_path / "model/training.json").read_text())["phases"][0]["steps"] == 5
+
+
+def test_a_method_that_cuts_its_steps_gets_them_from_the_arms_problems():
+    training = {"epochs": 1.1, "prompts_per_step": 10}
+    arm = Arm(start="m", method={"name": "heal", "repairs": "r"}, training=training)
+    assert [phase.training.steps for phase in arm.expanded_phases(100)] == [3, 4, 4]
+
+
+@pytest.mark.parametrize("length", [{}, {"steps": 1, "epochs": 1}])
+def test_training_has_exactly_one_length(length):
+    with pytest.raises(ValueError, match="exactly one of: steps, epochs"):
+        Training(**length)
+
+
+def test_kept_models_load_and_are_validated_and_survive_an_extension(tmp_path):
+    options = {"validation": Validation(), "validation_problems": tiny.PROBLEMS[:2]}
+    make = partial(opd, tmp_path / "state", options=options, keep_every_steps=2)
+    train_and_save(make(3), tmp_path / "first")
+    result = train_and_save(make(5), out := tmp_path / "second")
+    assert result.kept_models == {step: out / f"checkpoints/step-{step}" for step in (2, 4)}
+    validated = [n for n, row in enumerate(result.history, 1) if "validation/accuracy" in row]
+    assert (result.resumed_from, validated) == (3, [2, 4, 5])
+    (short := opd(tmp_path / "short", 2)).run()
+    kept = AutoModelForCausalLM.from_pretrained(result.kept_models[2])
+    assert all(map(torch.equal, kept.parameters(), short.policy.network.parameters()))
+    train_and_save(make(2), out)
+    assert [path.name for path in (out / "checkpoints").iterdir()] == ["step-2"]
+
+
+def test_ctrl_c_saves_and_gives_the_handler_back(tmp_path):
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        opd(tmp_path / "run", 3, {"on_step": interrupt_at(2)}).run()
+    assert signal.getsignal(signal.SIGINT) is handler
+    assert outcome(opd(tmp_path / "run", 3)) == (2, outcome(opd(tmp_path / "whole", 3))[1])
+
+
+@pytest.mark.parametrize("while_saving", [False, True])
+def test_a_second_ctrl_c_stops_at_once_and_leaves_the_last_checkpoint(
+    while_saving, tmp_path, monkeypatch
+):
+    def save(tensors, file, real=torch.save):
+        if "optimiser-3" in file.name:
+            file.write(b"half")
+            os.kill(os.getpid(), signal.SIGINT)
+        real(tensors, file)
+
+    options = {"checkpointing": Checkpointing(every_steps=2)}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch, "save", save)
+        opd(tmp_path, 4, options | {"on_step": interrupt_at(3, 2 - while_saving)}).run()
+    assert opd(tmp_path, 4).run().resumed_from == 2
+
+
+def test_the_console_shows_metrics_and_replies_and_changes_nothing(tmp_path, capsys):
+    grpo = Grpo(rollouts=2, kl=0.1).phases, {"steps": 3}
+    quiet = outcome(trainer(tmp_path / "quiet", grpo))
+    lines = capsys.readouterr().err.splitlines()
+    assert "step 1/3" in lines[0] and "step 3/3" in lines[-1] and "Reply" not in str(lines)
+    for word in ("reward", "length", "entropy", "KL to reference", "clipped", "left"):
+        assert word in lines[0]
+
+    logging = Logging(every_steps=1, replies_every_steps=3)
+    assert outcome(trainer(tmp_path / "loud", grpo, logging=logging)) == quiet
+    said = capsys.readouterr().err
+    assert "step 2/3" in said and "  Reply (reward " in said
+    replies = trainer(tmp_path / "loud", grpo).run().replies
+    assert {reply["step"] for reply in replies} == {1, 3}
+
+
+def test_a_reply_cannot_steer_the_terminal():
+    text = "\x1b[2J[bold]a\rb\x9b\u202e\nError: 数"
+    assert reply_lines({"question": "q", "reply": text, "reward": None}).splitlines() == [
+        "  Prompt: q",
+        r"  Reply: \x1b[2J[bold]a\rb\x9b\u202e",
+        "    | Error: 数",
+    ]
