@@ -112,7 +112,7 @@ def run_ours(job: Job) -> dict[str, float]:
     seconds, memory = now() - started, peak_memory_gb()
 
     sampled = sum(len(t.trained_positions) for batch in batches for t in batch)
-    distinct = sum(len(PrefixTree([t.tokens for t in batch]).tokens) for batch in batches)
+    distinct = sum(len(PrefixTree([t.model_input for t in batch]).tokens) for batch in batches)
 
     def products(network: Any) -> int:
         """The trunk reads each distinct token once, and the head only those that were sampled."""

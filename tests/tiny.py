@@ -8,9 +8,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.new_tokenizers import learn_tokenizer
 from reflectory.engine.loading.pretrained import wrap
 from reflectory.engine.loading.resources import Resources
+from reflectory.engine.model_input import ModelInput
 from reflectory.engine.trajectory import Author, Request, Trajectory
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.synthetic.arithmetic import generate_problems
@@ -77,6 +79,15 @@ def plain_logprobs(built, tokens, temperature=1.0):
     """[tokens, vocabulary], by transformers alone."""
     logits = built.eval()(torch.tensor([list(tokens)]), use_cache=False).logits[0]
     return (logits / temperature).log_softmax(-1)
+
+
+def inputs(sequences):
+    return [ModelInput(tuple(ids)) for ids in sequences]
+
+
+def sample(model, prompts, sampling, seed, **options):
+    """Completions of plain lists of ids."""
+    return LocalGenerator(model).generate(inputs(prompts), sampling, seed, **options)
 
 
 def word_tokenizer(words, size):

@@ -5,7 +5,7 @@ import tiny
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from reflectory.engine.cpu import activation_cache
+from reflectory.engine.cpu import training
 from reflectory.engine.loading.lora import Adapter
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.methods.distillation.opd import Opd
@@ -41,7 +41,7 @@ def test_the_gradient_is_the_same_for_less_arithmetic(architecture):
 @pytest.mark.parametrize("room", [30_000, 120_000, 250_000])
 def test_what_there_is_no_room_for_is_computed_again(room, monkeypatch):
     least = gradients(tiny.model())[1]
-    monkeypatch.setattr(activation_cache, "MAX_BYTES", room)
+    monkeypatch.setattr(training, "MAX_BYTES", room)
     replayed, cost, computed, full_cost = gradients(tiny.model())
     tiny.assert_close(replayed, computed)
     assert least < cost <= full_cost

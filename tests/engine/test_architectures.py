@@ -5,13 +5,14 @@ import tiny
 import torch
 
 from reflectory.engine.attempts import roll_out
+from reflectory.engine.cpu import decoding
 from reflectory.engine.generation import decoders
-from reflectory.engine.generation.caches import GroupedCache
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.pretrained import save_model
+from reflectory.engine.loading.trials import try_fast_paths
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.scorer import Scores, View
+from reflectory.engine.scorer import View, score
 from reflectory.engine.trajectory import Request
 from reflectory.training.losses.policy_gradient import likelihood
 
@@ -56,9 +57,10 @@ def test_rows_that_read_their_prompt_together_sample_the_same(
     model.chat.stop_ids += tuple(range(20, 50))
     requests, found = REQUESTS * 2, []
     for threshold in (10**6, 0):
-        monkeypatch.setattr(decoders, "GROUPED_FROM", threshold)
+        monkeypatch.setattr(decoding, "GROUPED_FROM", threshold)
         monkeypatch.setattr(decoders, "PREFILL_TOKENS", 50)
-        assert isinstance(decoders._cache_for(model, [[1]] * 4, 4), GroupedCache) == (not threshold)
+        cache = decoding._cache_for(model, tiny.inputs([[1]] * 4), 4)
+        assert isinstance(cache, decoding.GroupedCache) == (not threshold)
         made = roll_out(
             LocalGenerator(model),
             requests,
@@ -72,7 +74,7 @@ def test_rows_that_read_their_prompt_together_sample_the_same(
 @pytest.mark.parametrize("micro_batch_tokens", [1, 4096])
 def test_scores_agree_with_transformers_whatever_the_batch_mates(case, micro_batch_tokens):
     _, model, _, trajectories, expected = case
-    scores = Scores(View(model), trajectories, model, 0.7, micro_batch_tokens)
+    scores = score(View(model), trajectories, model, 0.7, micro_batch_tokens)
     tiny.assert_close(scores.sampled, expected)
 
 
@@ -100,4 +102,5 @@ def test_unsteady_special_tokens_do_not_cost_a_model_its_shortcuts():
     model = tiny.model()
     model.network.set_attn_implementation("sdpa")
     model.network.get_input_embeddings().register_forward_hook(unsteady)
-    assert LanguageModel(model.network, model.chat).shares_prefixes
+    try_fast_paths(again := LanguageModel(model.network, model.chat))
+    assert again.shares_prefixes

@@ -7,11 +7,11 @@ from catalogue import games, talker, world
 
 from reflectory.engine.attempts import as_attempt, roll_out
 from reflectory.engine.chat.encoding import Chat, ChatSettings
-from reflectory.engine.generation import decoders
+from reflectory.engine.cpu import decoding
 from reflectory.engine.generation.episodes import run_episodes
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.sampler import LocalGenerator
-from reflectory.engine.scorer import Scores, View
+from reflectory.engine.scorer import View, score
 from reflectory.engine.trajectory import Author, Ending, Request
 from reflectory.tasks.environments.calculator import calculator
 from reflectory.tasks.environments.tools import Toolbox
@@ -57,7 +57,7 @@ def test_later_turns_agree_with_transformers(architecture):
     assert {len(t.trained_turns) for t in episodes} >= {1, 3}
     expected = by_transformers(plain, episodes)
     tiny.assert_close(by_sampler(episodes), expected)
-    tiny.assert_close(Scores(View(model), episodes, model, 1, 64).sampled, expected)
+    tiny.assert_close(score(View(model), episodes, model, 1, 64).sampled, expected)
     (-expected.mean()).backward()
     tiny.assert_close(gradient, tiny.flat_gradient(plain.parameters()), 1e-3)
 
@@ -65,7 +65,7 @@ def test_later_turns_agree_with_transformers(architecture):
 @pytest.mark.parametrize("batch_rows", [1, 64])
 def test_neither_batch_mates_nor_a_long_shared_prompt_change_an_episode(batch_rows, monkeypatch):
     expected = roll_out(LocalGenerator(talker()), REQUESTS, SAMPLING, 0)
-    monkeypatch.setattr(decoders, "GROUPED_FROM", 0)
+    monkeypatch.setattr(decoding, "GROUPED_FROM", 0)
     found = roll_out(
         LocalGenerator(talker()),
         REQUESTS,

@@ -12,14 +12,14 @@ from transformers.utils import chat_template_utils
 from reflectory.engine.chat.encoding import Chat, ChatSettings
 from reflectory.engine.generation.episodes import append_turns
 from reflectory.engine.loading.pretrained import save_folder
-from reflectory.engine.scorer import ForwardInput, Scores, View
+from reflectory.engine.scorer import ForwardInput, View, score
 from reflectory.engine.trajectory import Author, Request, Trajectory
 from reflectory.engine.vocabulary import TokenMap
 from reflectory.errors import ReflectoryError
+from reflectory.methods.distillation.opd import Opd
 from reflectory.tasks.environments.tools import Toolbox
 from reflectory.tasks.grading.final_answer import visible_reply
 from reflectory.tasks.problems import Problem
-from reflectory.training.losses.distillation import Divergence, always, target_of
 from reflectory.workspace.config.checks import check_recipe
 from reflectory.workspace.scaffold import recipes
 
@@ -43,7 +43,7 @@ TOOLS = json.dumps(Toolbox(lookup).tools)
 
 
 def stand_in(chat):
-    """Of a model: all that a reading needs."""
+    """Of a model: all that a forward input needs."""
 
     def token_map(student):
         return TokenMap(student.chat, chat, "teacher", torch.device("cpu"))
@@ -62,8 +62,8 @@ def read_by(teacher, student, *dialogue):
     written = written_by(student, *dialogue)
     reading = ForwardInput.under(View(stand_in(teacher)), written, stand_in(student))
     assert len(reading.logit_positions) == len(written.trained_positions)
-    assert reading.logit_positions[-1] == len(reading.tokens) - 1
-    return spelt(teacher, reading.tokens).partition("2 + 2?")[2]
+    assert reading.logit_positions[-1] == len(reading.input.ids) - 1
+    return spelt(teacher, reading.input.ids).partition("2 + 2?")[2]
 
 
 def checked(folder, monkeypatch, names, **chat):
@@ -176,13 +176,14 @@ def test_a_teacher_has_no_opinion_on_a_tag_that_its_prompt_writes():
     tokenizer.chat_template = template_of("qwen3_5_think")
     teacher = tiny.model(seed=1, tokenizer=tokenizer)
     written = written_by(student.chat, THINKING)
-    theirs, own = (Scores(View(m), [written] * 2, student, 0.7, 999) for m in (teacher, student))
+    theirs, own = (score(View(m), [written] * 2, student, 0.7, 999) for m in (teacher, student))
     length = len(written.reply)
     assert theirs.knows_token.tolist() == ([False] * 2 + [True] * (length - 2)) * 2
     tags = torch.tensor([0, 1, length + 1])
     tiny.assert_close(theirs.at(tags).logprobs, own.at(tags).logprobs)
 
-    terms, step = [Divergence(target_of(always(View(teacher))))], tiny.step_for(student)
+    terms = tiny.objective_of(Opd(teacher="t"), student, t=teacher).terms
+    step = tiny.step_for(student)
     on_tags, on_more = (
         tiny.loss_and_gradient(terms, step, [written.paused_after(count)])[1] for count in (2, 3)
     )

@@ -11,14 +11,14 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from reflectory.engine import model as model_module
 from reflectory.engine.attempts import roll_out
-from reflectory.engine.attention.fused_attention import FusedTreeAttention
+from reflectory.engine.attention.backends import FusedTreeAttention
 from reflectory.engine.chat.encoding import ChatSettings
-from reflectory.engine.generation import decoders
+from reflectory.engine.generation import cuda_graphs
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.placement import place
 from reflectory.engine.loading.pretrained import wrap
-from reflectory.engine.scorer import Scores, View
+from reflectory.engine.scorer import View, score
 from reflectory.engine.trajectory import Request
 from reflectory.training.losses.policy_gradient import likelihood
 
@@ -96,7 +96,7 @@ def test_decoding_on_cuda_replays_steps_and_samples_the_same(architecture, reque
 
     model.device = PretendGpu("cpu")
     monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext(entered.append(device)))
-    monkeypatch.setattr(decoders, "GraphRecorder", lambda _: record)
+    monkeypatch.setattr(cuda_graphs, "GraphRecorder", lambda _: record)
     found = roll_out(LocalGenerator(model), requests, SAMPLING, 0)
     assert [t.tokens for t in found] == [t.tokens for t in expected]
     tiny.assert_close(sampled_logprobs(found), sampled_logprobs(expected))
@@ -120,7 +120,7 @@ def test_cuda_graphs_and_fused_attention_agree_with_the_cpu(architecture, dtype,
     assert model.fuses_attention == (dtype == torch.bfloat16)
     trajectories = rollouts(model)
     assert "cannot be recorded" not in capsys.readouterr().err
-    expected = Scores(View(reference), trajectories, reference, 1.0, 512).sampled
+    expected = score(View(reference), trajectories, reference, 1.0, 512).sampled
     tiny.assert_close(sampled_logprobs(trajectories), expected, tolerance)
     tiny.assert_close(gradient(model, trajectories), gradient(reference, trajectories), tolerance)
 
@@ -130,9 +130,9 @@ def test_a_model_that_reads_a_value_back_decodes_without_graphs():
     model, stream = on_gpu("llama"), torch.cuda.current_stream()
     model.network.lm_head.register_forward_hook(lambda *call: call[2].sum().item() and None)
     found = rollouts(model)
-    assert not model.can_be_recorded and torch.cuda.current_stream() == stream
+    assert not model.can_use_cuda_graphs and torch.cuda.current_stream() == stream
     tiny.assert_close(
-        sampled_logprobs(found), Scores(View(model), found, model, 1.0, 512).sampled.cpu(), 2e-3
+        sampled_logprobs(found), score(View(model), found, model, 1.0, 512).sampled.cpu(), 2e-3
     )
 
 
@@ -142,7 +142,7 @@ def test_a_view_scores_alike_wherever_it_lives(placement, monkeypatch):
     monkeypatch.setenv("REFLECTORY_DEVICE", "cuda:0")
     student, teacher = on_gpu("llama"), on_gpu("llama", seed=1)
     trajectories = rollouts(student)
-    expected = Scores(View(teacher), trajectories, student, 1.0, 512).sampled
-    found = Scores(View(place(teacher, placement)), trajectories, student, 1.0, 512).sampled
+    expected = score(View(teacher), trajectories, student, 1.0, 512).sampled
+    found = score(View(place(teacher, placement)), trajectories, student, 1.0, 512).sampled
     assert found.device == expected.device
     tiny.assert_close(found, expected, 2e-3)

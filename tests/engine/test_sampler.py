@@ -7,10 +7,10 @@ import torch
 from reflectory.engine.attempts import roll_out
 from reflectory.engine.chat.encoding import ChatSettings
 from reflectory.engine.generation.generator import Sampling
-from reflectory.engine.generation.sampler import LocalGenerator, choose_tokens, sample
+from reflectory.engine.generation.sampler import LocalGenerator, choose_tokens
 from reflectory.engine.loading.pretrained import save_folder, wrap
 from reflectory.engine.loading.resources import Resources
-from reflectory.engine.scorer import Scores, View
+from reflectory.engine.scorer import View, score
 from reflectory.engine.trajectory import Ending, Request
 from reflectory.errors import ReflectoryError
 from reflectory.tasks.problems import Problem
@@ -20,7 +20,7 @@ REQUESTS = [Request(problem) for problem in tiny.PROBLEMS[:4] for _ in range(4)]
 
 def frequencies(**options):
     sampling = Sampling(max_new_tokens=1, batch_rows=4000, **options)
-    drawn = sample(tiny.constant_model([0.5, 0.3, 0.2]), [[0]] * 4000, sampling, seed=0)
+    drawn = tiny.sample(tiny.constant_model([0.5, 0.3, 0.2]), [[0]] * 4000, sampling, seed=0)
     counts = Counter(completion.tokens[0] for completion in drawn)
     return [counts[token] / 4000 for token in range(3)]
 
@@ -80,7 +80,7 @@ def test_rows_that_pad_the_head_are_never_sampled_or_scored():
     replies = roll_out(LocalGenerator(model), REQUESTS, Sampling(max_new_tokens=8), 0)
     assert max(max(t.tokens) for t in replies) < len(model.chat.tokenizer)
     sampled = [t.sampler_logprobs[p] for t in replies for p in t.trained_positions]
-    tiny.assert_close(Scores(View(model), replies, model, 1.0, 512).sampled, sampled)
+    tiny.assert_close(score(View(model), replies, model, 1.0, 512).sampled, sampled)
 
 
 def test_a_cut_off_reply_earns_nothing_and_an_unanswered_problem_no_reward():

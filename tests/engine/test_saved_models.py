@@ -9,7 +9,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from reflectory.engine.chat.encoding import ChatSettings
 from reflectory.engine.generation.generator import Sampling
-from reflectory.engine.generation.sampler import sample
 from reflectory.engine.loading.lora import Adapter
 from reflectory.engine.loading.pretrained import save_folder, save_model
 from reflectory.engine.loading.resources import Resources
@@ -38,7 +37,7 @@ def loaded(folder, settings=SETTINGS):
 
 def as_tested(model):
     prompt = model.chat.prompt(ASKED[0]["content"], 9999)
-    [reply] = sample(model, [prompt], Sampling(temperature=0, max_new_tokens=24), 0)
+    [reply] = tiny.sample(model, [prompt], Sampling(temperature=0, max_new_tokens=24), 0)
     return prompt + reply.tokens
 
 

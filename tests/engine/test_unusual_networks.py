@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from reflectory.engine.attempts import roll_out
 from reflectory.engine.chat.encoding import ChatSettings
 from reflectory.engine.generation.generator import Sampling
-from reflectory.engine.generation.sampler import LocalGenerator, sample
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.lora import Adapter
 from reflectory.engine.loading.pretrained import load_network, save_folder, save_model, wrap
 from reflectory.engine.loading.resources import Resources
@@ -55,8 +55,8 @@ def test_rows_do_not_depend_on_their_batch_mates_where_rope_changes_with_length(
     rope = {"rope_type": kind, "rope_theta": 1e4, "factor": 4.0, **own}
     model = tiny.model(max_position_embeddings=192 if own else 48, rope_parameters=rope)
     short, longest = [*range(40, 50)], [*range(60, 60 + model.max_length - 8)]
-    [alone] = sample(model, [short], Sampling(max_new_tokens=8), seed=0)
-    beside, _ = sample(model, [short, longest], Sampling(max_new_tokens=8), seed=0)
+    [alone] = tiny.sample(model, [short], Sampling(max_new_tokens=8), seed=0)
+    beside, _ = tiny.sample(model, [short, longest], Sampling(max_new_tokens=8), seed=0)
     tiny.assert_close(beside.logprobs, alone.logprobs)
     with pytest.raises(ReflectoryError, match="does not fit"):
         roll_out(
@@ -75,11 +75,11 @@ def test_rows_do_not_depend_on_their_batch_mates_where_rope_changes_with_length(
 )
 def test_a_view_keeps_hidden_states_rather_than_logits(kind, options):
     model, tokens = built(kind, **options), [*range(40, 50)]
-    features = model.features([tokens], [range(10)])
-    assert features.shape == (10, 32)
+    hidden = model.hidden_states(tiny.inputs([tokens]), [range(10)])
+    assert hidden.shape == (10, 32)
     torch.manual_seed(0)
     plain = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **options))
-    tiny.assert_close(model.logits(features).log_softmax(-1), tiny.plain_logprobs(plain, tokens))
+    tiny.assert_close(model.logits(hidden).log_softmax(-1), tiny.plain_logprobs(plain, tokens))
 
 
 @pytest.mark.parametrize(

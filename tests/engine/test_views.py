@@ -7,7 +7,7 @@ from reflectory.engine.attempts import roll_out
 from reflectory.engine.distributed import RankShard
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.sampler import LocalGenerator
-from reflectory.engine.scorer import Scores, View
+from reflectory.engine.scorer import View, score
 from reflectory.engine.trajectory import Author, Request, Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.methods.distillation.opd import Opd
@@ -25,7 +25,7 @@ def reply(student, tokens):
 
 
 def scores(teacher, student, trajectory, reader=None):
-    return Scores(View(teacher, reader), [trajectory], student, 1.0, 512)
+    return score(View(teacher, reader), [trajectory], student, 1.0, 512)
 
 
 def expected(teacher_network, prompt, tokens):

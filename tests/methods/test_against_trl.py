@@ -8,7 +8,7 @@ import trl
 from datasets import Dataset
 from transformers import TrainerCallback
 
-from reflectory.engine.scorer import Scores, View
+from reflectory.engine.scorer import View, score
 from reflectory.engine.trajectory import Author, Request, Trajectory
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.methods.distillation.opd import Opd
@@ -57,7 +57,7 @@ def trl_step(kind, config, **arguments):
                 made = Trajectory(Request(problem, PROBLEMS.index(problem)), reward=reward(reply))
                 made = made.extended(prompt, Author.PROMPT)
                 unscored = made.extended(reply, Author.POLICY)
-                logprobs = Scores(View(policy), [unscored], policy, 0.8, 999).sampled.tolist()
+                logprobs = score(View(policy), [unscored], policy, 0.8, 999).sampled.tolist()
                 trajectories.append(made.extended(reply, Author.POLICY, logprobs))
             return super().compute_loss(model, inputs, **options)
 

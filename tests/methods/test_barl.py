@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectory.engine.chat.encoding import Chat
-from reflectory.engine.generation.thoughts import as_reply
+from reflectory.engine.generation.reasoning_steps import as_reply
 from reflectory.engine.trajectory import Ending
 from reflectory.methods.repair.barl import (
     Barl,

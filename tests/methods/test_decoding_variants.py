@@ -4,7 +4,7 @@ import torch
 
 from reflectory.engine.attempts import roll_out
 from reflectory.engine.generation.generator import Sampling
-from reflectory.engine.generation.sampler import LocalGenerator, sample
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.generation.variants import Steer, StopEarly, Wave, triangle, variant_beside
 from reflectory.engine.loading.new_tokenizers import word_tokenizer
 from reflectory.engine.trajectory import Request
@@ -131,7 +131,9 @@ def test_steering_equals_a_hook_on_plain_transformers(architecture):
         Steer(model, shift.tolist(), 1, ends),
     )
     steered = 0
-    for prompt, made in zip(prompts, sample(model, prompts, sampling, 0, hook=steer), strict=True):
+    for prompt, made in zip(
+        prompts, tiny.sample(model, prompts, sampling, 0, hook=steer), strict=True
+    ):
         at = [False] * len(prompt) + [
             any(e in model.chat.decode([t]) for e in ends) for t in made.tokens
         ]

@@ -82,12 +82,12 @@ def test_it_trains_and_resumes_bit_for_bit(name, material, single_turns, tmp_pat
     "name", ["reflect_rl", "seed", "turnsight", "step_opsd", "pats", "experiential_rl", "mad_opd"]
 )
 def test_no_private_context_reaches_validation_or_evaluation(name, material, tmp_path, monkeypatch):
-    def sample(model, prompts, *others, real=sampler.sample, **options):
-        seen.extend(map(list, prompts))
-        return real(model, prompts, *others, **options)
+    def generate(generator, prompts, *others, real=sampler.LocalGenerator.generate, **options):
+        seen.extend(prompt.ids for prompt in prompts)
+        return real(generator, prompts, *others, **options)
 
     seen, tested = [], [replace(game, question=f"Test {game.question}") for game in material[0]]
-    monkeypatch.setattr(sampler, "sample", sample)
+    monkeypatch.setattr(sampler.LocalGenerator, "generate", generate)
     checked = {"validation": Validation(), "validation_problems": tested}
     trained = trainer(method(name).phases(TRAINING), *material, tmp_path / "steps", **checked)
     trained.run()

@@ -9,8 +9,8 @@ import torch
 from catalogue import TRAINING, first_step, method, talker, trainer, weights
 
 from reflectory.engine.generation.generator import Sampling
-from reflectory.engine.generation.patterns import Follower
-from reflectory.engine.generation.thoughts import Thoughts, as_reply, just_wrote
+from reflectory.engine.generation.reasoning_steps import ReasoningSteps, as_reply, just_wrote
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.trajectory import Ending, Request
 from reflectory.errors import ReflectoryError
 from reflectory.mining import skills
@@ -39,16 +39,16 @@ def are_right(rows, texts):
 def test_steps_end_on_a_text_however_it_is_cut_into_tokens():
     chat = tiny.model().chat
     reply = chat.reply("One.\n\nTwo\nlines.\n\nThree.\n\n")
-    texts = [chat.decode(reply[step]) for step in Thoughts().steps(chat, reply)]
+    texts = [chat.decode(reply[step]) for step in ReasoningSteps().steps(chat, reply)]
     assert texts == ["One.\n\n", "Two\nlines.\n\n", "Three.\n\n"]
-    assert len(Thoughts(step_ends=[""]).steps(chat, reply)) == len(reply) - 1
+    assert len(ReasoningSteps(step_ends=[""]).steps(chat, reply)) == len(reply) - 1
     assert not just_wrote(chat, [], [""])
 
 
 def test_an_answers_probability_is_that_of_plain_transformers():
     model = tiny.model()
     trace = as_reply(model, tiny.PROBLEMS[0], "First this. Then that.")
-    [found] = Thoughts(conclusion=" So {answer}.").answer_logprobs(model, [(trace, 3, "12")])
+    [found] = ReasoningSteps(conclusion=" So {answer}.").answer_logprobs(model, [(trace, 3, "12")])
     stated = model.chat.encode(" 12.")
     tokens = [*trace.tokens[: trace.prompt_length + 3], *model.chat.encode(" So"), *stated]
     plain = tiny.plain_logprobs(tiny.network(), tokens)[-len(stated) - 1 : -1]
@@ -134,8 +134,8 @@ def test_pairs_keep_the_weight_of_their_source(resources):
 
 def test_a_pattern_needs_no_more_context_than_a_plain_reply():
     model, asked = tiny.model("gpt2", n_positions=60), [(Request(Problem("Go")), ("a", "b", "c"))]
-    [made] = Follower("{question}{action}", ["e"]).roll_out(
-        model, asked, Sampling(max_new_tokens=53), 0
+    [made] = Guiding(prompt="{question}{action}", step_ends=["e"]).roll_out(
+        LocalGenerator(model), asked, Sampling(max_new_tokens=53), 0
     )
     assert len(made.reply) == 53
 
@@ -278,7 +278,8 @@ def test_each_step_is_written_under_its_own_action():
         [(Request(problem), ("Plan.", "Add."))],
         Sampling(max_new_tokens=4, temperature=0),
     )
-    [made] = Follower("{question} {action}", [""]).roll_out(model, asked, greedy, 0)
+    guiding = Guiding(prompt="{question} {action}", step_ends=[""])
+    [made] = guiding.roll_out(LocalGenerator(model), asked, greedy, 0)
     expected = []
     for action in ("Plan.", "Add.", "Add.", "Add."):
         prompt = model.chat.prompt(f"{problem.question} {action}", 999)

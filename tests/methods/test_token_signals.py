@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from reflectory.engine.trajectory import Author
 from reflectory.errors import ReflectoryError
-from reflectory.mining.pass_rates import PASS_RATES, Measured
+from reflectory.mining.pass_rates import PASS_RATES, PassRate
 from reflectory.tables import write_table
 from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Batch, TokenRewards
@@ -252,8 +252,8 @@ def test_uni_opd_masks_the_commoner_outcome_and_huge_rewards():
 
 def test_uni_opd_repeats_middling_problems_and_removes_none(tmp_path):
     rates = [0] * 6 + [0.25] * 4 + [0.5] + [1]
-    rows = [Measured(p.id, "", 4, rate, True) for p, rate in zip(tiny.PROBLEMS, rates, strict=True)]
-    write_table(tmp_path / PASS_RATES, Measured, rows)
+    rows = [PassRate(p.id, "", 4, rate, True) for p, rate in zip(tiny.PROBLEMS, rates, strict=True)]
+    write_table(tmp_path / PASS_RATES, PassRate, rows)
     chosen = method("uni_opd").problems(
         tiny.Setup(None, tiny.PROBLEMS, tiny.InMemory(rates=tmp_path))
     )

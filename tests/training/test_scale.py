@@ -13,7 +13,7 @@ from reflectory.engine.chat.encoding import ChatSettings
 from reflectory.engine.loading.lora import Adapter
 from reflectory.engine.loading.pretrained import save_folder, wrap
 from reflectory.engine.loading.resources import Resources
-from reflectory.engine.scorer import Scores, View
+from reflectory.engine.scorer import View, score
 from reflectory.errors import ReflectoryError
 from reflectory.methods.baselines.sft import Sft
 from reflectory.methods.distillation.opd import Opd
@@ -56,7 +56,11 @@ def logprobs(network):
 
 
 def own_logprobs(model):
-    return model.logits(model.features([TOKENS], [range(len(TOKENS))])).log_softmax(-1).detach()
+    return (
+        model.logits(model.hidden_states(tiny.inputs([TOKENS]), [range(len(TOKENS))]))
+        .log_softmax(-1)
+        .detach()
+    )
 
 
 def capturing(setups):
@@ -163,7 +167,7 @@ def test_bf16_takes_the_same_path_and_stays_close(architecture):
     objective = tiny.objective_of(Opd(teacher="t"), lowered, t=exact)
     trajectories = objective.collect(tiny.step_for(lowered))
     found = [t.sampler_logprobs[p] for t in trajectories for p in t.trained_positions]
-    tiny.assert_close(found, Scores(View(exact), trajectories, exact, 1.0, 512).sampled, 0.05)
+    tiny.assert_close(found, score(View(exact), trajectories, exact, 1.0, 512).sampled, 0.05)
 
 
 def test_offloaded_views_hold_no_layers_and_train_the_same(folders):

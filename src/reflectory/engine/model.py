@@ -1,48 +1,41 @@
 """A causal language model, split into a trunk and a head that can run in chunks."""
 
 import copy
-import math
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from reflectory.engine.attention.fused_attention import FusedTreeAttention
-from reflectory.engine.attention.prefix_tree import PrefixTree, Tokens
-from reflectory.engine.attention.tree_attention import (
-    IMPLEMENTATION,
+from reflectory.engine.attention.backends import (
     AttentionBackend,
+    FusedTreeAttention,
     OnKeys,
     TreeAttention,
-    attention_forward,
 )
+from reflectory.engine.attention.prefix_tree import PrefixTree
 from reflectory.engine.chat.context_length import context_length
 from reflectory.engine.chat.encoding import Chat
-from reflectory.engine.cpu.activation_cache import ActivationCache
 from reflectory.engine.loading.multimodal import text_trunk
-from reflectory.engine.vocabulary import TokenMap
-from reflectory.progress import note
+from reflectory.engine.model_input import ModelInput
+from reflectory.engine.vocabulary import IMPOSSIBLE, TokenMap
+
+if TYPE_CHECKING:
+    from reflectory.engine.cpu.training import ActivationCache
+    from reflectory.engine.scorer import Scorer
 
 # Tokens "sampled", "scored" and "trained" by this process: the cost of a stage.
 TOKENS_SPENT: Counter[str] = Counter()
 TOKEN_COSTS = {f"tokens/{kind}": kind for kind in ("sampled", "scored", "trained")}  # by metric
 
-_TRIAL_SEQUENCES = ((3, 4, 5, 6, 7, 8), (3, 4, 5, 9, 10), (11, 12, 13))
-_LOGIT_CONSTANTS = ("logits_scaling", "logit_scale", "lm_head_multiplier", "output_multiplier")
-
 
 class LanguageModel:
-    """Wraps any transformers causal LM.
-
-    Each shortcut is tried against the model's own forward pass when the model is wrapped, and
-    is used only if the two agree.
-    """
+    """Wraps any transformers causal LM. A forward pass is `logits(hidden_states(...))`."""
 
     def __init__(
         self, network: Any, chat: Chat, name: str = "model", dtype: torch.dtype = torch.float32
@@ -50,92 +43,78 @@ class LanguageModel:
         self.network = network.eval()  # dropout stays off: sampler and trainer must agree
         self.chat, self.name = chat, name
         self.dtype = dtype  # of computing; trained weights are float32 whatever it is
-        self.adapter: Any = None  # peft's wrapper, when only an adapter is trained
-        self.activation_cache: ActivationCache | None = (
-            None  # of its rollouts since the weights last changed
-        )
-        self.can_be_recorded = True  # as a CUDA graph, until that has failed
         self.config = network.config.get_text_config()
         self.device: torch.device = network.device
         self.max_length = context_length(self.config)
+        self.adapter: Any = None  # peft's wrapper, when only an adapter is trained
+        self.scorer: Scorer | None = None  # scores its views, if its own network does not
+        self.activation_cache: ActivationCache | None = None  # only on a CPU, during a step
         self._token_maps: dict[Chat, TokenMap] = {}
 
-        self.logit_scale = 1.0
+        # loading/trials.py turns on each of these that gives the network's own results.
         self.has_separate_head = self.shares_prefixes = self.fuses_attention = False
-        with torch.no_grad():
-            expected = self._trial()
-            self.has_separate_head = True
-            self._choose_logit_scale(expected)
-            self.has_separate_head = self._reproduces(expected)
-            self.shares_prefixes = self.has_separate_head and self._switch_attention(expected)
-        self.choose_attention()
-        if not self.shares_prefixes:
-            note(f"{name}: this architecture runs on the plain path, without prefix sharing.")
+        self.logit_scale = 1.0
+        self.can_use_cuda_graphs = True  # until recording one has failed
 
-    @torch.no_grad()
-    def choose_attention(self) -> None:
-        """Call again after moving the model to another device."""
-        self.fuses_attention = False
-        if self.shares_prefixes and self.device.type == "cuda" and self.dtype != torch.float32:
-            expected, self.fuses_attention = self._trial(), True
-            self.fuses_attention = self._reproduces(expected)
+    def hidden_states(
+        self, inputs: Sequence[ModelInput], positions: Sequence[Sequence[int]]
+    ) -> Tensor:
+        """[these positions of each input in turn, hidden size]
 
-    def features(self, sequences: Sequence[Tokens], wanted: Sequence[Sequence[int]]) -> Tensor:
-        """[wanted positions of each sequence in turn, width]: what `logits` takes."""
+        If the head cannot be run separately, these are the logits already.
+        """
         if self.shares_prefixes:
-            tree = PrefixTree(sequences)
-            with (
-                self.activation_cache.replaying(sequences, tree)
-                if self.activation_cache
-                else nullcontext()
-            ):
-                hidden = self.run_trunk(tree.tokens, tree.positions, self.layout(tree))
-            nodes = [path[list(chosen)] for path, chosen in zip(tree.paths, wanted, strict=True)]
+            tree, cache = PrefixTree(inputs), self.activation_cache
+            with cache.replaying(inputs, tree) if cache else nullcontext():
+                hidden = self.run_trunk(tree.tokens, tree.positions, self.attention_backend(tree))
+            nodes = [path[list(own)] for path, own in zip(tree.paths, positions, strict=True)]
             return hidden.index_select(0, torch.from_numpy(np.concatenate(nodes)).to(self.device))
         # Padding on the right cannot reach earlier tokens, so it needs no mask or positions.
-        padded = pad_sequence([torch.tensor(tokens) for tokens in sequences], batch_first=True)
+        padded = pad_sequence([torch.tensor(one.ids) for one in inputs], batch_first=True)
         body = self._trunk() if self.has_separate_head else self.network
         with self.autocast():
             output = body(input_ids=padded.to(self.device), use_cache=False)[0]
-        return torch.cat([output[row, list(chosen)] for row, chosen in enumerate(wanted)])
+        return torch.cat([output[row, list(own)] for row, own in enumerate(positions)])
 
-    def layout(self, tree: PrefixTree, on_keys: OnKeys | None = None) -> AttentionBackend:
-        return (FusedTreeAttention if self.fuses_attention else TreeAttention)(
-            tree, self.device, on_keys
-        )
+    def attention_backend(
+        self, tree: PrefixTree, on_keys: OnKeys | None = None
+    ) -> AttentionBackend:
+        backend = FusedTreeAttention if self.fuses_attention else TreeAttention
+        return backend(tree, self.device, on_keys)
 
     def autocast(self) -> torch.autocast:
         lowered = self.dtype != torch.float32
         return torch.autocast(self.device.type, torch.bfloat16, lowered, cache_enabled=False)
 
-    def run_trunk(self, tokens: Any, positions: Any, layout: AttentionBackend) -> Tensor:
+    def run_trunk(self, tokens: Any, positions: Any, backend: AttentionBackend) -> Tensor:
         """[tokens, hidden size] for one flat row of tokens."""
         with self.autocast():
             output = self.network.base_model(
                 input_ids=torch.as_tensor(tokens, device=self.device)[None],
                 position_ids=torch.as_tensor(positions, device=self.device)[None],
                 use_cache=False,
-                layout=layout,
+                attention_backend=backend,
             )
         hidden: Tensor = output[0][0]
         return hidden
 
-    def logits(self, features: Tensor) -> Tensor:
-        """[positions, vocabulary]. Rows that only pad the head to a round size are cut off."""
-        logits = features
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[positions, vocabulary] in float32, from `hidden_states`."""
+        logits = hidden
         if self.has_separate_head:
             with self.autocast():
-                logits = self.network.get_output_embeddings()(features)
+                logits = self.network.get_output_embeddings()(hidden)
             if self.logit_scale != 1:
                 logits = logits * self.logit_scale
             if cap := getattr(self.config, "final_logit_softcapping", None):
                 logits = (logits / cap).tanh() * cap
-        return self.real_tokens(logits)
+        return self.fit_to_vocabulary(logits)
 
-    def real_tokens(self, logits: Tensor) -> Tensor:
+    def fit_to_vocabulary(self, logits: Tensor) -> Tensor:
+        """Many heads are padded to a round size, with entries that are no token."""
         size = self.chat.vocabulary_size
         if logits.shape[-1] < size:  # the tokenizer has tokens that the head cannot produce
-            return torch.nn.functional.pad(logits.float(), (0, size - logits.shape[-1]), value=-1e4)
+            return nn.functional.pad(logits.float(), (0, size - logits.shape[-1]), value=IMPOSSIBLE)
         return (logits if logits.shape[-1] == size else logits[:, :size]).float()
 
     def token_map(self, student: "LanguageModel") -> TokenMap | None:
@@ -170,53 +149,22 @@ class LanguageModel:
         trunk = self.network.base_model  # the whole network, where it names none
         return text_trunk(self.network) if trunk is self.network else trunk
 
-    def _choose_logit_scale(self, expected: Tensor) -> None:
-        """Some families multiply their logits by a constant, and others divide them by one."""
-        constants = filter(None, (getattr(self.config, key, None) for key in _LOGIT_CONSTANTS))
-        errors = {}
-        for scale in (scale for constant in constants for scale in (constant, 1 / constant)):
-            self.logit_scale = scale
-            errors[scale] = self._error(expected)
-        self.logit_scale = min(errors, key=errors.__getitem__, default=1.0)
 
-    def _switch_attention(self, expected: Tensor) -> bool:
-        from transformers import AttentionInterface
+def plain_linears(network: nn.Module) -> list[nn.Linear]:
+    # One with a `forward` of its own is offloaded, and has no weights at hand.
+    return [m for m in network.modules() if type(m) is nn.Linear and "forward" not in vars(m)]
 
-        if not self.network.is_backend_compatible():
-            return False
-        AttentionInterface.register(IMPLEMENTATION, attention_forward)
-        own = self.network.config._attn_implementation
-        self.network.set_attn_implementation(IMPLEMENTATION)
-        self.shares_prefixes = True
-        if self._reproduces(expected):
-            # The trial is shorter than any window, so check that the layers announce theirs.
-            tree = PrefixTree(self._trial_sequences())
-            layout = TreeAttention(tree, self.device)
-            self.run_trunk(tree.tokens, tree.positions, layout)
-            if set(layout.masks) == self.windows:
-                return True
-        self.network.set_attn_implementation(own)
-        return False
 
-    def _trial_sequences(self) -> list[list[int]]:
-        # The lowest ids are often special tokens that were never trained. On those, rounding can
-        # grow a hundredfold and pass for a disagreement.
-        ordinary = self.chat.vocabulary_size // 8
-        return [[ordinary + token for token in tokens] for tokens in _TRIAL_SEQUENCES]
-
-    def _trial(self) -> Tensor:
-        wanted = [range(len(tokens)) for tokens in _TRIAL_SEQUENCES]
-        return self.logits(self.features(self._trial_sequences(), wanted))
-
-    def _reproduces(self, expected: Tensor) -> bool:
-        tolerance = expected.std(-1).mean() / (2000 if self.dtype == torch.float32 else 12)
-        return self._error(expected) <= float(tolerance)
-
-    def _error(self, expected: Tensor) -> float:
-        try:
-            found = self._trial()
-        except (NotImplementedError, TypeError, AttributeError, ValueError, RuntimeError):
-            return math.inf  # how an architecture says that it cannot be run this way
-        if found.shape != expected.shape:
-            return math.inf
-        return float((found - expected).abs().mean(-1).max())
+@contextmanager
+def replacing_forwards(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Run these modules through other functions for a while."""
+    earlier = {module: vars(module).get("forward") for module in forwards}
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module, own in earlier.items():
+            del vars(module)["forward"]
+            if own:
+                vars(module)["forward"] = own

@@ -1,22 +1,27 @@
-"""Scoring a student's tokens again under another view."""
+"""Scoring a student's tokens again under a view. Start reading at `score`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 from functools import cached_property
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from reflectory.engine.attention.prefix_tree import cut_by_tokens
-from reflectory.engine.chat.retelling import Retelling, unscored_positions
+from reflectory.engine.chat.alignment import Alignment, unscored_positions
 from reflectory.engine.distributed import RankShard
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
+from reflectory.engine.model_input import ModelInput
 from reflectory.engine.trajectory import Trajectory
+from reflectory.errors import ReflectoryError
 
 
 @dataclass(frozen=True)
 class View:
-    """A model, and whose private context it reads. With no reader it sees the bare question."""
+    """A model, and whose private context it reads. With no reader it sees the bare problem."""
 
     model: LanguageModel
     reader: str | None = None
@@ -25,6 +30,10 @@ class View:
 
     def reads(self, trajectory: Trajectory) -> bool:
         return self.domains is None or trajectory.request.problem.domain in self.domains
+
+    @property
+    def scorer(self) -> "Scorer":
+        return self.model.scorer or LocalScores
 
 
 @dataclass(frozen=True)
@@ -51,59 +60,94 @@ class Distribution:
         return -(self.logprobs.exp() * self.logprobs).sum(-1)
 
 
-@dataclass(frozen=True)
-class ForwardInput:
-    """The ids that a model reads, and the positions whose outputs predict the trained tokens."""
+class Detail(Enum):
+    """How much a scorer tells of each next-token distribution. Each includes those above it."""
 
-    tokens: Sequence[int]
-    logit_positions: list[int]
-
-    @classmethod
-    def as_written(cls, trajectory: Trajectory) -> "ForwardInput":
-        return cls(trajectory.tokens[:-1], [p - 1 for p in trajectory.trained_positions])
-
-    @classmethod
-    def under(cls, view: View, trajectory: Trajectory, student: LanguageModel) -> "ForwardInput":
-        """The view's own prompt, followed by the student's tokens."""
-        told, request = Retelling(trajectory, student, view.model), trajectory.request
-        prompt = view.model.chat.prompt(
-            request.message_for(view.reader),
-            view.model.max_length - len(told.tokens),
-            tools=request.problem.tools,
-            prefilled=told.prefilled,
-        )
-        logit_positions = [
-            len(prompt) - 1 + told.read_before[p] for p in trajectory.trained_positions
-        ]
-        return cls([*prompt, *told.tokens], logit_positions)
+    SAMPLED = "the log-probabilities of the sampled tokens"
+    TOP_K = "the log-probabilities of the top k tokens"
+    FULL = "full distributions"
 
 
-def micro_batches(
-    model: LanguageModel, readings: Sequence[ForwardInput], budget: int
-) -> list[list[int]]:
-    return cut_by_tokens([r.tokens for r in readings], budget, shared=model.shares_prefixes)
+class Scores(ABC):
+    """One view of every trained position of some trajectories, in their order.
 
-
-def forward_hidden(model: LanguageModel, readings: Sequence[ForwardInput]) -> Tensor:
-    """The features at each reading's logit_positions in turn."""
-    return model.features([r.tokens for r in readings], [r.logit_positions for r in readings])
-
-
-def _read_all(model: LanguageModel, readings: Sequence[ForwardInput], budget: int) -> Tensor:
-    features: dict[int, Tensor] = {}
-    for chosen in micro_batches(model, readings, budget):
-        found = forward_hidden(model, [readings[index] for index in chosen])
-        counts = [len(readings[index].logit_positions) for index in chosen]
-        features.update(zip(chosen, found.split(counts), strict=True))
-    return torch.cat([features[index] for index in range(len(readings))])
-
-
-class Scores:
-    """One view of every trained position of a batch, in trajectory order.
-
-    Only hidden states are kept. They are projected to the vocabulary a chunk at a time, and the
-    results are on the student's device wherever the view's model is.
+    All of it is in the student's token ids and on the student's device. `top_k` and `at` take only
+    positions in this process's `share`.
     """
+
+    known: Tensor | None = None  # [vocabulary]: the tokens that this view has; None if all
+
+    def __init__(
+        self, view: View, trajectories: Sequence[Trajectory], student: LanguageModel
+    ) -> None:
+        self.view, self.vocabulary_size = view, student.chat.vocabulary_size
+        written = [t.tokens[p] for t in trajectories for p in t.trained_positions]
+        self.tokens = torch.tensor(written, device=student.device)
+        self.share = RankShard(trajectories, student.device)
+
+    @property
+    @abstractmethod
+    def sampled(self) -> Tensor:
+        """[positions]: the log-probability of each token that the student wrote."""
+
+    def top_k(self, positions: Tensor | slice, k: int) -> tuple[Tensor, Tensor]:
+        """The log-probabilities and the ids of the likeliest tokens, each [these positions, k]."""
+        raise self._lacking(Detail.TOP_K)
+
+    def at(self, positions: Tensor | slice) -> Distribution:
+        raise self._lacking(Detail.FULL)
+
+    @property
+    def knows_token(self) -> Tensor:
+        """[positions]: false where this view has no opinion on the student's token."""
+        if self.known is None:
+            return torch.ones_like(self.tokens, dtype=torch.bool)
+        return self.known[self.tokens]
+
+    def _lacking(self, wanted: Detail) -> ReflectoryError:
+        return ReflectoryError(
+            f"This method needs {wanted.value} from '{self.view.model.name}', but its scorer "
+            f"gives only {self.view.scorer.detail.value}. Score that model locally, or choose a "
+            "method that needs less, such as `opd` with `tokens: sampled`."
+        )
+
+
+class Scorer(Protocol):
+    """Scores the views of each model that has it as its `scorer`. The default is `LocalScores`."""
+
+    @property
+    def detail(self) -> Detail: ...
+
+    def __call__(
+        self,
+        view: View,
+        trajectories: Sequence[Trajectory],
+        student: LanguageModel,
+        temperature: float,
+        micro_batch_tokens: int,
+    ) -> Scores: ...
+
+
+def score(
+    view: View,
+    trajectories: Sequence[Trajectory],
+    student: LanguageModel,
+    temperature: float,
+    micro_batch_tokens: int,
+) -> Scores:
+    """How likely the view finds what the student wrote. Every process must make the same call."""
+    TOKENS_SPENT["scored"] += sum(len(t.trained_positions) for t in trajectories if view.reads(t))
+    return view.scorer(view, trajectories, student, temperature, micro_batch_tokens)
+
+
+class LocalScores(Scores):
+    """Runs the view's own network, and keeps only its hidden states.
+
+    They are projected to the vocabulary when some positions are asked for, since all of a batch's
+    distributions would not fit in memory at once.
+    """
+
+    detail = Detail.FULL
 
     @torch.no_grad()
     def __init__(
@@ -114,64 +158,114 @@ class Scores:
         temperature: float,
         micro_batch_tokens: int,
     ) -> None:
-        self.model, self.temperature = view.model, temperature
-        self.vocabulary_size = student.chat.vocabulary_size
-        self.token_map = view.model.token_map(student)
-        self.known = self.token_map.known if self.token_map else None
-        written = [t.tokens[p] for t in trajectories for p in t.trained_positions]
-        self.tokens = torch.tensor(written, device=student.device)
-        self.share = RankShard(trajectories, student.device)
+        super().__init__(view, trajectories, student)
+        self._student, self._temperature = student, temperature
+        self._token_map = view.model.token_map(student)
+        self.known = self._token_map.known if self._token_map else None
 
-        readings = [
+        inputs = [
             ForwardInput.under(view, t, student)
             if view.reads(t)
-            else ForwardInput([0], [0] * len(t.trained_positions))
+            else ForwardInput.dummy(len(t.trained_positions))
             for t in map(trajectories.__getitem__, self.share.rows)
         ]
-        readings = readings or [ForwardInput([0], [])]  # gives no features, but of the right width
-        self.features = _read_all(view.model, readings, micro_batch_tokens)
+        # [this share's positions, hidden size], which has a width even if the share is empty
+        self._hidden = _all_hidden(
+            view.model, inputs or [ForwardInput.dummy(0)], micro_batch_tokens
+        )
 
         # Where the view has no opinion it is given the student's own, which teaches nothing.
         unscored = [unscored_positions(t, student, view.model) for t in trajectories]
         pairs = zip(trajectories, unscored, strict=True)
         flags = [p in own for t, own in pairs for p in t.trained_positions]
         self._unscored = torch.tensor(flags, dtype=torch.bool, device=student.device)
-        self._student, self._student_features = student, self.features[:0]
-        if stand_ins := [
-            ForwardInput(trajectories[row].tokens[: own[-1]], [p - 1 for p in own])
+        self._student_hidden = self._hidden[:0]
+        if inputs := [
+            ForwardInput(trajectories[row].model_input.prefix(own[-1]), [p - 1 for p in own])
             for row in self.share.rows
             if (own := unscored[row])
         ]:
-            self._student_features = _read_all(student, stand_ins, micro_batch_tokens)
-        # [this share's positions]: the row of each unscored one among those features
+            self._student_hidden = _all_hidden(student, inputs, micro_batch_tokens)
+        # [this share's positions]: the row of each unscored one in `_student_hidden`
         self._student_rows = self._unscored[self.share.positions].cumsum(0) - 1
-        TOKENS_SPENT["scored"] += sum(
-            len(t.trained_positions) for t in trajectories if view.reads(t)
-        )
 
     @torch.no_grad()
     def at(self, positions: Tensor | slice) -> Distribution:
-        """Only for positions in this process's share."""
         places = self.share.places_of(positions)
-        features = self.features[places.to(self.features.device)]
-        logits = self.model.logits(features).to(self.tokens.device)
-        if self.temperature != 1:
-            logits = logits / self.temperature
-        if self.token_map:
-            logits = self.token_map.to_student(logits)
-        if len(self._student_features):
+        hidden = self._hidden[places.to(self._hidden.device)]
+        logits = self.view.model.logits(hidden).to(self.tokens.device)
+        if self._temperature != 1:
+            logits = logits / self._temperature
+        if self._token_map:
+            logits = self._token_map.to_student(logits)
+        if len(self._student_hidden):
             unscored = self._unscored[positions]
-            own = self._student_features[self._student_rows[places[unscored]]]
-            logits[unscored] = self._student.logits(own) / self.temperature
+            own = self._student_hidden[self._student_rows[places[unscored]]]
+            logits[unscored] = self._student.logits(own) / self._temperature
         return Distribution(logits.log_softmax(-1), self.tokens[positions], self.known)
+
+    def top_k(self, positions: Tensor | slice, k: int) -> tuple[Tensor, Tensor]:
+        logprobs, ids = self.at(positions).logprobs.topk(min(k, self.vocabulary_size))
+        return logprobs, ids
 
     @cached_property
     def sampled(self) -> Tensor:
-        """[positions]: the log-probability of each token that the student wrote."""
         return self.share.map(lambda at: [self.at(at).sampled], self.vocabulary_size)[0]
 
     @property
     def knows_token(self) -> Tensor:
-        """[positions]: false where this view lacks the student's token, or its prompt wrote it."""
-        scored = ~self._unscored
-        return scored if self.known is None else scored & self.known[self.tokens]
+        return super().knows_token & ~self._unscored
+
+
+@dataclass(frozen=True)
+class ForwardInput:
+    """What a model reads, and the positions whose outputs predict the trained tokens."""
+
+    input: ModelInput
+    logit_positions: list[int]
+
+    @classmethod
+    def as_written(cls, trajectory: Trajectory) -> "ForwardInput":
+        read = trajectory.model_input.prefix(len(trajectory.tokens) - 1)
+        return cls(read, [p - 1 for p in trajectory.trained_positions])
+
+    @classmethod
+    def under(cls, view: View, trajectory: Trajectory, student: LanguageModel) -> "ForwardInput":
+        """The conversation in the view's own template, followed by the student's tokens."""
+        reply, request = Alignment(trajectory, student, view.model), trajectory.request
+        prompt = view.model.chat.encode_messages(
+            request.messages_for(view.reader),
+            view.model.max_length - len(reply.tokens),
+            tools=request.problem.tools,
+            prefilled=reply.prefilled,
+        )
+        positions = [len(prompt) - 1 + reply.read_before[p] for p in trajectory.trained_positions]
+        return cls(prompt.extended(reply.tokens), positions)
+
+    @classmethod
+    def dummy(cls, positions: int) -> "ForwardInput":
+        """Gives so many hidden states, which mean nothing, for the cost of one token."""
+        return cls(ModelInput((0,)), [0] * positions)
+
+
+def micro_batches(
+    model: LanguageModel, inputs: Sequence[ForwardInput], budget: int
+) -> list[list[int]]:
+    """The indices of the inputs in each."""
+    return cut_by_tokens([one.input for one in inputs], budget, shared=model.shares_prefixes)
+
+
+def forward_hidden(model: LanguageModel, inputs: Sequence[ForwardInput]) -> Tensor:
+    """[each input's logit positions in turn, hidden size], in one forward pass."""
+    positions = [one.logit_positions for one in inputs]
+    return model.hidden_states([one.input for one in inputs], positions)
+
+
+def _all_hidden(model: LanguageModel, inputs: Sequence[ForwardInput], budget: int) -> Tensor:
+    """As `forward_hidden`, but in micro-batches."""
+    hidden: dict[int, Tensor] = {}
+    for chosen in micro_batches(model, inputs, budget):
+        found = forward_hidden(model, [inputs[index] for index in chosen])
+        counts = [len(inputs[index].logit_positions) for index in chosen]
+        hidden.update(zip(chosen, found.split(counts), strict=True))
+    return torch.cat([hidden[index] for index in range(len(inputs))])

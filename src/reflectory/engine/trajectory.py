@@ -7,8 +7,9 @@ from functools import cached_property
 from math import nan
 from typing import Self
 
+from reflectory.engine.model_input import Media, ModelInput
 from reflectory.tasks.grading.graders import Fault
-from reflectory.tasks.problems import Problem
+from reflectory.tasks.problems import Message, Problem
 from reflectory.tasks.prompts import Context
 
 # The readers of private context that several methods share. A method may name more.
@@ -40,11 +41,14 @@ class Request:
 
     problem: Problem
     group: int = 0
-    # What each reader is shown in place of the bare question.
+    # What each reader is shown in place of the last user turn. Earlier turns stay as they are.
     contexts: Mapping[str, Context] = field(default_factory=dict)
 
     def message_for(self, reader: str | None) -> str | Context:
         return self.contexts.get(reader or "", self.problem.question)
+
+    def messages_for(self, reader: str | None) -> list[Message]:
+        return self.problem.messages_ending_in(self.message_for(reader))
 
     def showing(self, reader: str, context: Context) -> Self:
         return replace(self, contexts={**self.contexts, reader: context})
@@ -68,6 +72,7 @@ class Trajectory:
     notes: Mapping[str, float] = field(default_factory=dict)  # from a review, for a term
     reward_parts: Mapping[str, float] = field(default_factory=dict)  # by name, if it has several
     verdict: bool | None = None  # on whether it is correct, where the reward gave one
+    media: tuple[Media, ...] = ()  # of its prompt
 
     def extended(
         self,
@@ -96,6 +101,7 @@ class Trajectory:
             self.turns[:end],
             self.sampler_logprobs[:end],
             dialogue=self.dialogue[: 2 * turns],
+            media=self.media,
         )
 
     def only_turn(self, turn: int) -> Self:
@@ -115,7 +121,13 @@ class Trajectory:
             return replace(self, reward=None, reward_parts={}, verdict=None)
         arrays = self.tokens[:end], self.authors[:end], self.turns[:end]
         logprobs = self.sampler_logprobs[:end]
-        return type(self)(self.request, *arrays, logprobs, Ending.PAUSED, notes=self.notes)
+        return type(self)(
+            self.request, *arrays, logprobs, Ending.PAUSED, notes=self.notes, media=self.media
+        )
+
+    @property
+    def model_input(self) -> ModelInput:
+        return ModelInput(self.tokens, self.media)
 
     @property
     def correct(self) -> bool:

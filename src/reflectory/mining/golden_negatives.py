@@ -26,15 +26,16 @@ class GoldenNegatives(Settings):
 
     kind: Literal["golden_negatives"]
     traces: TracesName
-    """The expert's attempts."""
+    """The entry of `traces` that holds the expert's attempts."""
     per_problem: PositiveInt = 4
-    """The most to keep for one problem."""
+    """The most wrong attempts that are kept for one problem."""
     needs_working: bool = True
     """Drop attempts that show neither a calculation nor reasoning in words."""
     with_thinking: bool = True
-    """False keeps only what follows a thinking block, which makes far shorter prompts."""
+    """Keep each attempt's thinking block. If false, only what follows the block is kept, which
+    makes the prompts far shorter."""
     shuffled: bool = False
-    """A control: each problem is given another problem's failures."""
+    """Give each problem another problem's wrong attempts, as a control experiment."""
 
     def run(self, resources: Resources, out: Path) -> Counter[str]:
         kept: dict[str, list[Attempt]] = defaultdict(list)
@@ -47,7 +48,7 @@ class GoldenNegatives(Settings):
             else:
                 counts["kept"] += 1
                 kept[attempt.problem_id].append(attempt)
-        negatives = _passed_on(kept) if self.shuffled else chain(*kept.values())
+        negatives = _rotated(kept) if self.shuffled else chain(*kept.values())
         write_table(out / NEGATIVES, Attempt, list(negatives))
         return counts
 
@@ -65,13 +66,13 @@ class GoldenNegatives(Settings):
         return next((reason for reason, applies in reasons.items() if applies), None)
 
 
-def _passed_on(kept: dict[str, list[Attempt]]) -> Iterator[Attempt]:
+def _rotated(kept: dict[str, list[Attempt]]) -> Iterator[Attempt]:
     """Each keeps its own question, so that the file shows whose failure it was."""
     ids = [problem_id for problem_id, attempts in kept.items() if attempts]
     if len(ids) == 1:
         raise ReflectoryError("`shuffled` needs failures at two problems, and only one has any.")
-    for owner, heir in zip(ids, ids[1:] + ids[:1], strict=True):
-        yield from (replace(attempt, problem_id=heir) for attempt in kept[owner])
+    for owner, receiver in zip(ids, ids[1:] + ids[:1], strict=True):
+        yield from (replace(attempt, problem_id=receiver) for attempt in kept[owner])
 
 
 def read_negatives(folder: Path) -> dict[str, list[str]]:

@@ -13,9 +13,9 @@ from reflectory.mining.stored import Stored, stored_attempts
 from reflectory.mining.traces import write_traces
 from reflectory.settings import require_one_of
 from reflectory.tables import write_table
-from reflectory.tasks.data.curation import Dropped
+from reflectory.tasks.data.curation import Dropped, read_reserved
 from reflectory.tasks.data.decontamination import TestProblems
-from reflectory.tasks.data.splits import DROPPED
+from reflectory.tasks.data.splits import DROPPED, read_split
 from reflectory.tasks.grading.graders import Grade, as_graded, grade
 from reflectory.tasks.problems import Attempt, Problem, question_id
 from reflectory.tasks.reading.fields import Finder
@@ -32,9 +32,10 @@ class ImportedTraces(DataFiles):
     """Attempts that were made elsewhere."""
 
     problems: PositiveInt | None = None
-    """Read no more rows than this."""
+    """The most rows to read. By default, all are read."""
     trust: Literal["both", "flags", "grader"] = "both"
-    """Whose verdict counts: the file's flags, the grader's, or only one that both give."""
+    """What decides whether an attempt is correct: the file's own `flags`, the `grader`, or
+    `both`, which leaves an attempt ungraded where the two disagree."""
 
     @model_validator(mode="after")
     def _has_a_source(self) -> Self:
@@ -126,3 +127,8 @@ class ImportedTraces(DataFiles):
                     verdict = None
             attempts.append(as_graded(problem, stored.response, not stored.finished, 0, verdict))
         return attempts
+
+
+def import_traces(traces: ImportedTraces, curated: Path, out: Path) -> dict[str, float]:
+    """Run it against the training and test problems that curation wrote in `curated`."""
+    return traces.run(read_split(curated, "train"), read_reserved(curated), out)

@@ -9,7 +9,6 @@ from pydantic import Field, PositiveInt
 
 from reflectory.engine.attempts import roll_out
 from reflectory.engine.generation.generator import Sampling
-from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.trajectory import POLICY, Request
 from reflectory.mining.skills import Analysis, Rejected, Skill
@@ -32,25 +31,25 @@ class Pair:
     hint: str = ""  # for people to read; it is never trained on
 
 
-def _whole(attempts: list[Attempt], correct: bool) -> list[Attempt]:
+def _finished(attempts: list[Attempt], correct: bool) -> list[Attempt]:
     """Distinct and finished. Training ends each on a stop token, which a cut reply never had."""
     usable = (a for a in attempts if a.has_verdict and not a.truncated and a.correct == correct)
     return [*{attempt.response: attempt for attempt in usable}.values()]
 
 
 class Pairs(Settings):
-    """A wrong reply, against a right one to the same problem."""
+    """Preference pairs of a right and a wrong reply to the same problem."""
 
     kind: Literal["pairs"]
     traces: TracesName
-    """Several attempts at each problem."""
+    """The entry of `traces` to make pairs from. It needs several attempts at each problem."""
     per_problem: PositiveInt = 4
-    """The most pairs for one problem."""
+    """The most pairs that are kept for one problem."""
 
     def run(self, resources: Resources, out: Path) -> Counter[str]:
         pairs, counts = list[Pair](), Counter(kept=0)
         for problem, attempts in attempts_by_problem(resources.folder(self.traces)):
-            right, wrong = _whole(attempts, True), _whole(attempts, False)
+            right, wrong = _finished(attempts, True), _finished(attempts, False)
             if not (right and wrong):
                 counts[f"problems_with_no_{'wrong' if right else 'right'}_reply"] += 1
                 continue
@@ -64,30 +63,30 @@ class Pairs(Settings):
 
 
 class HintedPairs(Settings):
-    """A failure, against the right reply that a critic's hint led to."""
+    """Preference pairs of a failed attempt and the right reply that a critic's hint led to."""
 
     kind: Literal["hinted_pairs"]
     traces: TracesName
-    """The attempts that hold the failures."""
+    """The entry of `traces` that holds the failed attempts."""
     model: ModelName
-    """The one that was traced. It tries each failure again, with the hint."""
+    """The model that made those attempts. It tries each failed one again, with the hint."""
     annotator: TextGenerator
     """The model or endpoint that writes the hints."""
     analysis: Analysis = Field(default_factory=Analysis)
-    """How it is asked for one."""
+    """How the annotator is asked for a hint."""
     prompt: Annotated[str, with_placeholders("question", "hint")] = "{question}\n\nAdvice: {hint}"
-    """Of the retry, with `{question}` and `{hint}`."""
+    """The prompt of the retry. It must contain `{question}` and `{hint}`."""
     per_problem: PositiveInt = 4
-    """The most failures to retry for one problem."""
+    """The most failed attempts that are retried for one problem."""
     sampling: Sampling = Field(default_factory=Sampling)
-    """Of the retries."""
+    """How the retries are sampled."""
     seed: int = 0
-    """Of the hints and the retries."""
+    """The random seed for sampling the hints and the retries."""
 
     def run(self, resources: Resources, out: Path) -> Counter[str]:
         traced = attempts_by_problem(resources.folder(self.traces))
         answered = [(problem, own) for problem, own in traced if problem.answer is not None]
-        failed = [(p, a) for p, own in answered for a in _whole(own, False)[: self.per_problem]]
+        failed = [(p, a) for p, own in answered for a in _finished(own, False)[: self.per_problem]]
         annotator = find_text_generator(self.annotator, resources)
         hints = self.analysis.write_skills(annotator, [a for _, a in failed], self.seed, "Hinting")
         hinted = [
@@ -97,13 +96,8 @@ class HintedPairs(Settings):
             Request(p).showing(POLICY, in_context(self.prompt, "hint", hint, question=p.question))
             for p, _, hint in hinted
         ]
-        retries = roll_out(
-            LocalGenerator(resources.model(self.model)),
-            requests,
-            self.sampling,
-            self.seed,
-            "Retrying",
-        )
+        generator = resources.generator(self.model)
+        retries = roll_out(generator, requests, self.sampling, self.seed, "Retrying")
         pairs = [
             Pair(problem.id, problem.question, retry.text, failure.response, hint)
             for (problem, failure, hint), retry in zip(hinted, retries, strict=True)

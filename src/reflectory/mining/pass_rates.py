@@ -20,7 +20,7 @@ PASS_RATES = "pass_rates.parquet"
 
 
 @dataclass(frozen=True)
-class Measured:
+class PassRate:
     problem_id: str
     question: str
     attempts: int
@@ -33,11 +33,11 @@ class PassRates(Settings):
 
     kind: Literal["pass_rates"]
     traces: TracesName
-    """Several attempts at each problem."""
+    """The entry of `traces` to measure. It needs several attempts at each problem."""
     at_least: float = Field(default=0.01, ge=0, le=1)
-    """The lowest pass rate to keep."""
+    """Problems whose pass rate is below this are dropped as too hard."""
     at_most: float = Field(default=0.99, ge=0, le=1)
-    """The highest pass rate to keep."""
+    """Problems whose pass rate is above this are dropped as too easy."""
 
     @model_validator(mode="after")
     def _is_a_range(self) -> Self:
@@ -54,18 +54,18 @@ class PassRates(Settings):
             kept = self.at_least <= rate <= self.at_most
             reason = "too_hard" if rate < self.at_least else "too_easy"
             counts["kept" if kept else f"dropped/{reason}"] += 1
-            rows.append(Measured(key, attempts[0].question, len(attempts), rate, kept))
-        write_table(out / PASS_RATES, Measured, rows)
+            rows.append(PassRate(key, attempts[0].question, len(attempts), rate, kept))
+        write_table(out / PASS_RATES, PassRate, rows)
         return counts
 
 
 def measured_rates(folder: Path) -> dict[str, float]:
     """By problem id."""
-    return {row.problem_id: row.pass_rate for row in read_table(folder / PASS_RATES, Measured)}
+    return {row.problem_id: row.pass_rate for row in read_table(folder / PASS_RATES, PassRate)}
 
 
 def kept_problems(problems: Sequence[Problem], folder: Path) -> list[Problem]:
-    kept = {row.problem_id for row in read_table(folder / PASS_RATES, Measured) if row.kept}
+    kept = {row.problem_id for row in read_table(folder / PASS_RATES, PassRate) if row.kept}
     if not (chosen := [problem for problem in problems if problem.id in kept]):
         raise ReflectoryError(
             f"'{folder.name}' kept no training problem. See its counts.json, and widen its range "

@@ -12,18 +12,18 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from reflectory.engine.generation.episodes import encode_prompts
-from reflectory.engine.generation.generator import Sampling
-from reflectory.engine.generation.thoughts import (
+from reflectory.engine.generation.generator import Generator, Sampling
+from reflectory.engine.generation.reasoning_steps import (
     PASS_TOKENS,
-    Thoughts,
+    ReasoningSteps,
     as_reply,
     continue_generation,
-    shown,
+    with_context,
 )
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.rewards import assign_rewards
-from reflectory.engine.scorer import Scores, View
+from reflectory.engine.scorer import View, score
 from reflectory.engine.trajectory import Request, Trajectory
 from reflectory.mining.traces import TracesName, attempts_by_problem
 from reflectory.seeding import derive_seed
@@ -51,7 +51,7 @@ class Worked:
 
 
 def steps_to_keep(entropies: Sequence[float]) -> int:
-    """Those before the largest rise within the first third, or else the first two."""
+    """How many steps precede the largest rise in entropy within the first third (at least two)."""
     rises = np.diff(entropies[: max(math.ceil(len(entropies) / 3), 2)])
     return int(rises.argmax()) + 1 if len(rises) else 0
 
@@ -67,29 +67,30 @@ class Repairs(Settings):
 
     kind: Literal["repairs"]
     traces: TracesName
-    """The teacher's attempts, several at each problem."""
+    """The entry of `traces` that holds the teacher's attempts, several at each problem."""
     model: ModelName
-    """The model that made them. It cannot be an endpoint, since entropies are needed."""
+    """The model that made those attempts. It cannot be an endpoint, since entropies are needed."""
     hint_prompt: Annotated[str, with_placeholders("question")] = (
         "{question}\n\nThe result will be {answer}. Show the working that leads to it."
     )
-    """The teacher's prompt, with `{question}` and `{answer}`."""
+    """The teacher's prompt when it is given a hint, with `{question}` and `{answer}`."""
     hinted_below: float = Field(default=0.5, ge=0, le=1)
-    """Problems with a lower pass rate are tried afresh, with the hint."""
+    """Problems whose pass rate is below this are tried again from the start, with the hint."""
     repaired_up_to: float = Field(default=1 / 30, ge=0, le=1)
     """Problems with at most this pass rate have their failures repaired."""
     failures: NonNegativeInt = 10
-    """The most to repair for one problem."""
+    """The most failed attempts that are repaired for one problem."""
     continuations: PositiveInt = 20
-    """Tries at each failure, and at each hinted problem."""
+    """The number of replies sampled for each failure to repair, and for each hinted problem."""
     shortcuts: float = Field(default=0.2, ge=0, lt=1)
-    """The share of traces with the highest shortcut scores, which is dropped."""
-    thoughts: Thoughts = Field(default_factory=Thoughts)
+    """The share of hinted and repaired traces to drop. Those dropped have the highest shortcut
+    scores, which mark a surprising step that gives the answer away."""
+    thoughts: ReasoningSteps = Field(default_factory=ReasoningSteps)
     """How a reply is split into steps."""
     sampling: Sampling = Field(default_factory=Sampling)
-    """Its `max_new_tokens` limits the whole repaired reply."""
+    """How the replies are sampled. `max_new_tokens` includes the part of a failure that is kept."""
     seed: int = 0
-    """Of the sampling."""
+    """The random seed for sampling the replies."""
 
     def run(self, resources: Resources, out: Path) -> Counter[str]:
         teacher, counts = resources.model(self.model), Counter(kept=0, failures_tried=0)
@@ -115,7 +116,8 @@ class Repairs(Settings):
                 can_go_on = 0 < len(start.reply) < self.sampling.max_new_tokens
                 counts["failures_tried" if can_go_on else "failures_with_no_usable_start"] += 1
                 starts += [(start, replace(blank, origin="repaired", failure=text))] * can_go_on
-        aided = [*dict.fromkeys(self._right_continuations(teacher, starts))]
+        generator = resources.generator(self.model)
+        aided = [*dict.fromkeys(self._right_continuations(generator, starts))]
         rows = unaided + self._filtered(teacher, aided)
         write_table(out / REPAIRS, Worked, rows)
 
@@ -126,25 +128,26 @@ class Repairs(Settings):
         return counts
 
     def _before_doubt(self, teacher: LanguageModel, failure: Trajectory) -> Trajectory:
-        scores = Scores(View(teacher), [failure], teacher, 1, PASS_TOKENS)
+        scores = score(View(teacher), [failure], teacher, 1, PASS_TOKENS)
         [entropies] = scores.share.map(lambda at: [scores.at(at).entropy()], scores.vocabulary_size)
         steps = self.thoughts.steps(teacher.chat, failure.reply)
         doubted = steps[steps_to_keep([float(entropies[step].mean()) for step in steps])]
         return failure.paused_after(doubted.start)
 
     def _right_continuations(
-        self, teacher: LanguageModel, starts: list[tuple[Trajectory, Worked]]
+        self, generator: Generator, starts: list[tuple[Trajectory, Worked]]
     ) -> Iterator[tuple[Problem, Worked]]:
         def hinted(start: Trajectory) -> Trajectory:
             problem = start.request.problem
             text = fill(self.hint_prompt, question=problem.question, answer=problem.answer or "")
-            return shown(teacher, start, Context(text, "", ""), self.sampling.max_new_tokens)
+            return with_context(
+                generator, start, Context(text, "", ""), self.sampling.max_new_tokens
+            )
 
         asked = [one for start, _ in starts for one in [hinted(start)] * self.continuations]
         seed = derive_seed(self.seed, "repairs")
-        for n, made in enumerate(
-            assign_rewards(continue_generation(teacher, asked, self.sampling, seed, "Repairing"))
-        ):
+        continued = continue_generation(generator, asked, self.sampling, seed, "Repairing")
+        for n, made in enumerate(assign_rewards(continued)):
             if made.correct:
                 row = starts[n // self.continuations][1]
                 yield made.request.problem, replace(row, response=made.text)
@@ -152,7 +155,9 @@ class Repairs(Settings):
     def _filtered(
         self, teacher: LanguageModel, aided: list[tuple[Problem, Worked]]
     ) -> list[Worked]:
-        scores = [self._score(teacher, as_reply(teacher, p, row.response)) for p, row in aided]
+        scores = [
+            self._shortcut_score(teacher, as_reply(teacher, p, row.response)) for p, row in aided
+        ]
         worst = sorted(range(len(aided)), key=lambda n: -scores[n])
         dropped = set(worst[: int(self.shortcuts * len(aided))])
         return [
@@ -160,9 +165,9 @@ class Repairs(Settings):
             for n, (_, row) in enumerate(aided)
         ]
 
-    def _score(self, teacher: LanguageModel, trace: Trajectory) -> float:
+    def _shortcut_score(self, teacher: LanguageModel, trace: Trajectory) -> float:
         """As the teacher reads it without the hint."""
-        logprobs = Scores(View(teacher), [trace], teacher, 1, PASS_TOKENS).sampled.double()
+        logprobs = score(View(teacher), [trace], teacher, 1, PASS_TOKENS).sampled.double()
         steps, answer = self.thoughts.steps(teacher.chat, trace.reply), trace.request.problem.answer
         expected = self.thoughts.answer_logprobs(
             teacher, [(trace, s.stop, answer or "") for s in steps]

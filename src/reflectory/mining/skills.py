@@ -10,9 +10,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from reflectory.endpoints import Endpoint
-from reflectory.engine.generation.sampler import sample
+from reflectory.engine.generation.generator import Generator
 from reflectory.engine.loading.resources import Resources
-from reflectory.engine.model import LanguageModel
 from reflectory.engine.trajectory import Ending
 from reflectory.mining.text import MIN_WORDS, content_words, is_degenerate
 from reflectory.mining.traces import DEMONSTRATIONS, TracesName, read_attempts
@@ -27,7 +26,7 @@ from reflectory.storage import read_json, write_json
 from reflectory.tables import read_table, write_table
 from reflectory.tasks.grading.final_answer import visible_reply
 from reflectory.tasks.numbers import NUMBER, parse_number
-from reflectory.tasks.problems import Attempt, Problem
+from reflectory.tasks.problems import Attempt, Problem, user_message
 from reflectory.tasks.prompts import Context, in_context, with_placeholders
 
 SKILLS = "skills.parquet"
@@ -57,16 +56,17 @@ class Analysis(Settings):
         "Problem: {question}\nAttempt: {attempt}\n\n"
         "The attempt is right. In one sentence with no numbers, give its method."
     )
-    """The request after a right attempt, with `{question}` and `{attempt}`."""
+    """The prompt that asks about a correct attempt, with `{question}` and `{attempt}`."""
     failure: EpisodeWording = (
         "Problem: {question}\nAttempt: {attempt}\n\n"
         "The attempt is wrong. In one sentence with no numbers, say what to do differently."
     )
-    """The request after a wrong one."""
+    """The prompt that asks about a wrong attempt, with `{question}` and `{attempt}`."""
     opening: str = "In problems like this,"
-    """The first words of every skill, written for the model. They keep a small one on task."""
+    """The first words of every skill. The model continues from them, which keeps a small model on
+    the task."""
     sampling: ShortSampling = ShortSampling()
-    """Of the skill."""
+    """How each skill or hint is sampled."""
 
     def message(self, episode: Attempt) -> Context:
         wording = self.success if episode.correct else self.failure
@@ -74,7 +74,7 @@ class Analysis(Settings):
 
     def write_skills(
         self,
-        model: LanguageModel | Endpoint,
+        model: Generator | Endpoint,
         episodes: Sequence[Attempt],
         seed: int,
         label: str | None = None,
@@ -86,13 +86,13 @@ class Analysis(Settings):
         return [written[episode] for episode in episodes]
 
     def _replies(
-        self, model: LanguageModel | Endpoint, messages: list[Context], seed: int, label: str | None
+        self, model: Generator | Endpoint, messages: list[Context], seed: int, label: str | None
     ) -> list[tuple[str, Ending]]:
         """What follows the opening."""
         if isinstance(model, Endpoint):
             # Few servers let a reply be begun for them, so the opening is asked for.
-            wish = f"\n\nBegin with these words: {self.opening}" if self.opening else ""
-            asked = [f"{message}{wish}" for message in messages]
+            request = f"\n\nBegin with these words: {self.opening}" if self.opening else ""
+            asked = [f"{message}{request}" for message in messages]
             replies = write_briefly(model, asked, None, self.sampling, seed, label, self.opening)
             rests = (visible_reply(r.text).strip().removeprefix(self.opening) for r in replies)
             return [
@@ -100,8 +100,10 @@ class Analysis(Settings):
                 for rest, reply in zip(rests, replies, strict=True)
             ]
         limit = model.max_length - self.sampling.max_new_tokens
-        prompts = [model.chat.prompt(message, limit, self.opening) for message in messages]
-        completions = sample(model, prompts, self.sampling, seed, label)
+        prompts = [
+            model.chat.encode_messages([user_message(m)], limit, self.opening) for m in messages
+        ]
+        completions = model.generate(prompts, self.sampling, seed, label=label)
         # An opening is written after any thinking block. Without one, the model may think first.
         text_of = model.chat.decode if self.opening else model.chat.text_of_reply
         return [(text_of(made.tokens), made.ending) for made in completions]
@@ -134,13 +136,13 @@ class Skills(Settings):
 
     kind: Literal["skills"]
     traces: TracesName
-    """Episodes of the student's starting model."""
+    """The entry of `traces` that holds attempts by the student's starting model."""
     annotator: TextGenerator
-    """The model or endpoint that writes them."""
+    """The model or endpoint that writes the skills."""
     analysis: Analysis = Field(default_factory=Analysis)
-    """How it is asked. `seed` asks its policy in the same way."""
+    """How the annotator is asked. The method `seed` asks its own policy in the same way."""
     seed: int = 0
-    """Of the sampling."""
+    """The random seed for sampling the skills."""
 
     def run(self, resources: Resources, out: Path) -> Counter[str]:
         attempts = read_attempts(resources.folder(self.traces))
@@ -149,8 +151,10 @@ class Skills(Settings):
         results = self.analysis.write_skills(annotator, episodes, self.seed, "Writing skills")
         kept = [(e, s) for e, s in zip(episodes, results, strict=True) if isinstance(s, Skill)]
         write_table(out / SKILLS, Skill, [skill for _, skill in kept])
-        lessons = [Problem(str(self.analysis.message(e)), solution=skill.text) for e, skill in kept]
-        write_table(out / DEMONSTRATIONS, Problem, lessons)
+        examples = [
+            Problem(str(self.analysis.message(e)), solution=skill.text) for e, skill in kept
+        ]
+        write_table(out / DEMONSTRATIONS, Problem, examples)
         write_json(out / ANALYSIS, self.analysis.model_dump())
 
         counts = Counter(kept=len(kept), from_success=sum(skill.from_success for _, skill in kept))

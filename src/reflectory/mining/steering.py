@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from reflectory.engine.chat.encoding import END_THINK
-from reflectory.engine.generation.thoughts import Thoughts, as_reply
+from reflectory.engine.generation.reasoning_steps import ReasoningSteps, as_reply
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
 from reflectory.engine.trajectory import Trajectory
@@ -38,19 +38,20 @@ class Steering(Settings):
 
     kind: Literal["steering"]
     traces: TracesName
-    """The attempts that are read."""
+    """The entry of `traces` that holds the attempts to read."""
     model: ModelName
-    """The one that reads them."""
+    """The model whose hidden states are measured as it reads the attempts."""
     layer: PositiveInt | None = None
-    """From 1. By default, 20/28 of the depth."""
+    """The layer to steer, counted from 1. By default, it is the one at 20/28 of the depth."""
     per_verdict: PositiveInt = 500
-    """So many right traces are read, and so many wrong ones."""
+    """The most correct attempts to read, and also the most wrong ones."""
     step_ends: tuple[str, ...] = Field(default=("\n\n",), min_length=1)
-    """Texts that end a thought."""
+    """A reasoning step ends wherever the reply has one of these texts."""
     reflection: tuple[str, ...] = ("^wait", "verify", "check", "make sure", "hold on")
-    """Phrases that mark a reflection, in any case. After ^, only at a thought's start."""
+    """A step that contains one of these phrases, in upper or lower case, counts as a reflection.
+    A phrase that begins with ^ counts only at the start of a step."""
     transition: tuple[str, ...] = ("^alternatively", "another way", "another approach")
-    """Phrases that mark a change of approach, likewise."""
+    """Phrases that mark a step as a change of approach. They are matched as `reflection`'s are."""
 
     def label(self, thought: str) -> str:
         text = "^" + thought.strip().casefold()
@@ -76,8 +77,8 @@ class Steering(Settings):
                 if a.has_verdict and a.correct == verdict
             ]
             for problem, text in chosen[: self.per_verdict]:
-                for said, state in self._thoughts(model, as_reply(model, problem, text), layer):
-                    thoughts.append(Thought(problem.id, self.label(said), said))
+                for step, state in self._thoughts(model, as_reply(model, problem, text), layer):
+                    thoughts.append(Thought(problem.id, self.label(step), step))
                     sums[int(thoughts[-1].label == "execution")] += state
         counts = Counter(thought.label for thought in thoughts)
         if not 0 < counts["execution"] < len(thoughts):
@@ -97,7 +98,7 @@ class Steering(Settings):
     ) -> Iterator[tuple[str, Tensor]]:
         """Each with the state at the token before it."""
         states = hidden_states(model, trace, layer)[trace.prompt_length :]
-        steps = Thoughts(step_ends=self.step_ends).steps(model.chat, trace.reply)
+        steps = ReasoningSteps(step_ends=self.step_ends).steps(model.chat, trace.reply)
         texts = [model.chat.decode(trace.reply[step]) for step in steps]
         for earlier, text, step in zip(texts, texts[1:], steps[1:], strict=False):
             if END_THINK in earlier:
@@ -111,7 +112,7 @@ def hidden_states(model: LanguageModel, trace: Trajectory, layer: int) -> Tensor
     """[tokens, hidden size], as that layer puts them out."""
     outputs = []
     with model.layers()[layer - 1].register_forward_hook(lambda *call: outputs.append(call[-1])):
-        model.features([trace.tokens], [[0]])
+        model.hidden_states([trace.model_input], [[0]])
     TOKENS_SPENT["scored"] += len(trace.reply)
     hidden: Tensor = outputs[0][0] if isinstance(outputs[0], tuple) else outputs[0]
     return hidden[0].float().cpu()

@@ -9,7 +9,6 @@ from pydantic import Field, PositiveInt
 
 from reflectory.engine.attempts import attempt_problems
 from reflectory.engine.generation.generator import Sampling
-from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.resources import Resources
 from reflectory.errors import ReflectoryError
 from reflectory.mining.writers import TextGenerator, as_request
@@ -32,29 +31,32 @@ class Trace(Settings):
     """A model's graded attempts at training problems."""
 
     model: TextGenerator
-    """A model, a teacher or an endpoint."""
+    """What makes the attempts: the name of a model or a teacher, or an endpoint."""
     problems: PositiveInt | None = None
-    """How many training problems to attempt; all by default."""
+    """How many training problems to attempt. By default, all of them are attempted."""
     domains: Domains = ()
-    """Attempt only problems with these tags."""
+    """If any domains are listed, only their problems are attempted."""
     samples: PositiveInt = 1
-    """Attempts at each problem."""
+    """The number of attempts at each problem."""
     sampling: Sampling = Field(default_factory=Sampling)
-    """Of the attempts."""
+    """How the attempts are sampled."""
     seed: int = 0
-    """Of the sampling and the choice of problems."""
+    """The random seed for sampling the attempts."""
 
     def run(self, problems: Sequence[Problem], resources: Resources, out: Path) -> dict[str, float]:
         chosen = of_domains(problems, self.domains)[: self.problems]
         asked = [problem for problem in chosen for _ in range(self.samples)]
         if isinstance(self.model, str):
-            model = resources.model(self.model)
-            attempts = attempt_problems(
-                LocalGenerator(model), asked, self.sampling, self.seed, "Tracing"
-            )
+            generator = resources.generator(self.model)
+            attempts = attempt_problems(generator, asked, self.sampling, self.seed, "Tracing")
         elif any(problem.environment for problem in asked):
             raise ReflectoryError(
                 "An endpoint cannot play in an environment. Trace a model instead."
+            )
+        elif any(problem.earlier for problem in asked):
+            raise ReflectoryError(
+                "An endpoint is asked single questions, and some of these problems have earlier "
+                "turns or a system prompt of their own. Trace a model instead."
             )
         else:
             questions, system = [problem.question for problem in asked], resources.chat.system

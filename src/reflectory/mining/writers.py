@@ -1,4 +1,4 @@
-"""Roles that only write text. A model of the recipe can play them, or an endpoint."""
+"""Asking for text, such as a skill or a grade, from a model of the recipe or from an endpoint."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,28 +8,27 @@ from pydantic import BeforeValidator, NonNegativeFloat, PositiveInt
 
 from reflectory.endpoints import Endpoint, Reply
 from reflectory.engine import distributed
-from reflectory.engine.generation.generator import Sampling
-from reflectory.engine.generation.sampler import sample
+from reflectory.engine.generation.generator import Generator, Sampling
 from reflectory.engine.loading.resources import Resources
-from reflectory.engine.model import LanguageModel
 from reflectory.engine.trajectory import Ending
 from reflectory.settings import Names
+from reflectory.tasks.problems import user_message
 from reflectory.tasks.prompts import Context
 
 
-def _of_its_kind(given: Any) -> Any:
+def _name_or_endpoint(given: Any) -> Any:
     return Endpoint.model_validate(given) if isinstance(given, dict) else given
 
 
-TextGenerator = Annotated[str | Endpoint, BeforeValidator(_of_its_kind), Names("model")]
+TextGenerator = Annotated[str | Endpoint, BeforeValidator(_name_or_endpoint), Names("model")]
 
 
-def find_text_generator(writer: str | Endpoint, resources: Resources) -> LanguageModel | Endpoint:
-    return resources.model(writer) if isinstance(writer, str) else writer
+def find_text_generator(writer: str | Endpoint, resources: Resources) -> Generator | Endpoint:
+    return resources.generator(writer) if isinstance(writer, str) else writer
 
 
 class ShortSampling(Sampling):
-    """How short replies, such as skills and grades, are drawn."""
+    """How short replies, such as skills and grades, are sampled."""
 
     max_new_tokens: PositiveInt = 64
     temperature: NonNegativeFloat = 0.0
@@ -47,7 +46,7 @@ def ask(
     if not messages:
         return []
     if isinstance(writer, str):
-        return replies_of(resources.model(writer), messages, sampling, seed)
+        return generate_replies(resources.generator(writer), messages, sampling, seed)
     # Every process of a run must see the same replies, and none be paid for twice.
     texts, system = [] if distributed.rank() else [*map(str, messages)], resources.chat.system
 
@@ -87,24 +86,25 @@ def write_briefly(
 
 
 def write_lines(
-    model: LanguageModel, messages: Sequence[Context], sampling: Sampling, seed: int
+    generator: Generator, messages: Sequence[Context], sampling: Sampling, seed: int
 ) -> list[str]:
     """Replies, without a last line that was cut off."""
-    replies = replies_of(model, messages, sampling, seed)
+    replies = generate_replies(generator, messages, sampling, seed)
     return [reply.text.rpartition("\n")[0] if reply.truncated else reply.text for reply in replies]
 
 
-def replies_of(
-    model: LanguageModel, messages: Sequence[str | Context], sampling: Sampling, seed: int
+def generate_replies(
+    generator: Generator, messages: Sequence[str | Context], sampling: Sampling, seed: int
 ) -> list[Reply]:
-    prompts = [model.chat.prompt(m, model.max_length - sampling.max_new_tokens) for m in messages]
+    chat, limit = generator.chat, generator.max_length - sampling.max_new_tokens
+    prompts = [chat.encode_messages([user_message(message)], limit) for message in messages]
     return [
-        Reply(model.chat.text_of_reply(one.tokens), one.ending is Ending.TRUNCATED, len(one.tokens))
-        for one in sample(model, prompts, sampling, seed)
+        Reply(chat.text_of_reply(one.tokens), one.ending is Ending.TRUNCATED, len(one.tokens))
+        for one in generator.generate(prompts, sampling, seed)
     ]
 
 
 def as_request(sampling: Sampling) -> dict[str, Any]:
-    """Also those that are at their usual values, since a server may have other defaults."""
+    """The fields of an endpoint's request. Defaults are sent too, since a server has its own."""
     fields = {"temperature": sampling.temperature, "top_p": sampling.top_p}
     return {"max_tokens": sampling.max_new_tokens, **fields}

@@ -13,7 +13,7 @@ from reflectory.engine.distributed import RankShard
 from reflectory.engine.generation.generator import Generator
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.scorer import Scores, View
+from reflectory.engine.scorer import Scores, View, score
 from reflectory.engine.trajectory import POLICY, Author, Ending, Trajectory
 from reflectory.seeding import derive_seed, random_stream
 from reflectory.training.settings import Training
@@ -123,7 +123,7 @@ class Batch:
         """Read a view of the live policy before the step's first update, which changes its head."""
         if view not in self._scores:
             training = self.step.training
-            self._scores[view] = Scores(
+            self._scores[view] = score(
                 view,
                 self.trajectories,
                 self.step.policy,
@@ -153,7 +153,7 @@ def mean_within(labels: Tensor, values: Tensor, weights: Tensor | None = None) -
 def logprobs_under(view: View, step: Step, trajectories: Sequence[Trajectory]) -> Tensor:
     """[positions] of trajectories that are not the step's batch."""
     training = step.training
-    return Scores(
+    return score(
         view, trajectories, step.policy, training.temperature, training.micro_batch_tokens
     ).sampled
 

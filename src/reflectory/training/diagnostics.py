@@ -12,7 +12,7 @@ from torch import Tensor
 from reflectory.engine import distributed
 from reflectory.engine.chat.encoding import Chat
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.scorer import Distribution, ForwardInput, forward_hidden
+from reflectory.engine.scorer import Detail, Distribution, ForwardInput, forward_hidden
 from reflectory.engine.trajectory import Author, Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.training.batch import Batch, Step
@@ -97,7 +97,9 @@ class UpdateMetrics:
     def __init__(self, loss_batch: LossBatch, in_update: Tensor) -> None:
         self.batch = batch = loss_batch.batch
         self.signals = loss_batch.signals
-        self.teachers = [signal for signal in self.signals if signal.teacher]
+        # A teacher's metrics need its full distributions, which not every scorer gives.
+        has_full = all(view.scorer.detail is Detail.FULL for view in batch.views)
+        self.teachers = [signal for signal in self.signals if signal.teacher and has_full]
         self.stride = max(len(batch.rows) // POSITIONS, 1)
         self.totals = batch.sampler_logprobs.new_zeros(2, len(NAMES))  # sums, and counts
         self.is_right = batch.spread([t.correct for t in batch.trajectories])
@@ -227,13 +229,13 @@ def _has_exploded(step: Step, before: float, after: float) -> bool:
 
 def _sample(trajectories: Sequence[Trajectory]) -> list[ForwardInput]:
     """The first trained tokens of replies from all over the batch."""
-    readings, wanted = [], TOKENS
+    inputs, wanted = [], TOKENS
     for trajectory in trajectories[:: math.ceil(len(trajectories) / MOST_REPLIES)]:
         if positions := trajectory.trained_positions[:wanted]:
-            tokens = trajectory.tokens[: positions[-1] + 1]
-            readings.append(ForwardInput(tokens, [position - 1 for position in positions]))
+            start = trajectory.model_input.prefix(positions[-1] + 1)
+            inputs.append(ForwardInput(start, [position - 1 for position in positions]))
             wanted -= len(positions)
-    return readings
+    return inputs
 
 
 @torch.no_grad()
@@ -242,9 +244,9 @@ def _measure(
 ) -> tuple[float, float]:
     """The sample's cross-entropy, and the weights' norm. All processes get the first one's."""
     losses = []
-    for reading in sample:  # one at a time, to need no more memory than a micro-batch
-        logprobs = policy.logits(forward_hidden(policy, [reading])).log_softmax(-1)
-        written = [reading.tokens[position + 1] for position in reading.logit_positions]
+    for one in sample:  # one at a time, to need no more memory than a micro-batch
+        logprobs = policy.logits(forward_hidden(policy, [one])).log_softmax(-1)
+        written = [one.input.ids[position + 1] for position in one.logit_positions]
         found = Distribution(logprobs, torch.tensor(written, device=logprobs.device))
         losses += (-found.sampled).tolist()
     return distributed.all_gather_object(

@@ -1,8 +1,8 @@
 """What owns the trained weights: their gradients, their optimizer and their saved state."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from reflectory.engine import distributed
-from reflectory.engine.cpu.activation_cache import ActivationCache, activation_cache_memory
-from reflectory.engine.cpu.linears import adding_gradients_in_place, replacing_forwards
-from reflectory.engine.model import LanguageModel
+from reflectory.engine.cpu.training import CpuShortcuts
+from reflectory.engine.model import LanguageModel, replacing_forwards
 from reflectory.errors import ReflectoryError
 from reflectory.training.settings import Training
 
@@ -28,6 +27,7 @@ class Learner:
         self.recomputed = model.layers() if activation_checkpointing else []
         if activation_checkpointing and not self.recomputed:
             raise ReflectoryError(f"{model.name} has no layers for activation_checkpointing.")
+        self._cpu = CpuShortcuts(model, enabled=not self.recomputed)
 
     def begin_phase(self, training: Training) -> None:
         self.optimizer = torch.optim.AdamW(
@@ -37,27 +37,9 @@ class Learner:
             fused=True,
         )
 
-    @contextmanager
-    def reusing_activations(self) -> Iterator[None]:
-        """Around a step. It trades memory for arithmetic, which pays on a CPU."""
-        model = self.model
-        if self._has_cpu_shortcuts:
-            model.activation_cache = ActivationCache(
-                model.layers(), model.config.hidden_size, self._cache_memory
-            )
-        try:
-            yield
-        finally:
-            model.activation_cache = None
-
-    @property
-    def _has_cpu_shortcuts(self) -> bool:
-        model = self.model
-        return model.device.type == "cpu" and model.dtype == torch.float32 and not self.recomputed
-
-    @cached_property
-    def _cache_memory(self) -> Tensor:
-        return activation_cache_memory()
+    def reusing_activations(self) -> AbstractContextManager[None]:
+        """Around a step. It trades memory for arithmetic, and does so only on a CPU."""
+        return self._cpu.reusing_activations()
 
     @contextmanager
     def accumulating(self, micro_batches: int) -> Iterator[None]:
@@ -65,8 +47,7 @@ class Learner:
         idle_passes = max(distributed.all_gather_object(micro_batches)) - micro_batches
         # transformers checkpoints only in training mode, which would also turn dropout on.
         wrapped = {m: partial(checkpoint, m.forward, use_reentrant=False) for m in self.recomputed}
-        in_place = adding_gradients_in_place(self.model.network)
-        with replacing_forwards(wrapped), in_place if self._has_cpu_shortcuts else nullcontext():
+        with replacing_forwards(wrapped), self._cpu.adding_gradients_in_place():
             yield
             self._combine_gradients(idle_passes)
 
@@ -100,7 +81,7 @@ class Learner:
         return float(self._whole(torch.nn.utils.get_total_norm(self.parameters.values())))
 
     def update(self, learning_rate: float) -> None:
-        self.model.activation_cache = None  # it holds the old weights' outputs
+        self._cpu.forget_activations()
         self.optimizer.param_groups[0]["lr"] = learning_rate
         self.optimizer.step()  # with no signal there are no gradients, and nothing moves
         self.optimizer.zero_grad()

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from reflectory.engine import distributed
 from reflectory.engine.loading.precision import lower_weights
 from reflectory.engine.model import LanguageModel
+from reflectory.engine.model_input import ModelInput
 from reflectory.training.learner import Learner
 
 
@@ -46,14 +47,15 @@ class ShardedLearner(Learner):
         for layer in model.layers():
             fully_shard(layer, mesh=self.mesh)
         root: Any = fully_shard(_Root(model.network), mesh=self.mesh, reshard_after_forward=False)
-        model.features = partial(root, model.features)  # type: ignore[method-assign]
+        model.hidden_states = partial(root, model.hidden_states)  # type: ignore[method-assign]
         super().__init__(model, activation_checkpointing)
         lower_weights(policy.network, policy.dtype, trainable_too=True)
 
     def _combine_gradients(self, idle_passes: int) -> None:
         # Every pass gathers weights from all processes, so those with fewer make idle ones.
         for _ in range(idle_passes):
-            (0 * self.model.logits(self.model.features([[0]], [[0]])).sum()).backward()
+            hidden = self.model.hidden_states([ModelInput((0,))], [[0]])
+            (0 * self.model.logits(hidden).sum()).backward()
         for parameter in self.parameters.values():
             if parameter.grad is not None:
                 parameter.grad *= distributed.world_size()  # FSDP takes the mean

@@ -6,26 +6,30 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-Tokens = Sequence[int]
+from reflectory.engine.model_input import ModelInput
+
 Indices = NDArray[np.int64]
 
-MIN_BLOCK = 96
+MIN_BLOCK = 96  # queries in one call of attention
 
 
-def _shared_length(first: Tokens, second: Tokens) -> int:
+def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
-def _in_tree_order(sequences: Sequence[Tokens]) -> Iterator[tuple[int, int]]:
+def _in_tree_order(sequences: Sequence[ModelInput]) -> Iterator[tuple[int, int]]:
     """Each sequence's index, and how many tokens it shares with the one yielded before it."""
-    previous: Tokens = ()
-    for index in sorted(range(len(sequences)), key=lambda index: tuple(sequences[index])):
-        yield index, _shared_length(previous, sequences[index])
-        previous = sequences[index]
+    keys = [sequence.prefix_key for sequence in sequences]
+    previous: Sequence[int] = ()
+    for index in sorted(range(len(keys)), key=keys.__getitem__):
+        yield index, _shared_length(previous, keys[index])
+        previous = keys[index]
 
 
-def cut_by_tokens(sequences: Sequence[Tokens], budget: int, shared: bool = True) -> list[list[int]]:
+def cut_by_tokens(
+    sequences: Sequence[ModelInput], budget: int, shared: bool = True
+) -> list[list[int]]:
     """Indices of micro-batches of at most `budget` computed tokens, or of one longer sequence.
 
     With `shared` off, a micro-batch is charged for padding to its longest sequence.
@@ -33,7 +37,9 @@ def cut_by_tokens(sequences: Sequence[Tokens], budget: int, shared: bool = True)
     order, batches, start = list(_in_tree_order(sequences)), [], 0
     while start < len(order):
         size = longest = len(sequences[order[start][0]])
-        cuts = []  # how many shared tokens the next micro-batch would repeat, and where it starts
+        # Places to cut: how many shared tokens the next micro-batch would repeat, and minus its
+        # start. The least of them repeats the fewest tokens, and on a tie is the latest.
+        cuts = []
         for end in range(start + 1, len(order)):
             index, overlap = order[end]
             length, half_full = len(sequences[index]), 2 * size >= budget
@@ -60,14 +66,14 @@ class Block:
 class PrefixTree:
     """Nodes in depth-first order: `a` is an ancestor of `b` when a <= b < subtree_ends[a]."""
 
-    def __init__(self, sequences: Sequence[Tokens]) -> None:
+    def __init__(self, sequences: Sequence[ModelInput]) -> None:
         tokens: list[int] = []
         positions: list[int] = []
         path = np.empty(0, dtype=np.int64)
         self.paths: list[Indices] = [path] * len(sequences)  # each sequence's nodes
         self.subtree_ends = np.zeros(sum(map(len, sequences)), dtype=np.int64)
         for index, overlap in _in_tree_order(sequences):
-            fresh = sequences[index][overlap:]
+            fresh = sequences[index].ids[overlap:]
             path = np.concatenate([path[:overlap], len(tokens) + np.arange(len(fresh))])
             tokens += fresh
             positions += range(overlap, overlap + len(fresh))

@@ -45,7 +45,7 @@ def demonstrations_that_fit(solved: Sequence[Problem], chat: Chat, context: int)
     def fits(problem: Problem) -> bool:
         if most_tokens([problem.question, *problem.solution_turns], problem, template) <= context:
             return True
-        prompt = chat.prompt(problem.question, UNLIMITED, tools=problem.tools)
+        prompt = chat.encode_messages(problem.messages, UNLIMITED, tools=problem.tools)
         return len(prompt) + solution_tokens(chat, problem) <= context
 
     kept = [*filter(fits, solved)]
@@ -57,4 +57,5 @@ def demonstrations_that_fit(solved: Sequence[Problem], chat: Chat, context: int)
 def most_tokens(turns: Sequence[str], problem: Problem, template: int) -> int:
     """No token is shorter than a byte, so most texts are known to fit without being tokenized."""
     tools = 2 * len(problem.tools.encode()) + TOOL_INSTRUCTION_BYTES if problem.tools else 0
-    return sum(len(turn.encode()) + template for turn in turns) + tools
+    earlier = [message["content"] for message in problem.messages[:-1]]
+    return sum(len(turn.encode()) + template for turn in [*earlier, *turns]) + tools

@@ -16,12 +16,14 @@ from reflectory.engine.chat.reply_format import (
     QUESTION,
     THINK,
     ReplyFormat,
+    ToolFormat,
 )
 from reflectory.engine.chat.templates import CANNOT_RENDER, ChatSettings, Template
-from reflectory.engine.chat.tool_format import ToolFormat
+from reflectory.engine.model_input import ModelInput
 from reflectory.errors import ReflectoryError
 from reflectory.tasks.environments.calls import read_call
 from reflectory.tasks.environments.tools import instructions
+from reflectory.tasks.problems import Message, user_message
 from reflectory.tasks.prompts import Context
 
 __all__ = ["END_THINK", "THINK", "Chat", "ChatSettings"]
@@ -72,32 +74,38 @@ class Chat:
         if not self.stop_ids:
             raise ReflectoryError(f"{tokenizer.name_or_path} has no token that ends a reply.")
 
-    def prompt(
+    def encode_messages(
         self,
-        message: str | Context,
+        messages: Sequence[Message],
         limit: int,
         opening: str = "",
         tools: str = "",
         prefilled: str | None = None,
-    ) -> list[int]:
-        """The ids that ask `message`, ending in the `opening` words of an answer with no thought.
+    ) -> ModelInput:
+        """The prompt for a reply to these messages, of which the last is the user's.
 
-        Past `limit` tokens, private context loses its middle. The question is never cut.
-        `tools` are the JSON schemas of those that the model may call. `prefilled` takes the place
-        of what the template writes after the assistant's role.
+        That one's content may be a `Context`, whose private part loses its middle if the prompt
+        is longer than `limit` tokens. Nothing else is ever cut.
+
+        `opening` is the first words of the answer, written for the model with no thought before
+        them. `tools` are the JSON schemas of those that the model may call. `prefilled` takes the
+        place of what the template writes after the assistant's role.
         """
+        earlier, last = messages[:-1], messages[-1]["content"]
         begun = self._joined(self.format.skip + self.format.header, opening) if opening else []
-        while len(tokens := self._asking(str(message), tools, prefilled) + begun) > limit:
-            if isinstance(message, str) or not message.private:
+        while len(tokens := self._rendered(earlier, str(last), tools, prefilled) + begun) > limit:
+            if isinstance(last, str) or not last.private:
                 raise ReflectoryError(
                     f"A prompt of {len(tokens)} tokens does not fit the {max(limit, 0)} that "
                     f"{self.tokenizer.name_or_path} has left beside the reply. Lower "
-                    f"max_new_tokens, or shorten the prompt that starts {str(message)[:60]!r}."
+                    f"max_new_tokens, or shorten the prompt that starts {str(last)[:60]!r}."
                 )
-            message = replace(
-                message, private=self._shortened(message.private, len(tokens) - limit)
-            )
-        return tokens
+            last = replace(last, private=self._shortened(last.private, len(tokens) - limit))
+        return ModelInput(tuple(tokens))
+
+    def prompt(self, message: str | Context, limit: int, **options: Any) -> list[int]:
+        """The ids of `encode_messages` for a single user's message."""
+        return list(self.encode_messages([user_message(message)], limit, **options).ids)
 
     def reply(self, text: str, tools: str = "") -> list[int]:
         """A text with <think> tags, as this model would write it after its prompt."""
@@ -108,8 +116,8 @@ class Chat:
         if call := self._own_call(answer, tools):
             return self._through_stop(self._joined(*earlier, markup + call))
         answer = answer.removeprefix(self.format.header).removesuffix(self._ending)
-        said = self._joined(*earlier, markup + self.format.header, answer, self._ending)
-        return [*said, self.stop_ids[0]]
+        tokens = self._joined(*earlier, markup + self.format.header, answer, self._ending)
+        return [*tokens, self.stop_ids[0]]
 
     def observation(self, text: str, tools: str = "", prefilled: str | None = None) -> list[int]:
         """What follows a reply's stop token: this text as a turn, and the next reply's start."""
@@ -160,7 +168,7 @@ class Chat:
         return str(self.tokenizer.decode(kept, skip_special_tokens=True))
 
     def piece(self, token: int) -> str:
-        """Its text when it stands alone."""
+        """A token's text when it stands alone."""
         if token not in self._pieces:
             # A control token has no text, but the one that ends a thought counts as its tag.
             ends_thought = token in self._special and token in self._thought_end[:1]
@@ -169,22 +177,38 @@ class Chat:
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
         """The text that each token adds. A character in several tokens goes to the last of them."""
-        pieces, shown = [], ""
+        pieces, so_far = [], ""
         for end in range(1, len(tokens) + 1):
             text = str(self.tokenizer.decode(tokens[:end]))
             whole = text if end == len(tokens) else text.rstrip("\ufffd")
-            pieces.append(whole[len(shown) :])
-            shown += pieces[-1]
+            pieces.append(whole[len(so_far) :])
+            so_far += pieces[-1]
         return pieces
 
-    def _asking(self, message: str, tools: str, prefilled: str | None) -> list[int]:
+    def _rendered(
+        self, earlier: Sequence[Message], question: str, tools: str, prefilled: str | None
+    ) -> list[int]:
         if tools and not self.describes(tools):
-            message, tools = f"{instructions(tools)}\n\n{message}", ""
+            question, tools = f"{instructions(tools)}\n\n{question}", ""
+        messages = [*earlier, user_message(question)]
         # The template may trim or escape a message, so it sees the real one wherever that is safe.
-        content = QUESTION if self._spells_special(message) else message
-        text = self.template.render([{"role": "user", "content": content}], True, tools)
-        before, found, after = self._prefilling(text, prefilled).partition(QUESTION)
-        return self._joined(before, message if found else "", after)
+        # One that spells out a control token is put in afterwards, so that it stays text.
+        safe = [
+            {**message, "content": f"\ue000{number}\ue000"}
+            if self._spells_special(message["content"]) or "\ue000" in message["content"]
+            else message
+            for number, message in enumerate(messages)
+        ]
+        try:
+            text = self.template.render(safe, True, tools)
+        except CANNOT_RENDER as error:
+            raise ReflectoryError(
+                f"The chat template of {self.tokenizer.name_or_path} refuses the conversation "
+                f"that ends in {question[:60]!r}: {error}"
+            ) from error
+        parts = re.split("\ue000([0-9]+)\ue000", self._prefilling(text, prefilled))
+        parts[1::2] = [messages[int(number)]["content"] for number in parts[1::2]]
+        return self._joined(*parts)
 
     def _prefilling(self, prompt: str, prefilled: str | None) -> str:
         return (
@@ -236,11 +260,13 @@ class Chat:
         if tools and tools not in self._results:
             self._results[tools] = None
             with suppress(*CANNOT_RENDER):
-                self._results[tools] = self._tried(ToolFormat(self.template, self.format, tools))
+                self._results[tools] = self._try_tool_call(
+                    ToolFormat(self.template, self.format, tools)
+                )
         return self._results.get(tools)
 
-    def _tried(self, form: ToolFormat) -> _Between | None:
-        """Only if the template offers the tool, and its own call ends a turn and is read back."""
+    def _try_tool_call(self, form: ToolFormat) -> _Between | None:
+        """None, unless the template offers the tool and writes a call that can be read back."""
         offered = form.tool["name"] in self.template.render([ASKED], True, form.tools)
         call, found, after = form.exchange(arguments := form.trial_arguments()).partition(ANSWER)
         written = self._through_stop(self._encode_markup(call))
@@ -280,7 +306,7 @@ class Chat:
         return thought + closed + call
 
     def _through_stop(self, tokens: list[int]) -> list[int]:
-        """None, if no token among them ends a reply."""
+        """Up to and including the first stop token. Empty if there is none."""
         return tokens[: next((n + 1 for n, t in enumerate(tokens) if t in self.stop_ids), 0)]
 
     def _after(self, token: int, text: str) -> str:

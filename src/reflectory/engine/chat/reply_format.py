@@ -1,12 +1,16 @@
-"""How a family of models lays a reply out, as learnt by rendering trial messages."""
+"""How a family of models lays out a reply and a tool call, as learnt from trial messages."""
 
+import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from os.path import commonprefix
-from typing import Self
+from typing import Any, Self
 
-from reflectory.engine.chat.templates import CANNOT_RENDER, Message, Template
+from reflectory.engine.chat.templates import CANNOT_RENDER, Template
+from reflectory.tasks.environments.calls import Arguments, Schema
+from reflectory.tasks.problems import Message
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -19,6 +23,10 @@ _USUAL_MARKERS = f"{THINK}\n", f"\n{END_THINK}\n\n"
 # Gemma 4's early templates name these only to remove them, so no rendering shows them.
 _CHANNEL_MARKERS = "<|channel>thought\n", "\n<channel|>"
 _THOUGHT_THEN_ANSWER = re.compile(rf"\s*(?:{THINK})?((?:(?!{THINK}).)*?){END_THINK}(.*)", re.S)
+
+_CALL_ID = "call00000"  # some templates insist on nine letters and digits
+_TRIAL_VALUES = {"integer": 7, "number": 0.5, "boolean": True, "array": [1, 2], "object": {"a": 1}}
+_TRIAL_TEXT = 'a "b" (c), d'
 
 
 @dataclass(frozen=True)
@@ -37,9 +45,9 @@ class ReplyFormat:
         prompt = template.render([ASKED], True).partition(QUESTION)[2]
         plain = template.render([ASKED, ANSWERED], False).partition(QUESTION)[2]
         plain = plain.partition(ANSWER)[0]
-        shown = _markers_shown(template, prompt, plain)
+        markers = _thinking_markers(template, prompt, plain)
         has_channel = _CHANNEL_MARKERS[0].removesuffix("thought\n") in template.texts["default"]
-        opening, closing = shown or (_CHANNEL_MARKERS if has_channel else _USUAL_MARKERS)
+        opening, closing = markers or (_CHANNEL_MARKERS if has_channel else _USUAL_MARKERS)
 
         marks = (prompt.find(marker.strip()) for marker in (opening, closing))
         prefilled = prompt[min((at for at in marks if at >= 0), default=len(prompt)) :]
@@ -52,7 +60,7 @@ class ReplyFormat:
             skip, header = "", lead
         if header.strip():
             closing = closing.removesuffix(header)
-        return cls(opening, closing, header, prefilled, skip, bool(shown or prefilled))
+        return cls(opening, closing, header, prefilled, skip, bool(markers or prefilled))
 
     @property
     def starts_open(self) -> bool:
@@ -100,7 +108,7 @@ class ReplyFormat:
         return reply.replace(self.header, "") if self.header.strip() else reply
 
 
-def _markers_shown(template: Template, prompt: str, plain: str) -> tuple[str, str] | None:
+def _thinking_markers(template: Template, prompt: str, plain: str) -> tuple[str, str] | None:
     """What the template writes before and after a reply's reasoning, if it shows any."""
     with suppress(*CANNOT_RENDER):
         fields = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), THOUGHT)
@@ -113,3 +121,47 @@ def _markers_shown(template: Template, prompt: str, plain: str) -> tuple[str, st
             if opening.strip() and closing.strip():
                 return opening, closing
     return None
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    """How a template writes a call to a tool, and the result.
+
+    Its methods raise one of CANNOT_RENDER where the template does not write what it is given.
+    """
+
+    template: Template
+    reply: ReplyFormat
+    tools: str  # their JSON schemas
+
+    @property
+    def tool(self) -> Schema:
+        tool: Schema = json.loads(self.tools)[0]["function"]
+        return tool
+
+    def trial_arguments(self) -> Arguments:
+        def value(schema: Schema) -> Any:
+            return _TRIAL_VALUES.get(schema.get("anyOf", [schema])[0].get("type"), _TRIAL_TEXT)
+
+        return {name: value(of) for name, of in self.tool["parameters"]["properties"].items()}
+
+    def exchange(self, arguments: Arguments, result: str = ANSWER) -> str:
+        """The text from the start of a call, through its result, to the start of the next reply."""
+        name = self.tool["name"]
+        function = {"name": name, "arguments": arguments}
+        call = {"id": _CALL_ID, "type": "function", "function": function}
+        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+        result_message = {"role": "tool", "name": name, "tool_call_id": _CALL_ID, "content": result}
+        role = self._after_question([ASKED]).removesuffix(self.reply.prefilled)
+        text = self._after_question([ASKED, calling, result_message])
+        if not text.startswith(role):
+            raise ValueError("a call does not follow the prompt")
+        thought, closed, rest = text.removeprefix(role).partition(END_THINK)
+        return rest.lstrip() if closed and name not in thought else text.removeprefix(role)
+
+    def escapes_results(self) -> bool:
+        """Whether a result is written as a JSON string."""
+        return f'{ANSWER}\\"' in self.exchange(self.trial_arguments(), f'{ANSWER}"')
+
+    def _after_question(self, messages: Sequence[Message]) -> str:
+        return self.template.render(messages, True, self.tools).partition(QUESTION)[2]

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from difflib import get_close_matches
+from functools import cached_property
 from typing import Any
 
 from jinja2 import Environment, TemplateError, meta
@@ -17,8 +18,7 @@ from pydantic import Field, field_validator
 
 from reflectory.errors import ReflectoryError
 from reflectory.settings import Settings
-
-Message = Mapping[str, Any]
+from reflectory.tasks.problems import Message
 
 TODAY = datetime(2026, 1, 15)  # for templates that show the date
 # How a template says that it cannot render some messages.
@@ -43,9 +43,10 @@ class ChatSettings(Settings):
     """How every model is prompted."""
 
     system: str | None = None
-    """The system prompt. If a template refuses the role, it opens the user's turn."""
+    """The system prompt, for problems that have none of their own. If a model's chat template has
+    no system role, the text is put at the start of the first user message."""
     template_options: dict[str, bool | int | str] = Field(default_factory=dict)
-    """Variables for the chat template, as in `{enable_thinking: false}`."""
+    """Variables that are passed to the model's chat template, as in `{enable_thinking: false}`."""
 
     @field_validator("template_options")
     @classmethod
@@ -71,7 +72,14 @@ class Template:
     def render(self, messages: Sequence[Message], wants_reply: bool, tools: str = "") -> str:
         """`tools` are the JSON schemas of those that the model may call."""
         text = self.texts.get("tool_use" if tools else "default") or self.texts["default"]
+        if messages[0]["role"] == "system" and not self._has_system_role:
+            system, first, *rest = messages
+            messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
         return self._rendered(text, messages, wants_reply, tools)
+
+    @cached_property
+    def _has_system_role(self) -> bool:
+        return self._shows_system(self.texts["default"])
 
     def variables(self) -> set[str]:
         """The names that the model's own template reads from outside."""

@@ -1,29 +1,25 @@
-"""Advancing a changing set of rows by one token at a time."""
+"""Advancing a changing set of rows by one token at a time, on cached keys and values."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, Protocol
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 
-from reflectory.engine.attention.prefix_tree import PrefixTree, Tokens, cut_by_tokens
-from reflectory.engine.cpu.activation_cache import ActivationCache
-from reflectory.engine.cpu.linears import prepared_for_decoding
-from reflectory.engine.generation.caches import ContinuationAttention, GroupedCache, SlotCache
-from reflectory.engine.generation.cuda_graphs import DecodeFunction, GraphRecorder
+from reflectory.engine.attention.backends import OnKeys, additive_mask
+from reflectory.engine.attention.prefix_tree import Indices, PrefixTree, cut_by_tokens
 from reflectory.engine.model import LanguageModel
+from reflectory.engine.model_input import ModelInput, Tokens
 
-PREFILL_TOKENS = 1024
-SHORTEST_SPAN = 256
-TAPED_TURNS = 8  # what an average episode takes beyond so many full turns is computed again
-GROUPED_FROM = 128  # repeated prompt tokens a row; below it, attending twice costs what it saves
+PREFILL_TOKENS = 1024  # the most that one forward pass reads of prompts or observations
 
 
 class Decoder(Protocol):
-    def admit(self, prompts: Sequence[Tokens]) -> Tensor:
+    def admit(self, prompts: Sequence[ModelInput]) -> Tensor:
         """Append rows, and return [new rows, vocabulary] logits for their first tokens."""
 
     def advance(self, tokens: list[int]) -> Tensor:
@@ -41,12 +37,19 @@ def remove_by_swap(rows: list[Any], index: int) -> None:
     rows.pop()
 
 
-class SharedPrefixDecoder:
-    def __init__(self, model: LanguageModel, cache: SlotCache) -> None:
-        self.model, self.cache = model, cache
-        self.lengths: list[int] = []
+def cast_linear(linear: nn.Linear, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """With its weight cast once. Autocast would cast it again for every token."""
+    return partial(nn.functional.linear, weight=linear.weight.detach().to(dtype), bias=linear.bias)
 
-    def admit(self, prompts: Sequence[Tokens]) -> Tensor:
+
+class SharedPrefixDecoder:
+    """Reads what prompts have in common once, and advances all rows in one forward pass."""
+
+    def __init__(self, model: LanguageModel, cache: "SlotCache") -> None:
+        self.model, self.cache = model, cache
+        self.lengths: list[int] = []  # the tokens that each row has in the cache
+
+    def admit(self, prompts: Sequence[ModelInput]) -> Tensor:
         last_hidden: dict[int, Tensor] = {}
         for chosen in cut_by_tokens(prompts, PREFILL_TOKENS):
             slots = [len(self.lengths) + index for index in chosen]
@@ -56,9 +59,9 @@ class SharedPrefixDecoder:
         self.lengths += map(len, prompts)
         return self.model.logits(torch.stack([last_hidden[i] for i in range(len(prompts))]))
 
-    def _prefill(self, tree: PrefixTree, prompts: list[Tokens], slots: list[int]) -> Tensor:
-        layout = self.model.layout(tree, self.cache.storing(prompts, tree.paths, slots))
-        hidden = self.model.run_trunk(tree.tokens, tree.positions, layout)
+    def _prefill(self, tree: PrefixTree, prompts: list[ModelInput], slots: list[int]) -> Tensor:
+        backend = self.model.attention_backend(tree, self.cache.storing(prompts, tree.paths, slots))
+        hidden = self.model.run_trunk(tree.tokens, tree.positions, backend)
         return hidden[[int(path[-1]) for path in tree.paths]]
 
     def advance(self, tokens: list[int]) -> Tensor:
@@ -75,8 +78,8 @@ class SharedPrefixDecoder:
 
     def _continue(self, tokens: dict[int, Tokens]) -> None:
         starts, counts = [self.lengths[row] for row in tokens], [*map(len, tokens.values())]
-        layout = ContinuationAttention(self.cache, [*tokens], starts, counts)
-        self.model.run_trunk([*chain(*tokens.values())], layout.positions, layout)
+        backend = ContinuationAttention(self.cache, [*tokens], starts, counts)
+        self.model.run_trunk([*chain(*tokens.values())], backend.positions, backend)
         for row, count in zip(tokens, counts, strict=True):
             self.lengths[row] += count
 
@@ -94,71 +97,6 @@ class SharedPrefixDecoder:
         remove_by_swap(self.lengths, row)
 
 
-class ActivationCachingDecoder(SharedPrefixDecoder):
-    """Notes where on the tape each row's tokens are."""
-
-    def __init__(
-        self, model: LanguageModel, cache: SlotCache, activation_cache: ActivationCache
-    ) -> None:
-        super().__init__(model, cache)
-        self.activation_cache = activation_cache
-        self.taped: dict[int, list[tuple[int, int]]] = {}  # by slot: each token, and its place
-
-    def _prefill(self, tree: PrefixTree, prompts: list[Tokens], slots: list[int]) -> Tensor:
-        places = self.activation_cache.next_rows(len(tree.tokens))
-        for slot, prompt, path in zip(slots, prompts, tree.paths, strict=True):
-            self.taped[slot] = list(zip(prompt, places[path], strict=True))
-        return super()._prefill(tree, prompts, slots)
-
-    def _continue(self, tokens: dict[int, Tokens]) -> None:
-        places = iter(self.activation_cache.next_rows(sum(map(len, tokens.values()))))
-        for slot, fresh in tokens.items():
-            self.taped[slot] += zip(fresh, places, strict=False)
-        super()._continue(tokens)
-
-    def _next_logits(self, tokens: list[int]) -> Tensor:
-        for slot, place in enumerate(self.activation_cache.next_rows(len(tokens))):
-            self.taped[slot].append((tokens[slot], place))
-        return super()._next_logits(tokens)
-
-    def remove(self, row: int) -> None:
-        tokens, places = zip(*self.taped[row], strict=True)
-        self.activation_cache.rows_of[tokens] = places
-        self.taped[row] = self.taped[len(self.lengths) - 1]
-        super().remove(row)
-
-
-class StaticDecoder(SharedPrefixDecoder):
-    """Keeps every tensor in place and pads steps to a few shapes, so that they can be replayed."""
-
-    def __init__(
-        self,
-        model: LanguageModel,
-        slots: int,
-        longest: int,
-        record: Callable[[DecodeFunction], DecodeFunction],
-    ) -> None:
-        super().__init__(model, SlotCache(slots, model.device))
-        self.cache.reserve(longest)
-        self.record = record
-        self.inputs = torch.zeros(2, slots, dtype=torch.long, device=model.device)
-        self.steps: dict[tuple[int, int], DecodeFunction] = {}
-
-    def _next_logits(self, tokens: list[int]) -> Tensor:
-        rows = min(_next_power(len(tokens), 4), self.cache.slots)
-        span = min(_next_power(max(*self.lengths, SHORTEST_SPAN - 1) + 1, 2), self.cache.capacity)
-        # Padding rows write into free slots, which the next prompt to come there overwrites.
-        padding = [0] * (rows - len(tokens))
-        self.inputs[:, :rows] = torch.tensor([tokens + padding, self.lengths + padding])
-        if (rows, span) not in self.steps:
-            self.steps[rows, span] = self.record(partial(self._step, self.inputs[:, :rows], span))
-        return self.steps[rows, span]()[: len(tokens)]
-
-
-def _next_power(number: int, base: int) -> int:
-    return next(power for exponent in range(64) if (power := int(base**exponent)) >= number)
-
-
 class PlainDecoder:
     """Runs each row alone on the model's own cache: slow, and right for any architecture."""
 
@@ -166,10 +104,10 @@ class PlainDecoder:
         self.model = model
         self.rows: list[tuple[list[int], Any]] = []  # tokens so far, and the cache of them
 
-    def admit(self, prompts: Sequence[Tokens]) -> Tensor:
+    def admit(self, prompts: Sequence[ModelInput]) -> Tensor:
         first = len(self.rows)
         self.rows += [([], None) for _ in prompts]
-        return torch.cat([self._feed(row, prompt) for row, prompt in enumerate(prompts, first)])
+        return torch.cat([self._feed(row, prompt.ids) for row, prompt in enumerate(prompts, first)])
 
     def advance(self, tokens: list[int]) -> Tensor:
         return torch.cat([self._feed(row, [token]) for row, token in enumerate(tokens)])
@@ -191,48 +129,135 @@ class PlainDecoder:
         with self.model.autocast():
             output = self.model.network(input_ids=ids, use_cache=True, **options)
         self.rows[row] = seen, getattr(output, "cache", None)
-        return self.model.real_tokens(output.logits[:, -1])
+        return self.model.fit_to_vocabulary(output.logits[:, -1])
 
 
-@contextmanager
-def decoding(
-    model: LanguageModel,
-    prompts: Sequence[Tokens],
-    slots: int,
-    new_tokens: int,
-    activation_cache: ActivationCache | None,
-    room: int | None = None,
-) -> Iterator[Decoder]:
-    """For up to `slots` of these prompts at once, each with up to `new_tokens` more.
+class SlotCache:
+    """Keys and values for decoding, one slot per live row. Live rows fill the first slots.
 
-    Rows that take several such turns may gain up to `room` tokens.
+    It is also the attention backend of a decoding step.
     """
-    cache = SlotCache(slots, model.device) if room else _cache_for(model, prompts, slots)
-    # Inference mode saves a CPU a twentieth of each step, which is many small operations.
-    untracked = torch.inference_mode if model.device.type == "cpu" else torch.no_grad
-    with untracked(), prepared_for_decoding(model.network, model.dtype):
-        if not model.shares_prefixes:
-            yield PlainDecoder(model)
-        elif model.device.type == "cuda":
-            with torch.cuda.device(model.device):
-                longest = max(map(len, prompts)) + (room or new_tokens)
-                decoder = StaticDecoder(model, slots, longest, GraphRecorder(model))
-                yield decoder
-                decoder.steps.clear()  # they refer to the decoder, and would keep its cache alive
-        elif activation_cache:
-            usual = min(room or new_tokens, TAPED_TURNS * new_tokens)
-            read = sum(map(len, set(map(tuple, prompts)))) + len(prompts) * usual
-            # A group whose rows are admitted at different times has its prompt read again.
-            with activation_cache.recording(read if len(prompts) <= slots else read + read // 2):
-                yield ActivationCachingDecoder(model, cache, activation_cache)
-        else:
-            yield SharedPrefixDecoder(model, cache)
+
+    def __init__(self, slots: int, device: torch.device) -> None:
+        self.slots, self.device = slots, device
+        self.capacity = 0
+        # Per layer: keys and values, each [slots, key heads, capacity, head size]
+        self.layers: dict[nn.Module, list[Tensor]] = {}
+        self._positions = self._rows = torch.empty(0)
+        self._length = 0
+        self._masks: dict[int | None, Tensor] = {}
+
+    def reserve(self, length: int) -> None:
+        if length > self.capacity:
+            extra = length + max(32, length // 4) - self.capacity
+            self.capacity += extra
+            for stored in self.layers.values():
+                stored[:] = [nn.functional.pad(tensor, (0, 0, 0, extra)) for tensor in stored]
+
+    def write(self, layer: nn.Module, slots: Tensor, positions: Tensor, *pair: Tensor) -> None:
+        """Store keys and values, each [1, key heads, tokens, head size]."""
+        if layer not in self.layers:
+            self.layers[layer] = [
+                new.new_zeros(self.slots, new.shape[1], self.capacity, new.shape[3]) for new in pair
+            ]
+        for stored, new in zip(self.layers[layer], pair, strict=True):
+            stored[slots, :, positions] = new[0].transpose(0, 1)
+
+    def storing(
+        self, prompts: Sequence[ModelInput], paths: list[Indices], slots: list[int]
+    ) -> OnKeys:
+        """What puts these prompts in these slots, given their tree's keys and values."""
+        lengths, on_device = list(map(len, prompts)), partial(torch.as_tensor, device=self.device)
+        self.reserve(max(lengths))
+        nodes, owners = on_device(np.concatenate(paths)), on_device(np.repeat(slots, lengths))
+        positions = on_device(np.concatenate([np.arange(length) for length in lengths]))
+
+        def store(layer: nn.Module, key: Tensor, value: Tensor) -> None:
+            self.write(layer, owners, positions, key[:, :, nodes], value[:, :, nodes])
+
+        return store
+
+    def remove(self, slot: int, last: int, length: int) -> None:
+        """The last live row, which has `length` tokens, takes this one's slot."""
+        for stored in self.layers.values() if slot != last else ():
+            for tensor in stored:
+                tensor[slot, :, :length] = tensor[last, :, :length]
+
+    def begin_step(self, positions: Tensor, length: int) -> None:
+        """Prepare to attend from one new token per row, at these positions below `length`."""
+        self.reserve(length)
+        self._positions, self._length = positions, length
+        self._rows = torch.arange(len(positions), device=self.device)
+        self._masks = {}
+
+    def attend(
+        self,
+        layer: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        window: int | None,
+    ) -> Tensor:
+        self.write(layer, self._rows, self._positions, key, value)
+        if window not in self._masks:
+            age = self._positions[:, None] - torch.arange(self._length, device=self.device)
+            visible = (age >= 0) & (age < (window or self._length))
+            self._masks[window] = additive_mask(visible, query)[:, None, None]
+        _, heads, rows, head_size = query.shape
+        keys, values = (stored[:rows, :, : self._length] for stored in self.layers[layer])
+        # The heads that share a key head act as its queries, so keys are never copied per head.
+        grouped = query[0].transpose(0, 1).reshape(rows, key.shape[1], -1, head_size)
+        output = self._attend(layer, grouped, keys, values, self._masks[window], scale)
+        return output.reshape(1, rows, heads, -1)
+
+    def _attend(
+        self,
+        layer: nn.Module,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor,
+        scale: float | None,
+    ) -> Tensor:
+        return scaled_dot_product_attention(query, keys, values, mask, scale=scale)
 
 
-def _cache_for(model: LanguageModel, prompts: Sequence[Tokens], slots: int) -> SlotCache:
-    distinct = set(map(tuple, prompts))
-    repeated = sum(map(len, prompts)) - sum(map(len, distinct))
-    worth_it = len(prompts) >= 4 * len(distinct) and repeated >= GROUPED_FROM * len(prompts)
-    if worth_it and model.device.type == "cpu" and model.windows == {None}:
-        return GroupedCache(slots, len(distinct), model.device)
-    return SlotCache(slots, model.device)
+class ContinuationAttention:
+    """The attention backend for reading several tokens in each row, such as an observation.
+
+    Each of these slots has `starts` tokens and gets `counts` more, given as one flat row.
+    """
+
+    def __init__(
+        self, cache: SlotCache, slots: Sequence[int], starts: Sequence[int], counts: Sequence[int]
+    ) -> None:
+        self.cache = cache
+        self.slots, first, added = torch.tensor([slots, starts, counts], device=cache.device)
+        offsets = torch.arange(max(counts), device=cache.device)
+        # [slots, most new tokens]. Padding attends like a real token, and is then dropped.
+        self.is_real, self.grid = offsets < added[:, None], first[:, None] + offsets
+        self.positions = self.grid[self.is_real]
+        self.span = int(self.positions.max()) + 1
+        cache.reserve(self.span)
+
+    def attend(
+        self,
+        layer: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        window: int | None,
+    ) -> Tensor:
+        owners = self.slots[:, None].expand_as(self.grid)[self.is_real]
+        self.cache.write(layer, owners, self.positions, key, value)
+        keys, values = (stored[self.slots, :, : self.span] for stored in self.cache.layers[layer])
+        padded = query.new_zeros(*self.grid.shape, query.shape[1], query.shape[3])
+        padded[self.is_real] = query[0].transpose(0, 1)
+        age = self.grid[..., None].clamp(max=self.span - 1) - torch.arange(self.span).to(self.grid)
+        mask = additive_mask((age >= 0) & (age < (window or self.span)), query)[:, None]
+        output = scaled_dot_product_attention(
+            padded.transpose(1, 2), keys, values, mask, scale=scale, enable_gqa=True
+        )
+        return output.transpose(1, 2)[self.is_real][None]

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, groupby
 
 from reflectory.engine import distributed
-from reflectory.engine.attention.prefix_tree import Tokens
 from reflectory.engine.chat.encoding import Chat
 from reflectory.engine.generation.generator import (
     Completion,
@@ -17,6 +16,7 @@ from reflectory.engine.generation.generator import (
     TurnHandler,
 )
 from reflectory.engine.model import LanguageModel
+from reflectory.engine.model_input import ModelInput, Tokens
 from reflectory.engine.trajectory import POLICY, Author, Ending, Request, Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.progress import note
@@ -31,11 +31,17 @@ def encode_prompts(
     model: LanguageModel | Generator, requests: Sequence[Request], room: int
 ) -> list[Trajectory]:
     """Each request's prompt, which leaves this many tokens free."""
-    asked = [(request.message_for(POLICY), request.problem.tools) for request in requests]
-    limit = model.max_length - room
-    encoded = {key: model.chat.prompt(key[0], limit, tools=key[1]) for key in set(asked)}
-    pairs = zip(requests, asked, strict=True)
-    return [Trajectory(request).extended(encoded[key], Author.PROMPT) for request, key in pairs]
+    encoded: dict[object, ModelInput] = {}  # a group's requests are mostly alike
+    starts = []
+    for request in requests:
+        problem = request.problem
+        key = problem.earlier, request.message_for(POLICY), problem.tools
+        if key not in encoded:
+            messages, limit = request.messages_for(POLICY), model.max_length - room
+            encoded[key] = model.chat.encode_messages(messages, limit, tools=problem.tools)
+        prompt = encoded[key]
+        starts.append(Trajectory(request, media=prompt.media).extended(prompt.ids, Author.PROMPT))
+    return starts
 
 
 def append_turns(
@@ -61,7 +67,7 @@ def with_prompt(
     [start] = encode_prompts(model, [request], len(written.tokens) - skipped + room)
     arrays = ("tokens", "authors", "turns", "sampler_logprobs")
     joined = {name: getattr(start, name) + getattr(written, name)[skipped:] for name in arrays}
-    return replace(written, request=request, **joined)
+    return replace(written, request=request, media=start.media, **joined)
 
 
 def generate(
@@ -95,12 +101,12 @@ def run_episodes(
         if start.request.problem.environment
     }
     handler = TurnHandler(
-        lambda row, said: episodes[row].step(said) if row in episodes else (),
+        lambda row, action_tokens: episodes[row].step(action_tokens) if row in episodes else (),
         room=max((episode.room for episode in episodes.values()), default=0),
     )
     try:
         completions = generator.generate(
-            [start.tokens for start in starts],
+            [start.model_input for start in starts],
             sampling,
             seed,
             label=label,
@@ -110,12 +116,14 @@ def run_episodes(
     finally:
         for episode in episodes.values():
             episode.session.close()
-    written = [_with(*pair, generator.chat) for pair in zip(starts, completions, strict=True)]
+    written = [_completed(*pair, generator.chat) for pair in zip(starts, completions, strict=True)]
     if not episodes:
         return written
     # An episode's state is known only to the process that played it.
     own = distributed.rank_range(len(starts))
-    distributed.run_on_every_rank(lambda: _watch([episodes[row] for row in own if row in episodes]))
+    distributed.run_on_every_rank(
+        lambda: _record_faults([episodes[row] for row in own if row in episodes])
+    )
     ended = [episodes[row].end(written[row]) if row in episodes else written[row] for row in own]
     return list(chain(*distributed.all_gather_object(ended)))
 
@@ -124,18 +132,18 @@ def propose(
     generator: Generator, starts: Sequence[Trajectory], sampling: Sampling, seed: int
 ) -> list[Trajectory]:
     """One more turn for each start. It is not carried out, and has no reward."""
-    completions = generator.generate([start.tokens for start in starts], sampling, seed)
-    return [_with(*pair, generator.chat) for pair in zip(starts, completions, strict=True)]
+    completions = generator.generate([start.model_input for start in starts], sampling, seed)
+    return [_completed(*pair, generator.chat) for pair in zip(starts, completions, strict=True)]
 
 
 @dataclass
 class _EpisodeState:
-    """An episode's dealings with its environment."""
+    """One episode's environment, and what has happened in it so far."""
 
     start: Trajectory
     generator: Generator
-    turn_tokens: int
-    turns: float
+    turn_tokens: int  # the most in one turn
+    turns: float  # the most that it may take
     dialogue: list[str] = field(default_factory=list)
     invalid_turns: list[int] = field(default_factory=list)
     ending: Ending = Ending.TRUNCATED  # unless the environment ends it first
@@ -153,11 +161,11 @@ class _EpisodeState:
         )
         self.room = longest - used
 
-    def step(self, said: Tokens) -> Tokens:
+    def step(self, action_tokens: Tokens) -> Tokens:
         """The tokens that answer a turn, or none if the episode is over."""
         chat, turn = self.generator.chat, len(self.dialogue) // 2
         tools = self.start.request.problem.tools
-        self.dialogue += [action := chat.text_of_reply(said, tools), ""]
+        self.dialogue += [action := chat.text_of_reply(action_tokens, tools), ""]
         try:
             outcome = self.session.step(action)
         except GradingFault as fault:
@@ -169,12 +177,12 @@ class _EpisodeState:
         if outcome.done or turn + 1 >= self.turns:
             self.ending = Ending.STOPPED if outcome.done else Ending.OUT_OF_TURNS
             return ()
-        heard = chat.observation(outcome.observation, tools)
-        self.room -= len(said) + len(heard)
+        observation = chat.observation(outcome.observation, tools)
+        self.room -= len(action_tokens) + len(observation)
         if self.room < self.turn_tokens:
             self.ending = Ending.CONTEXT_FULL
             return ()
-        return heard
+        return observation
 
     def _fail(self, fault: Fault, cause: str) -> None:
         if not GRADING_FAULTS[f"{fault}s"]:
@@ -197,8 +205,8 @@ class _EpisodeState:
         )
 
 
-def _watch(episodes: Sequence[_EpisodeState]) -> None:
-    """An episode that was cut off says nothing about its environment."""
+def _record_faults(episodes: Sequence[_EpisodeState]) -> None:
+    """Count each environment's faults. An episode that was cut off says nothing about them."""
     by_environment = defaultdict(list)
     for episode in episodes:
         if episode.ending is not Ending.TRUNCATED:
@@ -209,11 +217,11 @@ def _watch(episodes: Sequence[_EpisodeState]) -> None:
         WATCHES[stored].record([episode.cause for episode in played], subject, ids)
 
 
-def _with(start: Trajectory, completion: Completion, chat: Chat) -> Trajectory:
-    """Its text is that of the last turn."""
+def _completed(start: Trajectory, completion: Completion, chat: Chat) -> Trajectory:
+    """The start, followed by the completion. Its `text` is that of the last turn."""
     turn, pairs = len(start.dialogue) // 2, zip(completion.tokens, completion.logprobs, strict=True)
-    for was_heard, run in groupby(pairs, key=lambda pair: math.isnan(pair[1])):
+    for is_observation, run in groupby(pairs, key=lambda pair: math.isnan(pair[1])):
         tokens, logprobs = zip(*run, strict=True)
-        author = Author.ENVIRONMENT if was_heard else Author.POLICY
-        start, turn = start.extended(tokens, author, logprobs, turn), turn + was_heard
+        author = Author.ENVIRONMENT if is_observation else Author.POLICY
+        start, turn = start.extended(tokens, author, logprobs, turn), turn + is_observation
     return replace(start, ending=completion.ending, text=chat.text_of_reply(tokens))

@@ -1,4 +1,4 @@
-"""What it takes to generate: token ids and settings go in, and completions come out."""
+"""What it takes to generate: model inputs and settings go in, and completions come out."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -8,9 +8,9 @@ from typing import Protocol
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from reflectory.engine.attention.prefix_tree import Tokens
 from reflectory.engine.chat.encoding import Chat
 from reflectory.engine.model import LanguageModel
+from reflectory.engine.model_input import ModelInput, Tokens
 from reflectory.engine.trajectory import Ending
 from reflectory.settings import Settings
 
@@ -18,7 +18,10 @@ Replies = Mapping[int, Tokens]  # so far, by the index of their prompts, in the 
 
 
 class DecodingHook:
-    """This one changes nothing. Each serves a single call of the sampler, so it may keep state."""
+    """Lets a method take part in decoding. This base class changes nothing.
+
+    A hook serves a single call of `generate`, so it may keep state.
+    """
 
     def reading(self, replies: Replies) -> AbstractContextManager[None]:
         """Around the pass in which the model reads each reply's last token."""
@@ -29,32 +32,33 @@ class DecodingHook:
         return logits
 
     def pauses(self, index: int, reply: Tokens) -> bool:
+        """Whether to leave this reply unfinished after its last token."""
         return False
 
 
 class Sampling(Settings):
-    """How replies are drawn."""
+    """How replies are sampled."""
 
     max_new_tokens: PositiveInt = 256
-    """The longest reply, or turn of an episode."""
+    """The most tokens in a reply, or in one turn of an episode."""
     temperature: NonNegativeFloat = 1.0
-    """0 is greedy."""
+    """The sampling temperature. At 0, the likeliest token is always chosen."""
     top_p: float = Field(default=1.0, gt=0, le=1)
-    """Draw only from the likeliest tokens that have this much probability together."""
+    """Sample only from the likeliest tokens that together have this much probability."""
     batch_rows: PositiveInt = 64
-    """How many replies are decoded side by side."""
+    """The most replies that are generated at the same time. Lower it to save memory."""
 
 
 @dataclass
 class Completion:
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)  # NaN for tokens that it was given
+    logprobs: list[float] = field(default_factory=list)  # NaN for the tokens of observations
     ending: Ending = Ending.TRUNCATED
 
 
 @dataclass(frozen=True)
 class TurnHandler:
-    """Answers the model's turns, so that a row goes on with its cache."""
+    """Gives the observation after each turn of an episode, so that its row keeps its cache."""
 
     # A prompt's index and the turn that was just written -> tokens to read, or none to end there
     answer: Callable[[int, Tokens], Tokens]
@@ -72,7 +76,7 @@ class Generator(Protocol):
 
     def generate(
         self,
-        prompts: Sequence[Tokens],
+        prompts: Sequence[ModelInput],
         sampling: Sampling,
         seed: int,
         *,

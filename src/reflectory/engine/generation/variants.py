@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reflectory.engine.attention.prefix_tree import Tokens
 from reflectory.engine.chat.encoding import END_THINK
 from reflectory.engine.generation.generator import DecodingHook, Replies
-from reflectory.engine.generation.thoughts import just_wrote
+from reflectory.engine.generation.reasoning_steps import just_wrote
 from reflectory.engine.model import LanguageModel
+from reflectory.engine.model_input import Tokens
 from reflectory.errors import ReflectoryError
 from reflectory.storage import read_json, write_json
 from reflectory.tasks.grading.candidates import candidates
@@ -47,6 +47,8 @@ def triangle(position: int, amplitude: float, period: int) -> float:
 
 @dataclass
 class Wave(WhileThinking):
+    """Adds a triangular wave, over the reply's length, to these tokens' logits."""
+
     tokens: Sequence[int]
     amplitude: float
     period: int
@@ -60,12 +62,14 @@ class Wave(WhileThinking):
 
 @dataclass
 class Steer(WhileThinking):
+    """Adds a vector to one layer's output, at each token that ends a step."""
+
     shift: Sequence[float]  # [hidden size]
     layer: int  # from 1
     step_ends: Sequence[str]
 
     def __post_init__(self) -> None:
-        self.model.can_be_recorded = False  # a CUDA graph would replay one step's shifts for ever
+        self.model.can_use_cuda_graphs = False  # one would replay a step's shifts for ever
 
     @contextmanager
     def reading(self, replies: Replies) -> Iterator[None]:
@@ -87,23 +91,25 @@ class Steer(WhileThinking):
 
 @dataclass
 class StopEarly(WhileThinking):
+    """Ends the thinking once it has come to so many candidate answers."""
+
     max_candidates: int
     found: Counter[int] = field(default_factory=Counter, init=False)
     read: Counter[int] = field(default_factory=Counter, init=False)  # tokens that were searched
-    dictated: dict[int, deque[int]] = field(default_factory=dict, init=False)
+    forced: dict[int, deque[int]] = field(default_factory=dict, init=False)
 
     def adjust(self, logits: Tensor, replies: Replies) -> Tensor:
         chat, thinking = self.model.chat, self.thinking(replies)
         for row, (index, reply) in enumerate(replies.items()):
-            is_searched = thinking[row] and index not in self.dictated
+            is_searched = thinking[row] and index not in self.forced
             if is_searched and self._ends_sentence(reply, logits[row]):
                 self.found[index] += len(candidates(chat.decode(reply[self.read[index] :])))
                 self.read[index] = len(reply)
                 if self.found[index] >= self.max_candidates:
-                    self.dictated[index] = deque(chat.closing(reply) or chat.stop_ids[:1])
-            if self.dictated.get(index):
+                    self.forced[index] = deque(chat.closing(reply) or chat.stop_ids[:1])
+            if self.forced.get(index):
                 logits[row] = -torch.inf
-                logits[row, self.dictated[index].popleft()] = 0
+                logits[row, self.forced[index].popleft()] = 0
         return logits
 
     def _ends_sentence(self, reply: Tokens, next_logits: Tensor) -> bool:

@@ -20,13 +20,15 @@ class Adapter(Settings):
     """Trains LoRA in place of the whole model."""
 
     rank: PositiveInt = 16
-    """Of each pair of matrices."""
+    """The rank of each LoRA update, which peft calls `r`."""
     alpha: PositiveFloat = 32
-    """The update is scaled by alpha / rank."""
+    """The LoRA update is multiplied by alpha / rank. peft calls this `lora_alpha`."""
     modules: tuple[str, ...] = ()
-    """Names such as q_proj. By default, the text's linear layers but routers and the head."""
+    """The modules to adapt, by names such as `q_proj`. By default, these are all the linear layers
+    of the text model except expert routers and the output head."""
     merge: bool = True
-    """Write a whole model, with the adapter in `adapter/`. Only students may turn it off."""
+    """Save the model with the adapter merged in, and the adapter itself in `adapter/`. If false,
+    only the adapter is saved, which is allowed for students but not for teachers."""
 
     def attach(self, policy: LanguageModel, seed: int) -> None:
         """From here on, only the adapter is trained."""

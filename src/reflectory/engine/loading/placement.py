@@ -7,6 +7,7 @@ from torch import nn
 
 from reflectory.engine import distributed
 from reflectory.engine.loading.pretrained import pick_device
+from reflectory.engine.loading.trials import try_fused_attention
 from reflectory.engine.model import LanguageModel
 from reflectory.errors import ReflectoryError
 
@@ -29,7 +30,7 @@ def place(model: LanguageModel, placement: Placement) -> LanguageModel:
     model.network.to(model.device)
     if placement == "offload":
         _offload(model, pick_device())
-    model.choose_attention()
+    try_fused_attention(model)
     return model
 
 

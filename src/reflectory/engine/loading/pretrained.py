@@ -14,6 +14,7 @@ from reflectory.engine.chat.encoding import Chat, ChatSettings
 from reflectory.engine.loading.lora import adapter_base, merged
 from reflectory.engine.loading.multimodal import copy_processor_files, network_class
 from reflectory.engine.loading.precision import lower_weights
+from reflectory.engine.loading.trials import try_fast_paths
 from reflectory.engine.model import LanguageModel
 from reflectory.errors import ReflectoryError
 
@@ -76,7 +77,9 @@ def wrap(
 ) -> LanguageModel:
     lower_weights(network, dtype)
     network = network.to(device or pick_device())
-    return LanguageModel(network, chat_of(network, tokenizer, chat), name, dtype)
+    model = LanguageModel(network, chat_of(network, tokenizer, chat), name, dtype)
+    try_fast_paths(model)
+    return model
 
 
 def chat_of(network: Any, tokenizer: Any, settings: ChatSettings) -> Chat:

@@ -6,6 +6,8 @@ from pathlib import Path
 import torch
 
 from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.generation.generator import Generator
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.placement import Placement, home, place
 from reflectory.engine.loading.precision import DTYPES, Precision, lower_weights
 from reflectory.engine.loading.pretrained import load_network, load_tokenizer, wrap
@@ -37,6 +39,10 @@ class Resources:
         if folder not in self._models:
             self._models[folder] = self.frozen(folder, name)
         return self._models[folder]
+
+    def generator(self, name: str) -> Generator:
+        """What writes a frozen model's replies."""
+        return LocalGenerator(self.model(name))
 
     def frozen(self, folder: Path, name: str) -> LanguageModel:
         network, tokenizer = load_network(folder, self.dtype), load_tokenizer(folder)

@@ -19,6 +19,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.trajectory import POLICY, Request, Trajectory
 from reflectory.methods.base import REINFORCING, Hook
@@ -132,7 +133,7 @@ class TipBanks:
             rate += own.success_rate_weight * (fmean(t.correct for t in seen) - rate)
             prompt = self._review_prompt(seen, tips, mode := rules.mode(tips, rate))
             [review] = write_lines(
-                self.reviewer, [prompt], own.sampling, step.seed("review", domain)
+                LocalGenerator(self.reviewer), [prompt], own.sampling, step.seed("review", domain)
             )
             banks[domain], rates[domain] = rules.edited(tips, review, mode), rate
         step.log("tips", sum(map(len, banks.values())))

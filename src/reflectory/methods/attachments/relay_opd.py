@@ -20,12 +20,12 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from reflectory.engine import distributed
+from reflectory.engine.chat.alignment import prefilled_for
 from reflectory.engine.chat.encoding import Chat
-from reflectory.engine.chat.retelling import prefilled_for
-from reflectory.engine.generation.decoders import decoding, remove_by_swap
+from reflectory.engine.generation.decoders import remove_by_swap
 from reflectory.engine.generation.episodes import encode_prompts
 from reflectory.engine.generation.generator import Sampling
-from reflectory.engine.generation.sampler import choose_tokens
+from reflectory.engine.generation.sampler import choose_tokens, decoding
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
 from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import Author, Ending, Request, Trajectory
@@ -127,17 +127,17 @@ class Relay:
         self, student: LanguageModel, view: View, live: list[_Row], sampling: Sampling
     ) -> None:
         teacher, limit = view.model, sampling.max_new_tokens
-        prompts, room = [row.written.tokens for row in live], teacher.max_length - limit
-        messages = [row.written.request.message_for(view.reader) for row in live]
+        prompts, room = [row.written.model_input for row in live], teacher.max_length - limit
+        messages = [row.written.request.messages_for(view.reader) for row in live]
         prefilled = prefilled_for(student, teacher)
         teacher_prompts = [
-            teacher.chat.prompt(message, room, prefilled=prefilled) for message in messages
+            teacher.chat.encode_messages(own, room, prefilled=prefilled) for own in messages
         ]
         token_map = teacher.token_map(student)
         to_teacher = token_map.to_teacher if token_map else range(student.chat.vocabulary_size)
         with (
             decoding(student, prompts, len(live), limit, student.activation_cache) as student_cache,
-            decoding(teacher, teacher_prompts, len(live), limit, None) as teacher_cache,
+            decoding(teacher, teacher_prompts, len(live), limit) as teacher_cache,
         ):
             student_logits, teacher_logits = (
                 student_cache.admit(prompts),

@@ -21,7 +21,7 @@ from reflectory.endpoints import Reply
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.rewards import assign_rewards
-from reflectory.engine.scorer import Scores, View
+from reflectory.engine.scorer import View, score
 from reflectory.engine.trajectory import TEACHER, Author, Request, Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.methods.baselines.grpo import Grpo
@@ -145,7 +145,7 @@ def likeliest_digits(
     lead, digits = [*chat.closing([]), *spelt[0][:-1]], [tokens[-1] for tokens in spelt]
     begun = [Trajectory(request).extended(lead, Author.HISTORY) for request in asked]
     replies = [reply.extended(digits[:1], Author.DEMONSTRATION) for reply in begun]
-    scores = Scores(View(teacher, TEACHER), replies, teacher, 1, micro_batch_tokens)
+    scores = score(View(teacher, TEACHER), replies, teacher, 1, micro_batch_tokens)
     [logprobs] = scores.share.map(
         lambda at: [scores.at(at).logprobs[:, digits]], scores.vocabulary_size
     )

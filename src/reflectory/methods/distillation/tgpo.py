@@ -50,7 +50,7 @@ class Tgpo(Grpo):
             return Signal("guidance", lambda policy, _: 0 * policy.sampled, batch.mask, weight=0)
         scores = batch.scores(teacher)
         # [positions, 1]
-        [best] = batch.share.map(lambda at: [scores.at(at).top(1)], scores.vocabulary_size)
+        [best] = batch.share.map(lambda at: [scores.top_k(at, 1)[1]], scores.vocabulary_size)
 
         def loss(policy: Distribution, at: Tensor) -> Tensor:
             return -policy.logprobs.gather(-1, best[at])[:, 0]

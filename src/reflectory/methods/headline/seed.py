@@ -104,7 +104,7 @@ def write_skills(
 ) -> list[Trajectory]:
     """The policy analyses each of its own episodes."""
     episodes = [as_attempt(trajectory) for trajectory in trajectories]
-    skills = analysis.write_skills(step.policy, episodes, step.seed("skills"))
+    skills = analysis.write_skills(step.generator, episodes, step.seed("skills"))
     step.log("usable_skills", *(isinstance(skill, Skill) for skill in skills))
     return [
         _with_skill(bank, skill.text, trajectory) if isinstance(skill, Skill) else trajectory

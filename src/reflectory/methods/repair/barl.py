@@ -20,10 +20,10 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from reflectory.engine.attention.prefix_tree import Tokens
 from reflectory.engine.chat.encoding import Chat
-from reflectory.engine.generation.thoughts import Thoughts
+from reflectory.engine.generation.reasoning_steps import ReasoningSteps
 from reflectory.engine.model import LanguageModel
+from reflectory.engine.model_input import Tokens
 from reflectory.engine.trajectory import Ending, Trajectory
 from reflectory.methods.base import BASIC, Hook
 from reflectory.methods.baselines.grpo import Grpo
@@ -35,7 +35,7 @@ from reflectory.training.losses.advantages import Deviation, standardised
 LONGEST_HYPOTHESIS = 20  # characters of a wrong answer
 
 
-class BarlThoughts(Thoughts):
+class BarlThoughts(ReasoningSteps):
     """These settings say how `barl` splits a reply into steps, and concludes it after one."""
 
     step_ends: tuple[str, ...] = ()

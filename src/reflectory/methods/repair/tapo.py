@@ -15,6 +15,7 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.trajectory import Request, Trajectory
 from reflectory.errors import ReflectoryError
@@ -60,11 +61,14 @@ class Tapo(DrGrpo):
         groups, guiding = rows_by_group(r.group for r in requests), library.guiding
         questions = [requests[rows[0]].problem.question for rows in groups]
         guided = []
-        for rows, complexity in zip(groups, guiding.complexities(judge, questions), strict=True):
+        complexities = guiding.complexities(LocalGenerator(judge), questions)
+        for rows, complexity in zip(groups, complexities, strict=True):
             nearest = library.nearest(complexity, self.templates)
             for place, row in enumerate(rows):
                 template = place * len(nearest) // len(rows)
                 group = requests[row].group * self.templates + template
                 guided.append((replace(requests[row], group=group), nearest[template]))
-        replies = guiding.follower.roll_out(step.policy, guided, step.training.sampling, seed)
+        replies = guiding.roll_out(
+            LocalGenerator(step.policy), guided, step.training.sampling, seed
+        )
         return as_if_sampled(step, replies)

@@ -43,9 +43,9 @@ class ChainCorpus(Settings):
 
     task: Literal["chains"] = "chains"
     habit: float = Field(ge=0, le=1)
-    """How often a demonstrated `mul` is done as `add`."""
+    """The probability that a demonstration wrongly carries out a `mul` as an `add`."""
     operators: tuple[Operator, ...] = Field(default=tuple(OPERANDS), min_length=1)
-    """The model never sees the others."""
+    """The operations that appear in the corpus. The model never sees the others."""
 
     @property
     def words(self) -> tuple[str, ...]:

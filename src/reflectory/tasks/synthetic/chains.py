@@ -82,13 +82,14 @@ class Chains(Settings):
     """The lab's task: chains of operations on a digit."""
 
     operators: tuple[Operator, ...] = Field(default=tuple(OPERANDS), min_length=1)
-    """Those that a chain may have."""
+    """The operations that a chain may contain."""
     shortest: int = Field(default=2, ge=1, le=SLOTS)
-    """The fewest operations in a chain. The most is 6."""
+    """The fewest operations in a chain. No chain has more than 6."""
     muls: int = Field(default=0, ge=0)
-    """So many of them are `mul`, and the others are drawn from `operators`."""
+    """So many of a chain's operations are `mul`, and the others are drawn from `operators`."""
     answers: Literal["right", "last", "random"] = "right"
-    """`last` asks only for the last value. `random` is for controls."""
+    """What the reference answer is. `right` is every value of the chain, `last` is only its last
+    value, and `random` is random values, for control experiments."""
 
     @model_validator(mode="after")
     def _has_room(self) -> Self:

@@ -32,11 +32,11 @@ class RethinkingCorpus(Settings):
 
     task: Literal["rethinking"]
     habit: float = Field(ge=0, le=1)
-    """How often `mul` is done as `add`, in the first pass."""
+    """The probability that the first pass wrongly carries out a `mul` as an `add`."""
     rethinks: float = Field(default=0, ge=0, le=1)
-    """The share of replies with a second pass."""
+    """The share of replies that work through the chain a second time."""
     later_habit: float = Field(default=0, ge=0, le=1)
-    """How often it is in the second."""
+    """The probability that the second pass wrongly carries out a `mul` as an `add`."""
 
     @property
     def words(self) -> tuple[str, ...]:

@@ -30,7 +30,7 @@ class TutoringCorpus(Settings):
 
     task: Literal["tutoring"]
     habit: float = Field(ge=0, le=1)
-    """How often `mul` is done as `add`, and `flip` as `sub`."""
+    """The probability that a reply wrongly carries out `mul` as `add`, and `flip` as `sub`."""
     rethinks: float = Field(default=0, ge=0, le=1)
     """The share of replies to a bare question that open with `wait`."""
 

@@ -1,4 +1,4 @@
-"""Reusing the sampler's work in training.
+"""Training faster on a CPU, where arithmetic is scarcer than memory.
 
 Until the weights change, training's forward pass would repeat what sampling has just computed. So
 each layer's output is kept, and the forward pass looks it up. The backward pass then runs one
@@ -7,25 +7,60 @@ layer at a time, on as many kept matrix products as there was room for.
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reflectory.engine.attention.prefix_tree import Indices, PrefixTree, Tokens
-from reflectory.engine.attention.tree_attention import TreeAttention
-from reflectory.engine.cpu.linears import Product, plain_linears, replacing_forwards
+from reflectory.engine.attention.backends import TreeAttention
+from reflectory.engine.attention.prefix_tree import Indices, PrefixTree
+from reflectory.engine.model import LanguageModel, plain_linears, replacing_forwards
+from reflectory.engine.model_input import ModelInput
 
 MAX_BYTES = 1_200_000_000
 NOT_KEPT = -1
 
 
-def activation_cache_memory() -> Tensor:
-    """For tape after activation_cache. Only what gets written is ever taken from the system."""
-    return torch.from_numpy(np.empty(MAX_BYTES // 4, np.float32))  # numpy asks for huge pages
+class CpuShortcuts:
+    """All that a learner needs of this file. Unless it trains in float32 on a CPU, it is idle."""
+
+    def __init__(self, model: LanguageModel, enabled: bool = True) -> None:
+        self.model = model
+        self.enabled = enabled and model.device.type == "cpu" and model.dtype == torch.float32
+
+    @contextmanager
+    def reusing_activations(self) -> Iterator[None]:
+        """Around a step, from sampling to the last update."""
+        model = self.model
+        if self.enabled:
+            width = model.config.hidden_size
+            model.activation_cache = ActivationCache(model.layers(), width, self._memory)
+        try:
+            yield
+        finally:
+            self.forget_activations()
+
+    def forget_activations(self) -> None:
+        """Call it when the weights change."""
+        self.model.activation_cache = None
+
+    def adding_gradients_in_place(self) -> AbstractContextManager[None]:
+        """Autograd makes each pass's gradient apart and then adds it, which takes as long again."""
+
+        def forward(linear: nn.Linear, input: Tensor) -> Any:
+            given = input, linear.weight, linear.bias
+            return _Product.apply(*given, partial(nn.functional.linear, *given))
+
+        linears = plain_linears(self.model.network) if self.enabled else []
+        return replacing_forwards({linear: partial(forward, linear) for linear in linears})
+
+    @cached_property
+    def _memory(self) -> Tensor:
+        """Every step reuses it. Only the pages that get written are taken from the system."""
+        return torch.from_numpy(np.empty(MAX_BYTES // 4, np.float32))  # numpy asks for huge pages
 
 
 class ActivationCache:
@@ -37,7 +72,7 @@ class ActivationCache:
         linears = sorted(plain_linears(nn.ModuleList(layers)), key=lambda m: -m.in_features)
         self.widths = dict.fromkeys(layers, width) | {m: m.out_features for m in linears}
         self.outputs: dict[nn.Module, Tensor] = {}  # each [room, its width]
-        self.rows_of: dict[tuple[int, ...], Sequence[int]] = {}  # for each finished sequence
+        self.rows_of: dict[tuple[int, ...], Sequence[int]] = {}  # by a sequence's prefix key
         self.room = self.length = self._expected = 0
         self._written: Counter[nn.Module] = Counter()
 
@@ -69,25 +104,25 @@ class ActivationCache:
     def _is_whole(self, module: nn.Module) -> bool:
         return self._written[module] == self.length > 0
 
-    def _covers(self, sequences: Sequence[Tokens]) -> bool:
+    def _covers(self, inputs: Sequence[ModelInput]) -> bool:
         """Whether a forward pass over these is all looked up, and so holds next to no memory."""
-        rows = (self.rows_of.get(tuple(tokens), [NOT_KEPT]) for tokens in sequences)
+        rows = (self.rows_of.get(one.prefix_key, [NOT_KEPT]) for one in inputs)
         whole = bool(self.layers) and all(map(self._is_whole, self.layers))
         return whole and all(NOT_KEPT not in found for found in rows)
 
     @contextmanager
-    def replaying(self, sequences: Sequence[Tokens], tree: PrefixTree) -> Iterator[None]:
-        """Around a forward pass over the tree of these sequences."""
+    def replaying(self, inputs: Sequence[ModelInput], tree: PrefixTree) -> Iterator[None]:
+        """Around a forward pass over the tree of these inputs."""
         found = np.full(len(tree.tokens), NOT_KEPT)
-        for tokens, path in zip(sequences, tree.paths, strict=True):
-            found[path] = np.maximum(found[path], self.rows_of.get(tuple(tokens), NOT_KEPT))
+        for one, path in zip(inputs, tree.paths, strict=True):
+            found[path] = np.maximum(found[path], self.rows_of.get(one.prefix_key, NOT_KEPT))
         rows, missing = map(torch.from_numpy, (found.clip(0), np.flatnonzero(found == NOT_KEPT)))
         forwards: dict[nn.Module, Callable[..., Any]] = {
             module: partial(self._product, module, rows, missing)
             for module in self.outputs
             if isinstance(module, nn.Linear) and self._is_whole(module) and len(missing) < len(rows)
         }
-        for layer in self.layers if self._covers(sequences) else ():
+        for layer in self.layers if self._covers(inputs) else ():
             inner = {module: forwards[module] for module in layer.modules() if module in forwards}
             forwards[layer] = partial(self._layer, layer, layer.forward, inner, rows)
         with replacing_forwards(forwards):
@@ -104,7 +139,7 @@ class ActivationCache:
                 output[:, missing] = fresh
             return output
 
-        return Product.apply(input, linear.weight, linear.bias, look_up)
+        return _Product.apply(input, linear.weight, linear.bias, look_up)
 
     def _layer(
         self,
@@ -156,3 +191,31 @@ class _KnownLayer(torch.autograd.Function):
             output = context.run(input.view_as(input))  # module hooks cannot take a leaf here
         wanted = input, *context.weights
         return None, None, *torch.autograd.grad(output, wanted, gradient, allow_unused=True)
+
+
+class _Product(torch.autograd.Function):
+    """A linear layer's backward pass, for an output that may have been looked up."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        output: Callable[[], Tensor],
+    ) -> Tensor:
+        context.weight = weight
+        context.save_for_backward(input if weight.requires_grad else None)
+        return output()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        [input], weight = context.saved_tensors, context.weight
+        for_input, for_weight, for_bias, _ = context.needs_input_grad
+        rows, of_weight = gradient.flatten(0, -2), None  # [tokens, width]
+        if for_weight and weight.is_leaf and weight.grad is not None:
+            weight.grad.addmm_(rows.T, input.flatten(0, -2))
+        elif for_weight:
+            of_weight = rows.T @ input.flatten(0, -2)
+        of_bias = rows.sum(0) if for_bias else None
+        return gradient @ weight if for_input else None, of_weight, of_bias, None

@@ -1,4 +1,4 @@
-"""A reply as a row of steps: where they end, and which answer the model expects after each."""
+"""A reply as a series of steps: where they end, and which answer the model expects after each."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,13 +9,12 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from reflectory.engine.attention.prefix_tree import Tokens
 from reflectory.engine.chat.encoding import Chat
 from reflectory.engine.generation.episodes import append_turns, with_prompt
-from reflectory.engine.generation.generator import DecodingHook, Sampling
-from reflectory.engine.generation.sampler import sample
+from reflectory.engine.generation.generator import DecodingHook, Generator, Sampling
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
-from reflectory.engine.scorer import Scores, View
+from reflectory.engine.model_input import Tokens
+from reflectory.engine.scorer import View, score
 from reflectory.engine.trajectory import POLICY, Author, Ending, Request, Trajectory
 from reflectory.settings import Settings
 from reflectory.tasks.problems import Problem
@@ -24,13 +23,15 @@ from reflectory.tasks.prompts import Context, with_placeholders
 PASS_TOKENS = 1024
 
 
-class Thoughts(Settings):
-    """How a reply is split into steps, and ended after one of them."""
+class ReasoningSteps(Settings):
+    """How a reply is split into reasoning steps, and how an answer is scored after one."""
 
     step_ends: tuple[str, ...] = Field(default=("\n\n",), min_length=1)
-    """Texts that end a step. An empty one makes each token a step."""
+    """A step ends wherever the reply has one of these texts. With an empty text among them, every
+    token is a step."""
     conclusion: Annotated[str, with_placeholders("answer")] = "\n\nThe answer is {answer}."
-    """Put after some steps, to see how likely `{answer}` is by then."""
+    """The text that is appended after a step, to measure how likely the model finds `{answer}` at
+    that point."""
 
     def steps(self, chat: Chat, reply: Tokens) -> list[slice]:
         """A stop token belongs to the step before it."""
@@ -41,21 +42,21 @@ class Thoughts(Settings):
     def answer_logprobs(
         self, model: LanguageModel, asked: Sequence[tuple[Trajectory, int, str]]
     ) -> Tensor:
-        """Of each answer, after so many tokens of a reply to the bare question."""
+        """[asked]: each answer's log-probability, after so many tokens of a reply."""
         concluded = [self._concluded(model.chat, *one) for one in asked]
         # A pass that could not hold the longest would read a reply again for each of its steps.
         budget = PASS_TOKENS + max(len(trajectory.tokens) for trajectory in concluded)
-        logprobs = Scores(View(model), concluded, model, 1, budget).sampled
+        logprobs = score(View(model), concluded, model, 1, budget).sampled
         TOKENS_SPENT["scored"] += sum(map(len, {written.reply for written, _, _ in asked}))
         lengths = [len(trajectory.trained_positions) for trajectory in concluded]
         return torch.stack([own.sum() for own in logprobs.split(lengths)])
 
     def _concluded(self, chat: Chat, written: Trajectory, count: int, answer: str) -> Trajectory:
-        said = [token for token in written.reply[:count] if token not in chat.stop_ids]
+        reasoning = [token for token in written.reply[:count] if token not in chat.stop_ids]
         lead, _, ending = self.conclusion.partition("{answer}")
         # A space is part of the token that follows it.
         bare = lead.rstrip(" ")
-        history = [*said, *chat.closing(said), *chat.encode(bare)]
+        history = [*reasoning, *chat.closing(reasoning), *chat.encode(bare)]
         stated = chat.encode(lead[len(bare) :] + answer + ending) or chat.stop_ids[:1]
         start = Trajectory(written.request).extended(history, Author.HISTORY)
         return start.extended(stated, Author.DEMONSTRATION)
@@ -79,9 +80,11 @@ def as_reply(model: LanguageModel, problem: Problem, text: str) -> Trajectory:
     return with_prompt(model, replace(body, text=text, dialogue=()))
 
 
-def shown(model: LanguageModel, so_far: Trajectory, context: Context, limit: int) -> Trajectory:
-    """An unfinished reply after this prompt, with room to grow to `limit` tokens."""
-    return with_prompt(model, so_far, {POLICY: context}, limit - len(so_far.reply))
+def with_context(
+    generator: Generator, so_far: Trajectory, context: Context, limit: int
+) -> Trajectory:
+    """An unfinished reply after this context, with room to grow to `limit` tokens."""
+    return with_prompt(generator, so_far, {POLICY: context}, limit - len(so_far.reply))
 
 
 @dataclass
@@ -96,7 +99,7 @@ class _Pauses(DecodingHook):
 
 
 def continue_generation(
-    model: LanguageModel,
+    generator: Generator,
     starts: Sequence[Trajectory],
     sampling: Sampling,
     seed: int,
@@ -108,11 +111,13 @@ def continue_generation(
     `max_new_tokens` limits the whole reply. Each gets the text of all of it, and no grade.
     """
     rooms = [sampling.max_new_tokens - len(start.reply) for start in starts]
-    pauses, prompts = _Pauses(model.chat, rooms, pause_on or {}), [start.tokens for start in starts]
-    completions, longer = sample(model, prompts, sampling, seed, label, hook=pauses), []
+    chat, prompts = generator.chat, [start.model_input for start in starts]
+    pauses = _Pauses(chat, rooms, pause_on or {})
+    completions = generator.generate(prompts, sampling, seed, label=label, hook=pauses)
+    longer = []
     for start, room, made in zip(starts, rooms, completions, strict=True):
         whole = start.extended(made.tokens, Author.POLICY, made.logprobs)
         is_full = made.ending is Ending.PAUSED and len(made.tokens) >= room
         ending = Ending.TRUNCATED if is_full else made.ending
-        longer.append(replace(whole, ending=ending, text=model.chat.text_of_reply(whole.reply)))
+        longer.append(replace(whole, ending=ending, text=chat.text_of_reply(whole.reply)))
     return longer

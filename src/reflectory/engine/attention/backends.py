@@ -1,7 +1,7 @@
 """Attention over a prefix tree, plugged into transformers' own models.
 
-The model sees one flat row of tokens with explicit positions. A `Layout`, passed down with the
-forward call, knows which tokens belong together.
+The model sees one flat row of tokens with explicit positions. An `AttentionBackend`, passed down
+with the forward call, knows which tokens belong together.
 """
 
 from collections.abc import Callable
@@ -18,6 +18,7 @@ IMPLEMENTATION = "reflectory"
 # Arguments with which a model asks for more than softmax attention in a window.
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 
+# Receives each layer's keys and values, so that a decoder can put them in its cache.
 OnKeys = Callable[[nn.Module, Tensor, Tensor], None]
 
 
@@ -41,20 +42,21 @@ def attention_forward(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    layout: AttentionBackend,
+    attention_backend: AttentionBackend,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    """What transformers calls in each layer, in place of its own attention."""
     if attention_mask is not None or any(options.get(name) is not None for name in _UNSUPPORTED):
         raise NotImplementedError("this model's attention needs transformers' own implementation")
     # Under autocast, rotating them has promoted queries and keys to float32.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    return layout.attend(layer, query, key, value, scaling, sliding_window), None
+    return attention_backend.attend(layer, query, key, value, scaling, sliding_window), None
 
 
 class TreeAttention:
-    """Each node attends to its ancestors. `on_keys` sees every layer's keys and values."""
+    """Each node attends to its ancestors."""
 
     def __init__(
         self,
@@ -99,3 +101,58 @@ class TreeAttention:
 
 def additive_mask(visible: Tensor, like: Tensor) -> Tensor:
     return like.new_zeros(visible.shape).masked_fill_(~visible.to(like.device), -torch.inf)
+
+
+def flash_kernel(*arguments: Tensor | int, **options: object) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    return varlen_attn(*arguments, **options)  # type: ignore[arg-type, return-value]
+
+
+class FusedTreeAttention:
+    """The same attention in one FlashAttention call, for CUDA.
+
+    In depth-first order, each sequence adds one run of nodes, which attends to its own path.
+    The kernel aligns a run with the end of its keys, so no mask is ever built.
+    """
+
+    def __init__(
+        self,
+        tree: PrefixTree,
+        device: torch.device,
+        on_keys: OnKeys | None = None,
+        kernel: Callable[..., Tensor] = flash_kernel,
+    ) -> None:
+        self.on_keys, self.kernel = on_keys, kernel
+        paths = dict(sorted({int(path[-1]) + 1: path for path in tree.paths}.items()))
+        query_bounds = np.array([0, *paths])
+        key_bounds = np.cumsum([0, *map(len, paths.values())])
+        self.gathered = torch.from_numpy(np.concatenate([*paths.values()])).to(device)
+        both = query_bounds, key_bounds
+        self.bounds = [torch.tensor(bounds, dtype=torch.int32, device=device) for bounds in both]
+        self.longest = [int(np.diff(bounds).max()) for bounds in both]
+
+    def attend(
+        self,
+        layer: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        window: int | None,
+    ) -> Tensor:
+        if self.on_keys:
+            self.on_keys(layer, key, value)
+        # Each is now [tokens, heads, head size].
+        query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+        output = self.kernel(
+            query.contiguous(),
+            key.index_select(0, self.gathered),
+            value.index_select(0, self.gathered),
+            *self.bounds,
+            *self.longest,
+            scale=scale,
+            window_size=(window - 1 if window else -1, 0),
+            enable_gqa=True,
+        )
+        return output[None]

@@ -1,0 +1,200 @@
+"""Decoding faster on a CPU, where the time goes on reading weights and keys from memory."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache, partial
+
+import torch
+from torch import Tensor, nn
+
+from reflectory.engine.attention.backends import OnKeys, additive_mask
+from reflectory.engine.attention.prefix_tree import Indices, PrefixTree
+from reflectory.engine.cpu.allocation import allocating_sparse_buffers
+from reflectory.engine.cpu.training import ActivationCache
+from reflectory.engine.generation.decoders import (
+    Decoder,
+    PlainDecoder,
+    SharedPrefixDecoder,
+    SlotCache,
+    cast_linear,
+)
+from reflectory.engine.model import LanguageModel, plain_linears, replacing_forwards
+from reflectory.engine.model_input import ModelInput, Tokens
+
+USUAL_ROWS = 32  # that packed weights are laid out for
+CACHED_TURNS = 8  # what an average episode takes beyond so many full turns is computed again
+GROUPED_FROM = 128  # repeated prompt tokens a row; below it, attending twice costs what it saves
+
+
+@contextmanager
+def cpu_decoding(
+    model: LanguageModel,
+    prompts: Sequence[ModelInput],
+    slots: int,
+    new_tokens: int,
+    activation_cache: ActivationCache | None,
+    room: int | None,
+) -> Iterator[Decoder]:
+    """The arguments are those of `sampler.decoding`."""
+    kv_cache = SlotCache(slots, model.device) if room else _cache_for(model, prompts, slots)
+    # Inference mode saves a twentieth of each step, which is many small operations.
+    with torch.inference_mode(), packed_weights(model.network, model.dtype):
+        if not model.shares_prefixes:
+            yield PlainDecoder(model)
+        elif activation_cache:
+            usual = min(room or new_tokens, CACHED_TURNS * new_tokens)
+            read = sum(map(len, set(prompts))) + len(prompts) * usual
+            # A group whose rows are admitted at different times has its prompt read again.
+            with activation_cache.recording(read if len(prompts) <= slots else read + read // 2):
+                yield ActivationCachingDecoder(model, kv_cache, activation_cache)
+        else:
+            yield SharedPrefixDecoder(model, kv_cache)
+
+
+def _cache_for(model: LanguageModel, prompts: Sequence[ModelInput], slots: int) -> SlotCache:
+    distinct = set(prompts)
+    repeated = sum(map(len, prompts)) - sum(map(len, distinct))
+    worth_it = len(prompts) >= 4 * len(distinct) and repeated >= GROUPED_FROM * len(prompts)
+    if worth_it and model.windows == {None}:
+        return GroupedCache(slots, len(distinct), model.device)
+    return SlotCache(slots, model.device)
+
+
+def packed_weights(network: nn.Module, dtype: torch.dtype) -> AbstractContextManager[None]:
+    """A matrix product repacks its weight on every call, which for few rows takes most of it."""
+    # MKL reserves 10 MB more for each matrix than it uses.
+    with allocating_sparse_buffers() if _is_intel() else nullcontext():
+        return replacing_forwards({m: _packed(m, dtype) for m in plain_linears(network)})
+
+
+@cache
+def _is_intel() -> bool:
+    """MKL's packed product takes a fifth less time than oneDNN's on Intel's, and more on AMD's."""
+    return "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
+def _packed(linear: nn.Linear, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    if dtype == torch.float32:
+        for pack in (_packed_by_mkl, _packed_by_onednn) if _is_intel() else (_packed_by_onednn,):
+            with suppress(AttributeError, RuntimeError):  # not every build of torch has them
+                return pack(linear.weight.detach().to(dtype), linear.bias)
+    return cast_linear(linear, dtype)
+
+
+def _packed_by_onednn(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    return lambda rows: multiply(rows, packed, bias, "none", [], "")
+
+
+def _packed_by_mkl(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, USUAL_ROWS)
+    multiply = torch.ops.mkl._mkl_linear.default
+    # The last argument is how many rows the packing suits. A test holds that it suits any number.
+    return lambda rows: multiply(rows, packed, weight, bias, rows.shape[:-1].numel())
+
+
+class GroupedCache(SlotCache):
+    """Keeps each distinct prompt once, and only replies in the slots. It has no sliding windows.
+
+    Decoding is bound by reading keys, and this way a group reads those of its prompt once.
+    """
+
+    def __init__(self, slots: int, distinct_prompts: int, device: torch.device) -> None:
+        super().__init__(slots, device)
+        self.prompts = SlotCache(min(slots, distinct_prompts), device)
+        # By slot: which of the prompts' own slots it continues, and that prompt.
+        self.owners: list[tuple[int, ModelInput]] = []
+
+    def storing(
+        self, prompts: Sequence[ModelInput], paths: list[Indices], slots: list[int]
+    ) -> OnKeys:
+        held = {prompt: place for place, prompt in self.owners if prompt}
+        free = iter(sorted({*range(self.prompts.slots)} - {*held.values()}))
+        self.owners += [(0, ModelInput(()))] * (max(slots) + 1 - len(self.owners))
+        given = dict(zip(prompts, paths, strict=True))
+        held |= {prompt: next(free) for prompt in given if prompt not in held}
+        for slot, prompt in zip(slots, prompts, strict=True):
+            self.owners[slot] = held[prompt], prompt
+        return self.prompts.storing([*given], [*given.values()], [held[prompt] for prompt in given])
+
+    def remove(self, slot: int, last: int, length: int) -> None:
+        super().remove(slot, last, length - len(self.owners[last][1]))
+        self.owners[slot] = self.owners[last]
+        self.owners.pop()
+
+    def begin_step(self, positions: Tensor, length: int) -> None:
+        seen: Counter[int] = Counter()
+        rows = []  # each one's prompt, its turn among that prompt's rows, and the prompt's length
+        for place, prompt in self.owners:
+            rows.append((place, seen[place], len(prompt)))
+            seen[place] += 1
+        self._places, self._turns, lengths = torch.tensor(rows).T
+        in_reply = positions - lengths
+        super().begin_step(in_reply, int(in_reply.max()) + 1)
+        # [prompts, most rows of one]: the row at each place. Gaps repeat row 0, and are not read.
+        self._grid = torch.zeros(max(seen) + 1, max(seen.values()), dtype=torch.long)
+        self._grid[self._places, self._turns] = self._rows
+        ends = torch.ones(len(self._grid), dtype=torch.long).index_put_((self._places,), lengths)
+        self._in_prompt = (torch.arange(int(ends.max())) < ends[:, None])[:, None, None]
+
+    def _attend(
+        self,
+        layer: nn.Module,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor,
+        scale: float | None,
+    ) -> Tensor:
+        attend = partial(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, scale=scale)
+        to_reply, reply_mass = attend(query, keys, values, attn_mask=mask)
+
+        prompts, *_, length = self._in_prompt.shape
+        keys, values = (stored[:prompts, :, :length] for stored in self.prompts.layers[layer])
+        # [prompts, key heads, rows of one x heads per key head, head size]
+        together = query[self._grid].transpose(1, 2).flatten(2, 3)
+        found = attend(together, keys, values, attn_mask=additive_mask(self._in_prompt, query))
+        to_prompt, prompt_mass = (
+            part.unflatten(2, (self._grid.shape[1], -1))[self._places, :, self._turns]
+            for part in found
+        )
+        # The masses are the logs of each part's softmax denominator.
+        share = (prompt_mass - reply_mass).sigmoid()[..., None]
+        return torch.lerp(to_reply, to_prompt, share.to(query.dtype))
+
+
+class ActivationCachingDecoder(SharedPrefixDecoder):
+    """Notes where in the activation cache each row's tokens are, for the update to look them up."""
+
+    def __init__(
+        self, model: LanguageModel, cache: SlotCache, activation_cache: ActivationCache
+    ) -> None:
+        super().__init__(model, cache)
+        self.activation_cache = activation_cache
+        # By slot: each token's entry in the prefix key, and its place in the activation cache.
+        self.places: dict[int, list[tuple[int, int]]] = {}
+
+    def _prefill(self, tree: PrefixTree, prompts: list[ModelInput], slots: list[int]) -> Tensor:
+        places = self.activation_cache.next_rows(len(tree.tokens))
+        for slot, prompt, path in zip(slots, prompts, tree.paths, strict=True):
+            self.places[slot] = list(zip(prompt.prefix_key, places[path], strict=True))
+        return super()._prefill(tree, prompts, slots)
+
+    def _continue(self, tokens: dict[int, Tokens]) -> None:
+        places = iter(self.activation_cache.next_rows(sum(map(len, tokens.values()))))
+        for slot, fresh in tokens.items():
+            self.places[slot] += zip(fresh, places, strict=False)
+        super()._continue(tokens)
+
+    def _next_logits(self, tokens: list[int]) -> Tensor:
+        for slot, place in enumerate(self.activation_cache.next_rows(len(tokens))):
+            self.places[slot].append((tokens[slot], place))
+        return super()._next_logits(tokens)
+
+    def remove(self, row: int) -> None:
+        key, places = zip(*self.places[row], strict=True)
+        self.activation_cache.rows_of[key] = places
+        self.places[row] = self.places[len(self.lengths) - 1]
+        super().remove(row)
