@@ -175,6 +175,15 @@ def test_training_depends_on_no_reader_or_corpus_unless_it_searches():
     assert any("reading/" in name for name in code_hashes(SEARCH))
 
 
+def test_of_the_stages_that_run_a_model_only_imported_traces_depend_on_a_reader():
+    for stage in ("prepare", "trace", "mine", "probe", "evaluate"):
+        used = code_hashes(CHECKOUT / f"stages/{stage}.py")
+        assert [name for name in used if "reading/" in name or "curation" in name] == []
+    code = optional_code(overridden(smoke_params(), {"traces.stored": {"file": "stored.jsonl"}}))
+    assert code["traces/attempts"] == []
+    assert any("reading/" in name for name in code_hashes(*code["traces/stored"]))
+
+
 @pytest.mark.parametrize(
     "code",
     [

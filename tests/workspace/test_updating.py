@@ -23,7 +23,7 @@ EDITED = {
 def shipped(tmp_path, monkeypatch):
     """A copy of the template, which a test can make newer."""
     (copy := tmp_path / "template").mkdir()
-    scaffold.copy_machinery(CHECKOUT, copy)
+    scaffold.copy_managed_files(CHECKOUT, copy)
     shutil.copytree(CHECKOUT / "recipes", copy / "recipes")
     for name in scaffold.SETTINGS:
         (copy / name).parent.mkdir(exist_ok=True)
@@ -58,9 +58,9 @@ def test_edits_and_added_files_outlive_any_number_of_updates(shipped):
         with pytest.raises(ReflectoryError, match="reflectory init --update"):
             require_current_pipeline()
         for _ in range(2):
-            told = "\n".join(update_workspace(Path(), "smoke"))
+            messages = "\n".join(update_workspace(Path(), "smoke"))
             for name in EDITED:
-                assert Path(name).read_bytes() == before[name] and f"{name}.new" in told
+                assert Path(name).read_bytes() == before[name] and f"{name}.new" in messages
                 assert Path(f"{name}.new").read_text().endswith(f"# {version}\n")
         assert Path("stages/distill.py").read_text().endswith(f"# {version}\n")
         require_current_pipeline()

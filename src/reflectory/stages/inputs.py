@@ -17,7 +17,7 @@ from typing import Any
 from reflectory.storage import read_json, write_json
 from reflectory.workspace import layout
 from reflectory.workspace.config.params import read_params
-from reflectory.workspace.dependencies.fingerprints import GYM, PACKAGE, SEARCH, code_hashes, digest
+from reflectory.workspace.dependencies.fingerprints import OPTIONAL, PACKAGE, code_hashes, digest
 from reflectory.workspace.dependencies.stage_inputs import essential
 from reflectory.workspace.dependencies.user_files import (
     Uses,
@@ -107,7 +107,7 @@ def _validate(params: dict[str, Any]) -> dict[str, Any]:
         *PACKAGE.glob("methods/**/*.py"),
         *(Path(path).expanduser() for path, _ in own_methods),
     )
-    code = code_hashes(PACKAGE / "workspace/dependencies/wiring.py", SEARCH, GYM, *methods)
+    code = code_hashes(PACKAGE / "workspace/dependencies/wiring.py", *OPTIONAL, *methods)
     key = digest([repr(params), code, hashes_of(own_methods)])
     result = layout.local_state() / "checked" / f"{key}.json"
     if not result.exists() and subprocess.run([sys.executable, "-m", WIRING, result]).returncode:

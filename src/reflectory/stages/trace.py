@@ -1,8 +1,7 @@
 """The `trace` stage."""
 
-from reflectory.mining.importing import ImportedTraces
+from reflectory.mining.importing import ImportedTraces, import_traces
 from reflectory.mining.kinds import Traces
-from reflectory.tasks.data.curation import read_reserved
 from reflectory.tasks.data.splits import read_split
 from reflectory.workspace import layout
 from reflectory.workspace.stages.model_stage import model_resources
@@ -16,8 +15,7 @@ def collect_traces(stage: Stage) -> None:
     out = layout.LAYERS["traces"] / stage.key
     with model_resources(stage) as resources:
         traces = stage.settings(Traces, f"traces.{stage.key}")
-        problems = read_split(layout.CURATED, "train")
         if isinstance(traces, ImportedTraces):
-            stage.record.metrics |= traces.run(problems, read_reserved(layout.CURATED), out)
+            stage.record.metrics |= import_traces(traces, layout.CURATED, out)
         else:
-            stage.record.metrics |= traces.run(problems, resources, out)
+            stage.record.metrics |= traces.run(read_split(layout.CURATED, "train"), resources, out)

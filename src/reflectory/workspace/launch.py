@@ -11,7 +11,7 @@ from pathlib import Path
 from reflectory.errors import ReflectoryError
 from reflectory.workspace import layout
 from reflectory.workspace.commands import collect_garbage_rarely, user_errors
-from reflectory.workspace.template import how_to_renew, offer_for, require_current_pipeline
+from reflectory.workspace.template import how_to_merge, new_version_path, require_current_pipeline
 
 
 def launch(script: Path) -> None:
@@ -26,8 +26,8 @@ def launch(script: Path) -> None:
     try:
         runpy.run_path(str(script), run_name="__main__")
     except (ImportError, AttributeError, TypeError) as error:
-        if offer_for(script).exists():
-            advice = f"It is your edit of an older version. {how_to_renew(script)}"
+        if new_version_path(script).exists():
+            advice = f"It is your edit of an older version. {how_to_merge(script)}"
         elif isinstance(error, ImportError) and str(error.name).startswith("reflectory."):
             advice = (
                 "Only the names in `reflectory.stages` and `reflectory.api` stay the same between "

@@ -11,14 +11,14 @@ from reflectory.storage import atomic_write, write_json
 from reflectory.workspace import layout
 from reflectory.workspace.outputs.additions import keep_results
 from reflectory.workspace.template import (
-    MACHINERY,
+    MANAGED_FILES,
     MANIFEST,
     SCHEMA_LINE,
     TEMPLATE,
     first_versions,
-    given_versions,
-    how_to_renew,
-    offer_for,
+    how_to_merge,
+    installed_versions,
+    new_version_path,
     outdated_files,
     shipped_files,
     version_of,
@@ -36,7 +36,7 @@ def recipes() -> dict[str, Path]:
 def create_workspace(folder: Path, recipe: str) -> None:
     params = _params_of(recipe)
     if taken := [
-        name for name in (layout.PARAMS.name, ".dvc", *MACHINERY) if (folder / name).exists()
+        name for name in (layout.PARAMS.name, ".dvc", *MANAGED_FILES) if (folder / name).exists()
     ]:
         raise ReflectoryError(
             f"{folder} already has {', '.join(taken)}; nothing was changed. Choose another folder, "
@@ -57,20 +57,20 @@ def update_workspace(folder: Path, recipe: str | None = None) -> list[str]:
     """Say what was renewed and what was kept. With a recipe, params.yaml is renewed too."""
     if not (folder / layout.PARAMS).is_file():
         raise ReflectoryError(f"{folder} is not a workspace: it has no {layout.PARAMS}.")
-    told = []
+    messages = []
     if folder.resolve() != TEMPLATE:
-        if outdated_files(folder, given_versions(folder)) and (kept := keep_results(folder)):
-            told.append(
+        if outdated_files(folder, installed_versions(folder)) and (kept := keep_results(folder)):
+            messages.append(
                 "The next `dvc repro` runs the stages again with this version's code. Your present "
                 f"models, data, records and report are also in {kept}, until you delete it."
             )
-        told += _renew_files(folder, recipe)
+        messages += _renew_files(folder, recipe)
     _set_up_for_this_machine(folder)
-    return told
+    return messages
 
 
-def copy_machinery(source: Path, folder: Path) -> None:
-    for name in (*MACHINERY, MANIFEST):
+def copy_managed_files(source: Path, folder: Path) -> None:
+    for name in (*MANAGED_FILES, MANIFEST):
         if (source / name).is_dir():
             skipped = shutil.ignore_patterns("__pycache__")
             shutil.copytree(source / name, folder / name, ignore=skipped, dirs_exist_ok=True)
@@ -86,38 +86,38 @@ def _params_of(recipe: str) -> bytes:
 
 
 def _renew_files(folder: Path, recipe: str | None) -> list[str]:
-    given, first = given_versions(folder), first_versions()
-    told = [
-        _renew(folder / name, content, given.get(name), first.get(name))
+    installed, first = installed_versions(folder), first_versions()
+    messages = [
+        _renew(folder / name, content, installed.get(name), first.get(name))
         for name, content in shipped_files().items()
     ]
-    now_given = {name: version_of(content) for name, content in shipped_files().items()}
+    now_installed = {name: version_of(content) for name, content in shipped_files().items()}
     if recipe:
         # By the recipe's name, so that naming another never replaces these params.
         name, params = f"recipes/{recipe}.yaml", _params_of(recipe)
-        told.append(_renew(folder / layout.PARAMS, params, given.get(name)))
-        now_given[name] = version_of(params)
-    write_json(folder / MANIFEST, {"files": given | now_given})
-    return list(filter(None, told))
+        messages.append(_renew(folder / layout.PARAMS, params, installed.get(name)))
+        now_installed[name] = version_of(params)
+    write_json(folder / MANIFEST, {"files": installed | now_installed})
+    return list(filter(None, messages))
 
 
-def _renew(path: Path, content: bytes, given: str | None, older: str | None = None) -> str:
+def _renew(path: Path, content: bytes, installed: str | None, older: str | None = None) -> str:
     """Replace the file only if it is a version that Reflectory wrote. Say what was done."""
-    found, shipped, offer = version_of(path), version_of(content), offer_for(path)
-    offer_is_ours = version_of(offer) in (None, given, shipped)
-    if found in (None, given, older, shipped):
-        if offer_is_ours:
-            offer.unlink(missing_ok=True)
+    found, shipped, new_version = version_of(path), version_of(content), new_version_path(path)
+    new_is_unedited = version_of(new_version) in (None, installed, shipped)
+    if found in (None, installed, older, shipped):
+        if new_is_unedited:
+            new_version.unlink(missing_ok=True)
         if found == shipped:
             return ""
         _write(path, content)
         return f"Renewed {path}."
-    if shipped != given:
-        if not offer_is_ours:  # the user has begun to carry edits over
-            offer.rename(next(p for p in layout.numbered(offer) if not p.exists()))
-        _write(offer, content)
-    if offer.exists():
-        return f"Kept your edited {path}, although there is a newer version. {how_to_renew(path)}"
+    if shipped != installed:
+        if not new_is_unedited:  # the user has begun to carry edits over
+            new_version.rename(next(p for p in layout.numbered(new_version) if not p.exists()))
+        _write(new_version, content)
+    if new_version.exists():
+        return f"Kept your edited {path}, although there is a newer version. {how_to_merge(path)}"
     undo = "delete it and update again" if path.name != layout.PARAMS.name else "copy the recipe"
     return f"Kept your edited {path}. To go back to Reflectory's version, {undo}."
 
@@ -146,7 +146,7 @@ def _put_under_git(folder: Path) -> None:
     git = partial(_git, folder)
     if not git("rev-parse", "--git-dir") or git("check-ignore", "dvc.yaml"):
         git("init")
-        git("add", layout.PARAMS.name, *MACHINERY, MANIFEST, *SETTINGS)
+        git("add", layout.PARAMS.name, *MANAGED_FILES, MANIFEST, *SETTINGS)
         nobody = ("-c", "user.name=Reflectory", "-c", "user.email=")
         identity = () if git("var", "GIT_COMMITTER_IDENT") else nobody
         git(*identity, "commit", "--message", "Start a Reflectory workspace")

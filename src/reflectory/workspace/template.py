@@ -15,14 +15,14 @@ SCHEMA = "params.schema.json"
 SCHEMA_LINE = f"# yaml-language-server: $schema={SCHEMA}\n"
 PIPELINE = ("dvc.yaml", "stages")
 SCRIPTS = (*PIPELINE, "flows")
-MACHINERY = (*SCRIPTS, SCHEMA)
-# The hash of each file as the workspace was last given it.
+MANAGED_FILES = (*SCRIPTS, SCHEMA)
+# The hash of each file as `init` or the last update wrote it, by which edits are recognised.
 MANIFEST = ".reflectory-files.json"
 # The same for workspaces of the first release, which have no manifest.
 FIRST_MANIFEST = Path(__file__).with_name("first_release.json")
 
 
-def shipped_files(parts: tuple[str, ...] = MACHINERY) -> dict[str, bytes]:
+def shipped_files(parts: tuple[str, ...] = MANAGED_FILES) -> dict[str, bytes]:
     paths = (path for part in parts for path in (TEMPLATE / part, *TEMPLATE.glob(f"{part}/*")))
     return {
         path.relative_to(TEMPLATE).as_posix(): path.read_bytes()
@@ -43,39 +43,39 @@ def first_versions() -> dict[str, str]:
     return dict(read_json(FIRST_MANIFEST)["files"])
 
 
-def given_versions(folder: Path) -> dict[str, str]:
+def installed_versions(folder: Path) -> dict[str, str]:
     manifest = folder / MANIFEST
     return dict(read_json(manifest)["files"]) if manifest.exists() else first_versions()
 
 
-def offer_for(path: Path) -> Path:
+def new_version_path(path: Path) -> Path:
     """Where the new version of an edited file waits."""
     return path.with_name(f"{path.name}.new")
 
 
-def how_to_renew(path: Path) -> str:
+def how_to_merge(path: Path) -> str:
     return (
-        f"Carry your edits over to {offer_for(path)} and rename it to {path.name}, or delete it "
-        "to stay with yours."
+        f"Carry your edits over to {new_version_path(path)} and rename it to {path.name}, "
+        "or delete it to stay with yours."
     )
 
 
 def outdated_files(
-    folder: Path, given: dict[str, str], parts: tuple[str, ...] = PIPELINE
+    folder: Path, installed: dict[str, str], parts: tuple[str, ...] = PIPELINE
 ) -> list[str]:
     """The files that are of another version, and that no update has dealt with yet."""
     first, outdated = first_versions(), []
     for name, content in shipped_files(parts).items():
         found, shipped = version_of(folder / name), version_of(content)
-        if found != shipped and (given.get(name) != shipped or found == first.get(name)):
+        if found != shipped and (installed.get(name) != shipped or found == first.get(name)):
             outdated.append(name)
     return outdated
 
 
 def require_current_pipeline(parts: tuple[str, ...] = PIPELINE) -> None:
     """A folder that holds only params has no pipeline to be out of date."""
-    given = given_versions(layout.lasting_root())
-    if Path("dvc.yaml").exists() and (outdated := outdated_files(Path(), given, parts)):
+    installed = installed_versions(layout.lasting_root())
+    if Path("dvc.yaml").exists() and (outdated := outdated_files(Path(), installed, parts)):
         raise ReflectoryError(
             f"This workspace's {outdated[0]} is from another version of Reflectory. Run "
             "`reflectory init --update` here. It keeps your params, your edits and your results."
@@ -84,5 +84,5 @@ def require_current_pipeline(parts: tuple[str, ...] = PIPELINE) -> None:
 
 def note_unmerged_edits() -> None:
     for path in map(Path, shipped_files(PIPELINE)):
-        if offer_for(path).exists() and version_of(path) != version_of(offer_for(path)):
-            note(f"{path} is your edit of an older version. {how_to_renew(path)}")
+        if version_of(new_version_path(path)) not in (None, version_of(path)):
+            note(f"{path} is your edit of an older version. {how_to_merge(path)}")

@@ -9,7 +9,7 @@ from reflectory.evaluation.statistics import Estimate
 Leaning = Literal["for", "against", "neither"]
 Verdict = Literal["promising", "harmful", "mixed", "no_sign", "not_probed"]
 
-FEWEST_PROBLEMS = 8  # that a finding must rest on to give advice
+MIN_PROBLEMS = 8  # that a finding must rest on to give advice
 
 VERDICTS: dict[Verdict, str] = {
     "promising": "Its signal looks worth training on.",
@@ -36,11 +36,11 @@ def side_of(estimate: Estimate, no_effect: float) -> Leaning:
     return "against" if estimate.high < no_effect else "neither"
 
 
-def unless_too_few(finding: Finding, cure: str) -> Finding:
+def unless_too_few(finding: Finding, remedy: str) -> Finding:
     """On a handful of problems it keeps its figures, but gives no advice and takes no side."""
-    if not finding.problems or finding.problems >= FEWEST_PROBLEMS:
+    if not finding.problems or finding.problems >= MIN_PROBLEMS:
         return finding
-    advice = f"Advice takes at least {FEWEST_PROBLEMS} problems. {cure}"
+    advice = f"Advice takes at least {MIN_PROBLEMS} problems. {remedy}"
     return replace(finding, advice=advice, leaning=finding.leaning and "neither")
 
 

@@ -21,7 +21,7 @@ from reflectory.evaluation.probes.findings import (
     unless_too_few,
     verdict_on,
 )
-from reflectory.evaluation.probes.signal_checks import MEND_THE_GRADER, check_signals, ungraded
+from reflectory.evaluation.probes.signal_checks import FIX_THE_GRADER, check_signals, ungraded
 from reflectory.evaluation.scores import Scores
 from reflectory.methods.arms import Arm
 from reflectory.progress import note
@@ -33,21 +33,23 @@ from reflectory.training.objective import Objective, Setup
 from reflectory.training.rollouts import demonstrations
 from reflectory.training.settings import Training
 
-GROUP = 4  # replies to rank, for a method that itself samples only one
-MOSTLY_CUT_OFF = 0.25
+DEFAULT_GROUP_SIZE = 4  # replies to rank, for a method that itself samples only one
+MAX_TRUNCATED_SHARE = 0.25  # from here on, accuracy says more about length than about the context
 
 
 class Probe(Sampling):
-    """What is measured of each arm before it is trained."""
+    """How each arm's training signal is measured before it is trained."""
 
     problems: int = Field(default=64, ge=2)
-    """Training problems to try with and without private context, under these sampling keys."""
+    """The number of training problems that the starting model tries both with and without a
+    method's private context, such as a hint. This block's sampling keys apply to those attempts."""
     samples: PositiveInt = 1
-    """Attempts at each of those."""
+    """The number of attempts at each of those problems, with and without the context."""
     total_rollouts: int = Field(default=256, ge=2)
-    """Replies whose signals are looked at. They are drawn as the arm's training would."""
+    """The number of replies on which the arm's rewards and teachers are examined. They are sampled
+    with the arm's own training settings."""
     seed: int = 0
-    """Of the sampling and the choice of problems."""
+    """The random seed for the probe's choice of problems and its sampling."""
 
     def run(self, arm: Arm, problems: Sequence[Problem], resources: Resources) -> dict[str, Any]:
         """Every phase is tried on the arm's starting model."""
@@ -60,8 +62,8 @@ class Probe(Sampling):
                 found += self.try_signals(model, objective, phase.training)
             for bank in method.context_banks(resources):
                 tried = self.try_context(model, problems, bank)
-                cure = "Raise `probe.problems`, or trace more problems."
-                found += [unless_too_few(finding, cure) for finding in tried]
+                remedy = "Raise `probe.problems`, or trace more problems."
+                found += [unless_too_few(finding, remedy) for finding in tried]
             prefix = f"phase_{number}/" if len(arm.schedule) > 1 else ""
             findings += [replace(finding, name=prefix + finding.name) for finding in found]
         return {
@@ -77,7 +79,7 @@ class Probe(Sampling):
         """Take training's first step, as far as the update."""
         if objective.source is demonstrations:
             return
-        group = objective.rollouts if objective.rollouts > 1 else GROUP
+        group = objective.rollouts if objective.rollouts > 1 else DEFAULT_GROUP_SIZE
         # A problem drawn twice would count as two in the intervals.
         prompts = min(max(self.total_rollouts // group, 1), len(objective.problems))
         note(f"Probing the signals of {prompts * group} rollouts.")
@@ -113,10 +115,10 @@ class Probe(Sampling):
 
         gain, lead = (scores["own"].gain_over(scores[other]) for other in ("direct", "control"))
         if any(faults) and side_of(gain, 0) == "neither":
-            advice = f"{fmean(faults):.1%} of the replies could not be graded. {MEND_THE_GRADER}"
+            advice = f"{fmean(faults):.1%} of the replies could not be graded. {FIX_THE_GRADER}"
             yield Finding(bank.name, gain, len(chosen), advice, "neither")
             return
-        if cut_off >= MOSTLY_CUT_OFF:
+        if cut_off >= MAX_TRUNCATED_SHARE:
             advice = (
                 f"Up to {cut_off:.0%} of replies were cut off, so this says little. Raise "
                 "`probe.max_new_tokens`."

@@ -16,7 +16,7 @@ from reflectory.training.losses.signals import Signal
 
 USUAL_OVERLAP = 0.7  # at the start of the runs that worked in arXiv:2604.13016
 ROUNDING = 1e-4  # of a reply's mean token reward
-MEND_THE_GRADER = "Mend the grader first: the stage's log gives the first cause."
+FIX_THE_GRADER = "Mend the grader first: the stage's log gives the first cause."
 
 
 def check_signals(batch: Batch, signals: Sequence[Signal]) -> Iterator[Finding]:
@@ -32,7 +32,7 @@ def check_signals(batch: Batch, signals: Sequence[Signal]) -> Iterator[Finding]:
 def ungraded(step: Step) -> Iterator[Finding]:
     """The share of replies that the grader failed on, if there are any. No batch holds them."""
     if _had_faults(step):
-        advice = f"Some replies could not be graded. {MEND_THE_GRADER}"
+        advice = f"Some replies could not be graded. {FIX_THE_GRADER}"
         share = accuracy(step.logged["grading_faults"])
         yield Finding("grading_faults", share, step.training.prompts_per_step, advice)
 
@@ -42,7 +42,7 @@ def tied_groups(batch: Batch) -> Finding:
     groups = [rows for rows in batch.groups if len(rows) > 1 or not _had_faults(batch.step)]
     tied = [len({batch.trajectories[row].reward for row in rows}) == 1 for rows in groups]
     if all(tied) and _had_faults(batch.step):
-        advice = f"The grader failed on replies that might have differed. {MEND_THE_GRADER}"
+        advice = f"The grader failed on replies that might have differed. {FIX_THE_GRADER}"
         return Finding("tied_groups", None, 0, advice, "neither")
     estimate = accuracy(tied)
     if all(tied):
@@ -72,8 +72,8 @@ def ranking(batch: Batch, signal: Signal) -> Finding:
             shares.append(np.where(abs(leads) < ROUNDING, 0.5, leads > 0).mean())
     name = f"ranking/{signal.name}"
     if not shares:
-        cure = MEND_THE_GRADER if _had_faults(batch.step) else "Raise `probe.total_rollouts`."
-        advice = f"No problem had a right and a wrong reply to rank. {cure}"
+        remedy = FIX_THE_GRADER if _had_faults(batch.step) else "Raise `probe.total_rollouts`."
+        advice = f"No problem had a right and a wrong reply to rank. {remedy}"
         return Finding(name, None, 0, advice, "neither")
     leaning = side_of(estimate := accuracy(shares), 0.5)
     advice = {

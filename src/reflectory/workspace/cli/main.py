@@ -39,8 +39,8 @@ def init(
     from reflectory.workspace.scaffold import create_workspace, update_workspace
 
     if update:
-        told = update_workspace(folder or Path(), recipe)
-        print(*told, f"The workspace {folder or Path.cwd()} is ready.", sep="\n")
+        messages = update_workspace(folder or Path(), recipe)
+        print(*messages, f"The workspace {folder or Path.cwd()} is ready.", sep="\n")
         return
     if folder is None:
         raise typer.BadParameter("name the folder to make, as in `reflectory init my-experiment`.")
@@ -81,7 +81,7 @@ def problems(
     column: Annotated[
         list[str] | None, typer.Option(help="As in question=Frage. It can be repeated.")
     ] = None,
-    encoding: Annotated[str | None, typer.Option(help="If it cannot be told.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="If it cannot be messages.")] = None,
     decimal: Annotated[str | None, typer.Option(help="point or comma.")] = None,
     choice_answers: Annotated[str | None, typer.Option(help="text, from_0 or from_1.")] = None,
 ) -> None:

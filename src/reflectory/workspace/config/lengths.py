@@ -41,7 +41,7 @@ class Limit:
         return re.sub(r"\{(\w+)\}", lambda found: known.get(found[1], found[0]), self.wording)
 
 
-class _Reader:
+class _Measurer:
     """A model as far as lengths go. Its tokenizer is loaded only once a problem needs it."""
 
     def __init__(self, plan: Mapping[str, Any], chat: ChatSettings, train: Sequence[Problem]):
@@ -87,7 +87,7 @@ class Lengths:
     def __init__(self, plan: Mapping[str, Any]) -> None:
         self.plan, self.chat = plan, ChatSettings(**plan["chat"])
         self.limits = [Limit(**limit) for limit in plan["limits"]]
-        self.readers: dict[str, _Reader] = {}
+        self.measurers: dict[str, _Measurer] = {}
 
     def __call__(self, splits: Mapping[str, Sequence[Problem]]) -> Iterator[tuple[str, int, str]]:
         """The split and index of each problem that does not fit, and why."""
@@ -100,7 +100,7 @@ class Lengths:
             for index, why in found:
                 del train[index]
                 yield "train", index, why
-            if not (found and any(reader.is_new for reader in self.readers.values())):
+            if not (found and any(measurer.is_new for measurer in self.measurers.values())):
                 break
         for name in (name for name in splits if name != "train"):
             for index, problem in enumerate(splits[name]):
@@ -109,21 +109,21 @@ class Lengths:
 
     def _learn_from(self, train: Sequence[Problem]) -> None:
         for name, model in self.plan["models"].items():
-            if name not in self.readers or self.readers[name].is_new:
-                self.readers[name] = _Reader(model, self.chat, train)
+            if name not in self.measurers or self.measurers[name].is_new:
+                self.measurers[name] = _Measurer(model, self.chat, train)
 
     def _excess(self, split: str, problem: Problem) -> str | None:
         for limit in self.limits:
             if limit.split != split or problem.domain not in (limit.domains or [problem.domain]):
                 continue
-            reader = self.readers[limit.model]
-            if (limit.imitates and not problem.solution) or reader.surely_fits(limit, problem):
+            measurer = self.measurers[limit.model]
+            if (limit.imitates and not problem.solution) or measurer.surely_fits(limit, problem):
                 continue
-            prompt, reply = reader.tokens(limit, problem)
-            if prompt + reply > reader.context:
+            prompt, reply = measurer.tokens(limit, problem)
+            if prompt + reply > measurer.context:
                 kind = "its solution" if limit.imitates else "the reply (max_new_tokens)"
                 return (
                     f"its prompt takes {prompt:,} tokens and {kind} {reply:,}, but the context "
-                    f"of {limit.model} is {reader.context:,}"
+                    f"of {limit.model} is {measurer.context:,}"
                 )
         return None

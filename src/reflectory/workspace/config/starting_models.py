@@ -7,7 +7,6 @@ from pydantic import Field, model_validator
 
 from reflectory.engine.loading.new_tokenizers import word_tokenizer
 from reflectory.engine.loading.sources import ModelSource
-from reflectory.tasks.data.sources import MAX_GENERATED
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.synthetic.chain_corpus import ChainCorpus
 from reflectory.tasks.synthetic.crafting_corpus import CraftingCorpus
@@ -15,13 +14,15 @@ from reflectory.tasks.synthetic.rethinking_corpus import RethinkingCorpus
 from reflectory.tasks.synthetic.tutoring_corpus import TutoringCorpus
 from reflectory.training.settings import Training
 
+MAX_EXAMPLES = 200_000  # that a corpus generates. A longer warm start repeats them.
+
 Corpus = Annotated[
     ChainCorpus | CraftingCorpus | TutoringCorpus | RethinkingCorpus, Field(discriminator="task")
 ]
 
 
 class StartingModel(ModelSource):
-    """Has exactly one of `hub`, `folder` and `config`. Code that ships with it is never run."""
+    """Set exactly one of `hub`, `folder` and `config`. Code that ships with a model never runs."""
 
     warm_start: Training | None = None
     """Settings for supervised fine-tuning on the training problems' solutions, which is done once,
@@ -43,7 +44,7 @@ class StartingModel(ModelSource):
         if not (self.corpus and self.warm_start):
             return problems
         count = self.warm_start.steps * self.warm_start.prompts_per_step
-        return self.corpus.examples(min(count, MAX_GENERATED), self.seed)
+        return self.corpus.examples(min(count, MAX_EXAMPLES), self.seed)
 
     def new_tokenizer(self, problems: Sequence[Problem]) -> Any:
         return word_tokenizer(self.corpus.words) if self.corpus else super().new_tokenizer(problems)

@@ -14,10 +14,12 @@ PACKAGE = Path(reflectory.__file__).parent
 # These only pass on names that other modules define. Code that imports a name from one of them
 # depends on the module that defines that name, and on no other.
 FACADES = {"reflectory": PACKAGE / "__init__.py", "reflectory.api": PACKAGE / "api.py"}
-# These import the file readers, which no other training needs. So imports of them are not
-# followed, and the `inputs` stage adds them for the recipes that use them.
+# These import the file readers, which most stages never call. So imports of them are not followed,
+# and the `inputs` stage adds each one for the entries that use it.
 SEARCH = PACKAGE / "tasks" / "environments" / "search.py"
 GYM = PACKAGE / "tasks" / "gym.py"
+IMPORTING = PACKAGE / "mining" / "importing.py"
+OPTIONAL = (SEARCH, GYM, IMPORTING)
 # A tool's docstring is shown to the model.
 TOOLS = (SEARCH, SEARCH.with_name("calculator.py"))
 
@@ -37,7 +39,7 @@ def code_hashes(*files: Path) -> dict[str, str]:
         name = (path.relative_to(PACKAGE.parent) if inside else path).as_posix()
         if name not in hashes:
             hashes[name], used = _hash_and_imports(path.read_bytes(), path)
-            pending += used - {SEARCH, GYM, *FACADES.values()}
+            pending += used - {*OPTIONAL, *FACADES.values()}
     return dict(sorted(hashes.items()))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from reflectory.tasks.reading.paths import matching_files
 from reflectory.workspace.dependencies.file_hashes import Detail, file_hash
-from reflectory.workspace.dependencies.fingerprints import GYM, SEARCH
+from reflectory.workspace.dependencies.fingerprints import GYM, IMPORTING, SEARCH
 from reflectory.workspace.dependencies.user_code import code_files
 
 Entry = dict[str, Any]
@@ -46,10 +46,13 @@ def optional_code(params: dict[str, Any]) -> dict[str, list[Path]]:
         yield from [SEARCH] if _environment(source).get("name") == "search" else []
         yield from [GYM] if source.get("reasoning_gym") else []
 
-    return {
+    code = {
         block: [file for source in sources for file in used(source)]
         for block, sources in _sources(params).items()
     }
+    for name, traces in params["traces"].items():
+        code[f"traces/{name}"] = [IMPORTING] if traces.keys() & {"file", "hub"} else []
+    return code
 
 
 def method_code(arms: Any) -> Uses:

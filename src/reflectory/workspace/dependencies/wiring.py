@@ -19,16 +19,17 @@ from reflectory.workspace.dependencies.user_files import hashes_of, method_code
 def wiring(recipe: Recipe) -> dict[str, dict[str, Any]]:
     """Layer -> entry -> the folders that it reads, by name, and the code of its methods."""
 
-    def wires(entry: Settings) -> dict[str, Any]:
+    def inputs_of(entry: Settings) -> dict[str, Any]:
         folders = {alias: folder.as_posix() for alias, folder in recipe.reads(entry).items()}
         methods = [block for _, block in entry.blocks() if isinstance(block, Method)]
-        users = method_code([{"name": method.name} for method in methods])
+        own_methods = method_code([{"name": method.name} for method in methods])
         files = [Path(inspect.getfile(type(m))) for m in methods if ".py:" not in m.name]
-        files += (Path(path).expanduser() for path, _ in users)  # for what they use of the library
-        return {"folders": folders, "code": code_hashes(*files), "files": hashes_of(users)}
+        # The user's own methods are followed too, for what they use of the library.
+        files += (Path(path).expanduser() for path, _ in own_methods)
+        return {"folders": folders, "code": code_hashes(*files), "files": hashes_of(own_methods)}
 
     return {
-        layer: {name: wires(entry) for name, entry in recipe.layer(layer).items()}
+        layer: {name: inputs_of(entry) for name, entry in recipe.layer(layer).items()}
         for layer in ORDER[1:]
     }
 

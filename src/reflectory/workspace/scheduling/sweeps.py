@@ -19,7 +19,7 @@ from reflectory.workspace.config.recipe import validated_recipe
 from reflectory.workspace.dependencies.fingerprints import digest
 from reflectory.workspace.dependencies.user_files import named_paths, user_files
 from reflectory.workspace.dvc_repo import open_repo
-from reflectory.workspace.scaffold import copy_machinery
+from reflectory.workspace.scaffold import copy_managed_files
 
 MAX_POINTS = 256
 
@@ -62,7 +62,7 @@ def overridden(params: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str
 
 def _make_workspace(folder: Path, params: dict[str, Any]) -> None:
     (folder / ".dvc").mkdir(parents=True, exist_ok=True)
-    copy_machinery(Path(), folder)
+    copy_managed_files(Path(), folder)
     shutil.copyfile(".dvc/config", folder / ".dvc" / "config")
     with open_repo() as repo:
         cache = repo.cache.local_cache_dir
