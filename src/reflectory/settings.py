@@ -94,7 +94,8 @@ class Settings(BaseModel):
         """Setting one key of a nested block keeps what its default sets for the others."""
         default = cls.model_fields[key].default
         if isinstance(default, Settings) and isinstance(value, dict):
-            return default.model_dump(exclude_unset=True) | value
+            replaced = {"steps"} if "epochs" in value else None  # only one of the two may be set
+            return default.model_dump(exclude_unset=True, exclude=replaced) | value
         return value
 
     def refuse_unused(self, needed: str, *keys: str) -> None:

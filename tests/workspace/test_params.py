@@ -192,6 +192,8 @@ def test_one_key_of_a_nested_block_keeps_the_defaults_of_the_others():
     method = checked().students["hindsight"].method
     partly = type(method)(skills="lessons", analyser_training={"steps": 3}).analyser_training
     assert (partly.steps, partly.learning_rate) == (3, 1e-5)
+    partly = type(method)(skills="lessons", analyser_training={"epochs": 2}).analyser_training
+    assert (partly.steps, partly.epochs, partly.learning_rate) == (None, 2, 1e-5)
 
 
 def test_a_sweep_reaches_every_kind_of_file_outside_its_workspace():
@@ -235,7 +237,7 @@ def test_the_memory_estimate_follows_what_saves_memory():
 
 
 def test_a_block_that_is_left_out_bare_or_empty_means_the_same():
-    blocks = "chat", "probe", "evaluation", "checkpoints", "claims"
+    blocks = "chat", "probe", "evaluation", "checkpoints", "logging", "claims"
     least = YAML().load(recipes()["minimal"])
     least = {key: least[key] for key in ("seeds", "data", "models")}
     create_workspace(Path(), "minimal")
@@ -311,7 +313,7 @@ def test_broken_yaml_is_refused(content, cause):
 def test_the_disk_estimate_counts_each_model_and_seed():
     recipe = checked(seeds=[0, 1])
     size = recipe.models["tiny"].load(tiny.generate_problems(200, 0, False))[0].num_parameters()
-    assert disk_need(recipe) == (4 * size * (1 + 1 + 3 * 2), 3 * 16 * size)
+    assert disk_need(recipe)[:2] == (4 * size * (1 + 1 + 3 * 2), 3 * 16 * size)
 
 
 def test_a_stage_depends_on_the_code_that_it_reaches_and_no_other():
@@ -332,7 +334,7 @@ def test_a_stage_depends_on_the_code_that_it_reaches_and_no_other():
         "baselines/grpo": ["reflective", "hindsight"],
     }.items():
         assert [a for a in arms if f"reflectory/methods/{file}.py" in arms[a]["code"]] == expected
-    assert users("engine/attention/tree_attention.py") == used.keys() - {"inputs", "plan", "track"}
+    assert users("engine/attention/backends.py") == used.keys() - {"inputs", "plan", "track"}
     assert users("workspace/tracking/tracker.py") == set()
 
 

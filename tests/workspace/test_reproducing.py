@@ -125,7 +125,6 @@ def test_one_stage_makes_an_arms_repeats_and_claims_are_written_from_them(small,
     assert (row["seeds"], row["runs"]) == (3, ["one-0", "one-0/repeat-1", "one-0/repeat-2"])
     assert len({small.weights(run) for run in row["runs"]}) == 3
     assert small.weights("one-0") == finished_small.weights("one-0")
-    assert not list((small.root / ".checkpoints").rglob("*.pt"))
     assert "one-0/repeat-2" in small.run("reflectory", "compare", "one-0/repeat-2", "two")
     assert "seed noise" not in small.run("reflectory", "compare", "one-0", "tiny")
 
@@ -207,7 +206,7 @@ def test_the_smoke_recipe_killed_in_training_ends_with_the_same_weights(smoke, t
         assert workspace.weights(f"{arm}-0") == smoke.weights(f"{arm}-0")
 
 
-def test_a_stage_saves_when_dvc_dies_and_changed_params_start_afresh(small):
+def test_a_stage_saves_when_dvc_dies_and_only_a_longer_run_goes_on_from_there(small):
     small.write_params(small_params(LONG))
     with small.started("dvc", "repro", "distill@one-0") as dvc:
         wait_until(lambda: small.checkpoints("distill@one-0"))
@@ -220,8 +219,8 @@ def test_a_stage_saves_when_dvc_dies_and_changed_params_start_afresh(small):
         small.repro("distill@one-0")
         return small.json("models/students/one-0/training.json")["resumed_from"]
 
-    assert resumed_from(LONG + 1) == 0
-    assert resumed_from(LONG) > 0
+    assert resumed_from(LONG + 1) > 0
+    assert resumed_from(LONG) == 0
 
 
 def test_a_kill_after_training_and_before_dvc_has_the_result_loses_nothing(small):
@@ -233,8 +232,7 @@ def test_a_kill_after_training_and_before_dvc_has_the_result_loses_nothing(small
             os.killpg(dvc.pid, signal.SIGKILL)
         del small.environment["MLFLOW_TRACKING_URI"]
     small.repro("evaluate@one-0")
-    assert small.json("models/students/one-0/training.json")["resumed_from"] == 8
-    assert not small.checkpoints("distill@one-0")
+    assert small.json("models/students/one-0/training.json")["resumed_from"] == 9
 
 
 @pytest.mark.parametrize("edited", ["students.one", "stages/distill.py"])

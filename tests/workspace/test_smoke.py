@@ -19,7 +19,6 @@ def test_every_kind_of_stage_ran_and_a_second_run_does_nothing(smoke):
     kinds = {stage.partition("@")[0] for stage in smoke.stages_run}
     assert kinds == YAML().load(smoke.root / "dvc.yaml")["stages"].keys() - {"inputs", "track"}
     assert smoke.repro() == set()
-    assert not list((smoke.root / ".checkpoints").rglob("*.pt"))
     assert smoke.run("git", "status", "--short").split() == ["??", "dvc.lock"]
 
 

@@ -83,7 +83,8 @@ class Probe(Sampling):
         # A problem drawn twice would count as two in the intervals.
         prompts = min(max(self.total_rollouts // group, 1), len(objective.problems))
         note(f"Probing the signals of {prompts * group} rollouts.")
-        sized = training.model_copy(update={"prompts_per_step": prompts})
+        in_steps = training.in_steps(len(objective.problems))
+        sized = in_steps.model_copy(update={"prompts_per_step": prompts})
         step = Step(0, derive_seed("probe", self.seed), model, sized)
         plain = replace(objective, source=None, generate=None, rollouts=group)
         rollouts = plain.collect(step)

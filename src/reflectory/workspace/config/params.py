@@ -15,7 +15,7 @@ MAX_BYTES = 1_000_000
 MAX_VALUES = 200_000  # with YAML's aliases expanded
 # These may be left out. DVC loops over the first four, and so cannot read them as bare keys.
 OPTIONAL_LAYERS = ("teachers", "traces", "mined", "students")
-OPTIONAL_BLOCKS = ("chat", "probe", "evaluation", "checkpoints")
+OPTIONAL_BLOCKS = ("chat", "probe", "evaluation", "checkpoints", "logging")
 
 
 def read_params(path: Path = layout.PARAMS) -> dict[str, Any]:

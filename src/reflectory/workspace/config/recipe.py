@@ -22,7 +22,7 @@ from reflectory.tasks.data.curation import DataSettings
 from reflectory.tasks.data.sources import Name
 from reflectory.tasks.data.splits import HELD_OUT, RESERVED
 from reflectory.tasks.reading.files import DataFiles
-from reflectory.training.settings import Checkpointing
+from reflectory.training.settings import Checkpointing, Logging
 from reflectory.workspace import layout
 from reflectory.workspace.config.params import mistakes, parse, read_params
 from reflectory.workspace.config.schedule import Schedule
@@ -80,6 +80,8 @@ class Recipe(Settings):
     # No stage depends on these.
     checkpoints: Checkpointing = Field(default_factory=Checkpointing)
     """When unfinished training is saved, so that it can resume."""
+    logging: Logging = Field(default_factory=Logging)
+    """What the console shows during training."""
     claims: dict[Name, Claim] = Field(default_factory=dict)
     """The comparisons that you commit to before a run, by arm. `reflectory claims` checks them,
     and no stage depends on them."""
