@@ -144,7 +144,7 @@ def test_pilots_are_paid_for_once_and_solved_prompts_retire():
 
     policy = tiny.constant_model([0.5, 0.3, 0.2])
     chosen, memory = method("pilot_commit", rollouts=3, max_wait=1), {}
-    objective = replace(tiny.objective_of(chosen, policy, problems), sampler=sampler)
+    objective = replace(tiny.objective_of(chosen, policy, problems), generate=sampler)
     waited = 0
     for number in range(12):
         step, before = tiny.step_for(policy, number, memory, prompts_per_step=2), sampled.total()

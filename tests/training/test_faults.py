@@ -109,7 +109,7 @@ def test_a_fault_moves_neither_its_group_nor_the_curve():
         ]
 
     step = tiny.step_for(tiny.constant_model([0.2, 0.4, 0.4]))
-    objective = replace(tiny.objective_of(Grpo(), step.policy), sampler=sampler)
+    objective = replace(tiny.objective_of(Grpo(), step.policy), generate=sampler)
     signal = objective.loss_batch(step, objective.collect(step)).signals[0]
     tiny.assert_close(signal.rewards(), [0.5**0.5, -(0.5**0.5), 0, 0, 0])
     expected = {"reward": 3 / 5, "grading_faults": 4 / 9, "tied_groups": 2 / 3}

@@ -13,45 +13,7 @@ from reflectory.engine.rewards import assign_rewards
 from reflectory.engine.trajectory import Author, Ending, Request, Trajectory
 from reflectory.seeding import random_stream
 from reflectory.tasks.problems import UNFINISHED, Problem
-from reflectory.training.batch import Step, rows_by_group
-
-
-class PromptSampler:
-    """An endless run of shuffled epochs. Weighted sources each have their own, and take turns."""
-
-    def __init__(self, problems: Sequence[Problem]) -> None:
-        pools = defaultdict(list)
-        for problem in problems:
-            pools[problem.source if problem.weight else ""].append(problem)
-        self.pools = sorted(pools.items())
-        self.weights = [Fraction(str(pool[0].weight or 1)) for _, pool in self.pools]
-
-    def choose(self, step: Step, round_number: int) -> list[Problem]:
-        """A step's slice of the run. Each round has a run of its own."""
-        count, chosen = step.training.prompts_per_step, []
-        for draw in range(step.number * count, (step.number + 1) * count):
-            source, earlier_draws = self._turn(draw)
-            name, pool = self.pools[source]
-            epoch, index = divmod(earlier_draws, len(pool))
-            labels = (step.phase_seed, round_number, epoch, *filter(None, [name]))
-            chosen.append(pool[_shuffled_epoch(len(pool), *labels)[index]])
-        return chosen
-
-    def _turn(self, draw: int) -> tuple[int, int]:
-        """Each source takes its share, evenly spaced, of the draws that earlier ones leave."""
-        for source, weight in enumerate(self.weights[:-1]):
-            share = weight / sum(self.weights[source:])
-            taken = math.floor(draw * share)
-            if math.floor((draw + 1) * share) > taken:
-                return source, taken
-            draw -= taken
-        return len(self.weights) - 1, draw
-
-
-@lru_cache(maxsize=64)
-def _shuffled_epoch(problems: int, *labels: int | str) -> Indices:
-    return random_stream(*labels).permutation(problems)
-
+from reflectory.training.batch import Step
 
 Guide = Callable[[Step, list[Request]], list[Request]]
 Generate = Callable[[Step, list[Request], int], list[Trajectory]]  # the last is a seed
@@ -69,7 +31,7 @@ class Rollouts:
     """
 
     step: Step
-    prompt_sampler: PromptSampler
+    prompt_sampler: "PromptSampler"
     group_size: int
     guides: Sequence[Guide] = ()
     own_generate: Generate | None = None
@@ -133,7 +95,9 @@ def without_faults(trajectories: list[Trajectory]) -> list[Trajectory]:
 
 def demonstrations(step: Step, rollouts: Rollouts) -> list[Trajectory]:
     """Each problem's written solution, as if the policy had replied with it."""
-    return [demonstrated(step, request, request.problem) for request in rollouts.choose_prompts()]
+    solutions = [demonstrated(step, r, r.problem) for r in rollouts.choose_prompts()]
+    step.log("length", *(len(solution.trained_positions) for solution in solutions))
+    return solutions
 
 
 def demonstrated(step: Step, request: Request, solved: Problem) -> Trajectory:
@@ -143,34 +107,41 @@ def demonstrated(step: Step, request: Request, solved: Problem) -> Trajectory:
     return with_prompt(step.policy, replace(body, text=solved.solution, dialogue=solved.dialogue))
 
 
-@dataclass(frozen=True)
-class MixedSource:
-    """Take a whole step from `other` with probability `other_share`."""
+class PromptSampler:
+    """Goes through the problems in shuffled epochs. Weighted sources have epochs of their own."""
 
-    usual: RolloutSource
-    other: RolloutSource
-    other_share: float
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        pools = defaultdict(list)
+        for problem in problems:
+            pools[problem.source if problem.weight else ""].append(problem)
+        self.pools = sorted(pools.items())
+        self.weights = [Fraction(str(pool[0].weight or 1)) for _, pool in self.pools]
 
-    def __call__(self, step: Step, rollouts: Rollouts) -> list[Trajectory]:
-        use_other = step.random("source").random() < self.other_share
-        return (self.other if use_other else self.usual)(step, rollouts)
+    def choose(self, step: Step, round_number: int) -> list[Problem]:
+        """The step's slice of the shuffled order. Each round has an order of its own."""
+        count, chosen = step.training.prompts_per_step, []
+        for draw in range(step.number * count, (step.number + 1) * count):
+            source, earlier_draws = self._source_of(draw)
+            name, pool = self.pools[source]
+            epoch, index = divmod(earlier_draws, len(pool))
+            labels = (step.phase_seed, round_number, epoch, *filter(None, [name]))
+            chosen.append(pool[_shuffled_epoch(len(pool), *labels)[index]])
+        return chosen
+
+    def _source_of(self, draw: int) -> tuple[int, int]:
+        """Which source this draw comes from, and how many earlier draws came from that source.
+
+        Each source takes its share, evenly spaced, of the draws that the sources before it leave.
+        """
+        for source, weight in enumerate(self.weights[:-1]):
+            share = weight / sum(self.weights[source:])
+            taken = math.floor(draw * share)
+            if math.floor((draw + 1) * share) > taken:
+                return source, taken
+            draw -= taken
+        return len(self.weights) - 1, draw
 
 
-@dataclass(frozen=True)
-class DynamicSampling:
-    """Discard groups whose rewards are all equal, and sample more until the batch is full."""
-
-    max_rounds: int
-
-    def __call__(self, step: Step, rollouts: Rollouts) -> list[Trajectory]:
-        wanted = step.training.prompts_per_step
-        kept: list[list[Trajectory]] = []
-        for round_number in range(self.max_rounds):
-            sampled = on_policy(step, rollouts, round_number)
-            for rows in rows_by_group(t.request.group for t in sampled):
-                if len({sampled[row].reward for row in rows}) > 1:
-                    kept.append([sampled[row] for row in rows])
-            if len(kept) >= wanted:
-                break
-        step.log("batch_filled", min(len(kept) / wanted, 1))
-        return [trajectory for group in kept[:wanted] for trajectory in group]
+@lru_cache(maxsize=64)
+def _shuffled_epoch(problems: int, *labels: int | str) -> Indices:
+    return random_stream(*labels).permutation(problems)
