@@ -1,34 +1,159 @@
-"""What a method of your own may import. docs/how-to/own-method.md shows one."""
+"""Every public name: the entry points, the built-in methods, and the parts to build one from.
 
+docs/reference/api.md describes them. Each is imported by a plain `from` statement, which is how a
+workspace finds the code that a user's method depends on.
+"""
+
+from reflectory.engine.loading.lora import Adapter
 from reflectory.engine.scorer import Distribution, View
-from reflectory.engine.trajectory import POLICY, TEACHER
+from reflectory.engine.trajectory import POLICY, TEACHER, Trajectory
 from reflectory.errors import ReflectoryError
+from reflectory.evaluation.benchmarks import Evaluation
+from reflectory.methods.agents.experiential_rl import ExperientialRl
+from reflectory.methods.agents.future_bridge import FutureBridge
+from reflectory.methods.agents.heuristic_retrieval import HeuristicRetrieval
+from reflectory.methods.agents.pats import Pats
+from reflectory.methods.agents.re_opd import ReOpd
+from reflectory.methods.agents.step_opsd import StepOpsd
+from reflectory.methods.agents.turnsight import Turnsight
 from reflectory.methods.attachment import Attachment
+from reflectory.methods.attachments.adwin import Adwin
+from reflectory.methods.attachments.cold_start import ColdStart
+from reflectory.methods.attachments.entropy_opd import EntropyOpd
+from reflectory.methods.attachments.loss_smoothing import LossSmoothing
+from reflectory.methods.attachments.pilot_commit import PilotCommit
+from reflectory.methods.attachments.regulated_opd import RegulatedOpd
+from reflectory.methods.attachments.relay_opd import RelayOpd
+from reflectory.methods.attachments.reopold import Reopold
+from reflectory.methods.attachments.teacher_aligned import TeacherAligned
+from reflectory.methods.attachments.uni_opd import UniOpd
 from reflectory.methods.base import Hook, Method
-from reflectory.settings import ScorerName
+from reflectory.methods.baselines.dapo import Dapo
+from reflectory.methods.baselines.dr_grpo import DrGrpo
+from reflectory.methods.baselines.grpo import Grpo
+from reflectory.methods.baselines.gspo import Gspo
+from reflectory.methods.baselines.luffy import Luffy
+from reflectory.methods.baselines.rloo import Rloo
+from reflectory.methods.baselines.sft import Sft
+from reflectory.methods.decoding.cyclic_reflex import CyclicReflex
+from reflectory.methods.decoding.early_stop import EarlyStop
+from reflectory.methods.decoding.seal import Seal
+from reflectory.methods.distillation.copd import Copd
+from reflectory.methods.distillation.distilled_rl import DistilledRl
+from reflectory.methods.distillation.mad_opd import MadOpd
+from reflectory.methods.distillation.mopd import Mopd
+from reflectory.methods.distillation.opd import Opd
+from reflectory.methods.distillation.ovd import Ovd
+from reflectory.methods.distillation.tgpo import Tgpo
+from reflectory.methods.headline.direct_opd import DirectOpd
+from reflectory.methods.headline.reflect_rl import ReflectRl
+from reflectory.methods.headline.seed import Seed
+from reflectory.methods.headline.w2s_opd import Contrast, W2sOpd
+from reflectory.methods.repair.barl import Barl
+from reflectory.methods.repair.dpo import Dpo
+from reflectory.methods.repair.heal import Heal
+from reflectory.methods.repair.pre_dpo import PreDpo
+from reflectory.methods.repair.rpo import Rpo
+from reflectory.methods.repair.tapo import Tapo
+from reflectory.runs.evaluating import Comparison, EvaluationResult, compare, evaluate
+from reflectory.runs.mining import mine, trace
+from reflectory.runs.problems import load_problems
+from reflectory.runs.training import TrainedModel, train
+from reflectory.settings import PairName, ScorerName
+from reflectory.tasks.grading.graders import Grade
+from reflectory.tasks.problems import Attempt, Problem
 from reflectory.tasks.prompts import in_context
 from reflectory.training.batch import Batch, TokenRewards
-from reflectory.training.losses.advantages import GroupRelative
+from reflectory.training.losses.advantages import GroupRelative, group_advantages
 from reflectory.training.losses.policy_gradient import PolicyGradient
-from reflectory.training.losses.signals import Signal
+from reflectory.training.losses.signals import ClippedLoss, Signal
 from reflectory.training.objective import Objective, Setup
+from reflectory.training.settings import Checkpointing, Compute, Logging, Training, Validation
 
 __all__ = [
     "POLICY",
     "TEACHER",
+    "Adapter",
+    "Adwin",
     "Attachment",
+    "Attempt",
+    "Barl",
     "Batch",
+    "Checkpointing",
+    "ClippedLoss",
+    "ColdStart",
+    "Comparison",
+    "Compute",
+    "Contrast",
+    "Copd",
+    "CyclicReflex",
+    "Dapo",
+    "DirectOpd",
+    "DistilledRl",
     "Distribution",
+    "Dpo",
+    "DrGrpo",
+    "EarlyStop",
+    "EntropyOpd",
+    "Evaluation",
+    "EvaluationResult",
+    "ExperientialRl",
+    "FutureBridge",
+    "Grade",
     "GroupRelative",
+    "Grpo",
+    "Gspo",
+    "Heal",
+    "HeuristicRetrieval",
     "Hook",
+    "Logging",
+    "LossSmoothing",
+    "Luffy",
+    "MadOpd",
     "Method",
+    "Mopd",
     "Objective",
+    "Opd",
+    "Ovd",
+    "PairName",
+    "Pats",
+    "PilotCommit",
     "PolicyGradient",
+    "PreDpo",
+    "Problem",
+    "ReOpd",
+    "ReflectRl",
     "ReflectoryError",
+    "RegulatedOpd",
+    "RelayOpd",
+    "Reopold",
+    "Rloo",
+    "Rpo",
     "ScorerName",
+    "Seal",
+    "Seed",
     "Setup",
+    "Sft",
     "Signal",
+    "StepOpsd",
+    "Tapo",
+    "TeacherAligned",
+    "Tgpo",
     "TokenRewards",
+    "TrainedModel",
+    "Training",
+    "Trajectory",
+    "Turnsight",
+    "UniOpd",
+    "Validation",
     "View",
+    "W2sOpd",
+    "compare",
+    "evaluate",
+    "group_advantages",
     "in_context",
+    "load_problems",
+    "mine",
+    "trace",
+    "train",
 ]

@@ -74,6 +74,9 @@ def logged(step: Step, trajectories: list[Trajectory]) -> list[Trajectory]:
     """Log what was sampled, and return those that can be learnt from."""
     kept = without_faults(trajectories)
     step.log("reward", *(t.reward for t in kept if t.reward is not None))
+    for trajectory in kept:
+        for name, value in trajectory.reward_parts.items():
+            step.log(f"reward/{name}", value)
     step.log("length", *(len(t.trained_positions) for t in trajectories))
     step.log("truncated", *(t.ending is Ending.TRUNCATED for t in trajectories))
     step.log("grading_faults", *(t.grading_fault is not None for t in trajectories))

@@ -1,0 +1,154 @@
+"""Hashes that tell whether two calls were given the same things, even in different processes.
+
+A notebook's function has no file to hash, and pickle names a function without its code.
+"""
+
+import copyreg
+import dis
+import hashlib
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from reflectory.tasks.problems import Problem
+
+DEEPEST = 60
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray)
+_OF_MODELS_AND_DATA = (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".parquet")
+_MADE_BY_PYTHON = ("__pydantic", "_abc", "__signature", "__firstlineno", "__slotnames", "__doc__")
+
+# The hash that a value had after a run -> the one that it had before.
+_BEFORE_USE: dict[str, str] = {}
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def folder_hash(folder: Path) -> str:
+    """Of a model or of mined data. Logs and subfolders beside them do not count."""
+    if folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--"):
+        return folder.name  # the Hub's commit
+    files = [p for p in sorted(folder.iterdir()) if p.suffix in _OF_MODELS_AND_DATA and p.is_file()]
+    return value_hash([(path.name, file_hash(path)) for path in files])
+
+
+def problems_hash(problems: Iterable[Problem]) -> str:
+    total = hashlib.sha256()
+    for problem in problems:
+        total.update(ascii(problem).encode())
+    return total.hexdigest()[:32]
+
+
+def value_hash(value: object) -> str:
+    """A user's function or class counts with its code and all the variables that it reads.
+
+    An installed library's counts by its name. Files and services that the code reads do not count.
+    """
+    found = _hash(value, {}, 0)
+    return _BEFORE_USE.get(found, found)
+
+
+@contextmanager
+def hash_kept(value: object) -> Iterator[str]:
+    """The value's hash, which it keeps if it changes within the block, as a call counter does."""
+    before = value_hash(value)
+    try:
+        yield before
+    finally:
+        _BEFORE_USE[_hash(value, {}, 0)] = before
+
+
+def _hash(value: object, seen: dict[int, tuple[object, str]], depth: int) -> str:
+    if type(value) in _PLAIN:
+        content = value if isinstance(value, bytes) else ascii(value).encode()
+        return hashlib.sha256(content).hexdigest()[:32]
+    if id(value) not in seen:
+        seen[id(value)] = value, "cycle"  # holding the value keeps its id from being used again
+        parts = [_hash(part, seen, depth + 1) for part in _parts(value)] if depth < DEEPEST else []
+        parts = sorted(parts) if isinstance(value, set | frozenset) else parts
+        seen[id(value)] = value, _hash(f"{type(value).__name__}{parts}", seen, depth)
+    return seen[id(value)][1]
+
+
+def _parts(value: Any) -> list[Any]:
+    if type(value) in (list, tuple) or isinstance(value, set | frozenset):
+        return list(value)
+    if type(value) is dict:
+        return list(value.items())
+    match value:
+        case FunctionType():
+            return _parts_of_function(value)
+        case CodeType():  # without its file's name and line numbers, which vary in a notebook
+            return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
+        case type() if _is_installed(value.__module__):
+            return [value.__module__, value.__qualname__]
+        case type():
+            own = {k: v for k, v in vars(value).items() if not k.startswith(_MADE_BY_PYTHON)}
+            return [value.__qualname__, value.__bases__, own]
+        case ModuleType():
+            return [value.__name__]
+        case property():
+            return [value.fget]
+        case torch.Tensor():
+            flat = value.detach().cpu().flatten().contiguous()
+            return [str(value.dtype), tuple(value.shape), flat.view(torch.uint8).numpy().tobytes()]
+    return [type(value), *_state(value)]
+
+
+def _parts_of_function(function: FunctionType) -> list[Any]:
+    enclosed = []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # the variable has no value yet
+            enclosed.append(cell.cell_contents)
+    parts = [function.__defaults__, function.__kwdefaults__, enclosed]
+    if _is_installed(module := function.__globals__.get("__name__", "__main__")):
+        return [module, function.__qualname__, *parts]
+    loaded = list(_names_loaded_by(function.__code__))
+    names = [name for name, is_global in loaded if not is_global]
+    variables = function.__globals__
+    read = {name: variables[name] for name, is_global in loaded if is_global and name in variables}
+    modules = [value for value in (*read.values(), *enclosed) if isinstance(value, ModuleType)]
+    for used in modules:  # the list grows as `package.module.helper` is followed
+        members = {} if _is_installed(used.__name__) else vars(used)
+        for name in filter(members.__contains__, names):
+            read[f"{used.__name__}.{name}"] = member = members[name]
+            modules += [member] if isinstance(member, ModuleType) and member not in modules else []
+    return [function.__code__, read, *parts]
+
+
+def _names_loaded_by(code: CodeType) -> Iterator[tuple[str, bool]]:
+    """Each with whether it is a global variable's, and not an attribute's."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname.startswith("LOAD") and instruction.opcode in dis.hasname:
+            yield instruction.argval, instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_loaded_by(constant)
+
+
+def _state(value: Any) -> list[Any]:
+    """What pickle would store of an object. A lock or an open file has nothing to store."""
+    with suppress(Exception):  # any class can refuse to be pickled, with any error
+        if hasattr(type(value), "cache_info") or isinstance(value, staticmethod | classmethod):
+            return [value.__wrapped__]
+        reduce = copyreg.dispatch_table.get(type(value))
+        reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            return [reduced]
+        return [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
+    return [getattr(value, "__dict__", None)]
+
+
+def _is_installed(module: str) -> bool:
+    package = module.partition(".")[0]
+    if package == "reflectory" or package in sys.stdlib_module_names:
+        return True
+    folders = Path(getattr(sys.modules.get(package), "__file__", None) or "").parts
+    return package != "__main__" and ("site-packages" in folders or "dist-packages" in folders)

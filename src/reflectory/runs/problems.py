@@ -1,0 +1,192 @@
+"""Problems from a list, a `datasets.Dataset` or a file, read as a workspace reads its data."""
+
+import datetime
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, TypeAlias
+from uuid import UUID
+
+from reflectory.errors import ReflectoryError
+from reflectory.progress import note
+from reflectory.seeding import derive_seed
+from reflectory.settings import parse
+from reflectory.tasks.data.sources import Source
+from reflectory.tasks.grading.graders import Grader
+from reflectory.tasks.problems import Problem
+from reflectory.tasks.reading.fields import Row
+from reflectory.tasks.reading.rows import RowFile
+
+Problems: TypeAlias = Iterable[Problem | Mapping[str, Any] | str] | str | os.PathLike[str]
+"""A list of `Problem`s, of dicts or of prompts; a `datasets.Dataset`; or the path of a file."""
+
+
+def load_problems(
+    rows: Problems | None = None, /, *, seed: int = 0, for_test: bool = False, **source: Any
+) -> list[Problem]:
+    """Read problems as a workspace's curation does. Rows that cannot be used are left out.
+
+    `train` and `evaluate` call this themselves. Call it to see what they will read, or to pass
+    the keys that a source has in params, such as `columns`, `environment` or `grader`.
+
+    Args:
+        rows: A list of dicts or of prompts, a `datasets.Dataset`, or the path of a file. Leave it
+            out if `source` says where the problems come from, as `generator="arithmetic"` does.
+        seed: The random seed of a generator, and of the choice of `problems` rows.
+        for_test: Take a generator's test problems, or the `test` split of a data set on the Hub.
+        **source: Keys of a source in params.
+    """
+    return read_problems(rows, "problems", source, seed, for_test)
+
+
+def read_problems(
+    rows: Problems | None,
+    name: str,
+    keys: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    for_test: bool = False,
+    needs_answer: bool = True,
+) -> list[Problem]:
+    """`name` is the argument that they were given as, for messages."""
+    keys, listed = dict(keys or {}), None
+    if isinstance(rows, str | os.PathLike):
+        keys["file"] = os.fspath(rows)
+    elif rows is not None or not keys:
+        listed, keys["file"] = _listed(rows, name), name
+        if all(isinstance(row, Problem) for row in listed) and len(keys) == 1:
+            return [_checked(problem, name) for problem in listed]
+    source: _Source = parse(_Source, keys, "", f"`{name}`")
+    if source.weight and not source.domain:
+        raise ReflectoryError(
+            "Sources with a `weight` are told apart by `domain`, so set that too."
+        )
+    source._rows, grader = listed and _Rows(name, listed), source.chosen_grader
+    reader = source if needs_answer else source.model_copy(update={"grader": _NeedsNoAnswer()})
+    try:
+        entries = reader.load(seed, for_test)
+    except ReflectoryError as error:
+        if "columns" not in str(error) or "columns" in keys:
+            raise
+        advice = "From Python, read the rows with `load_problems(rows, columns={...})` first."
+        raise ReflectoryError(f"{error} {advice}") from None
+
+    faults = [(entry.fault, entry.place) for entry in entries if entry.fault]
+    left_out(faults, len(entries), name)
+    environment = source.environment.stored if source.environment else ""
+    problems = [
+        Problem(
+            entry.question,
+            entry.answer,
+            entry.solution,
+            domain=entry.domain or source.domain or "",
+            aliases=entry.aliases,
+            grader=grader.stored,
+            row=entry.row,
+            source=source.domain or "",
+            weight=source.weight,
+            environment=environment,
+            tools=source.tools,
+            seed=entry.seed,
+            dialogue=entry.dialogue,
+        )
+        for entry in entries
+        if not entry.fault
+    ]
+    if source.problems and source.problems < len(problems):
+        return sorted(problems, key=lambda problem: derive_seed(seed, problem.id))[
+            : source.problems
+        ]
+    return problems
+
+
+def left_out(faults: Sequence[tuple[str, str]], total: int, name: str) -> None:
+    """Say which problems cannot be used, given the reason and the place of each."""
+    first = dict(reversed(faults))
+    counts = Counter(reason for reason, _ in faults)
+    why = "; ".join(f"{count:,} as {why}, first: {first[why]}" for why, count in counts.items())
+    if len(faults) == total:
+        raise ReflectoryError(f"None of the `{name}` can be used. Left out: {why}.")
+    if faults:
+        note(f"Of {total:,} `{name}`, some are left out: {why}.")
+
+
+def _listed(rows: Any, name: str) -> list[Any]:
+    if isinstance(rows, Mapping):
+        raise ReflectoryError(
+            f"`{name}` is a dict with the keys {', '.join(map(str, rows)):.100}. Give a list of "
+            'rows, or one split of a data set, as in dataset["train"].'
+        )
+    if hasattr(rows, "columns") and not hasattr(rows, "features"):
+        raise ReflectoryError(f"`{name}` is a data frame. Give its rows as a list of dicts.")
+    if not isinstance(rows, Iterable):
+        raise ReflectoryError(f"`{name}` must be a list of rows or a Dataset, not {rows!r:.60}.")
+    if not (listed := list(rows)):
+        raise ReflectoryError(f"`{name}` is empty.")
+    return listed
+
+
+def _checked(problem: Problem, name: str) -> Problem:
+    """A number is a natural answer to write in Python, and graders compare text."""
+    if not isinstance(problem.question, str) or not problem.question.strip():
+        raise ReflectoryError(
+            f"`{name}` has a Problem whose question is {problem.question!r:.60}. It must be text; "
+            "for a chat, use `Problem.from_messages`."
+        )
+    if problem.answer is None or isinstance(problem.answer, str):
+        return problem
+    return replace(problem, answer=json.dumps(problem.answer, default=str, ensure_ascii=False))
+
+
+class _Rows(RowFile):
+    """Rows in memory, which read like those of a JSON Lines file."""
+
+    def __init__(self, name: str, rows: Sequence[Any]) -> None:
+        super().__init__(Path(name), known=())
+        self.rows = rows
+
+    def __iter__(self) -> Iterator[tuple[str, Row]]:
+        for index, row in enumerate(self.rows):
+            place = f"{self.name}[{index}]"
+            if isinstance(row, Problem):
+                raise ReflectoryError(f"{place} is a Problem. Give only Problems, or only rows.")
+            if not isinstance(row, Mapping | str):
+                raise ReflectoryError(f"{place} must be a dict or a prompt, not {row!r:.60}.")
+            fields = {"prompt": row} if isinstance(row, str) else dict(row)
+            try:
+                fields = json.loads(json.dumps(fields, default=_as_json))
+            except (TypeError, ValueError) as error:
+                raise ReflectoryError(f"{place} cannot be read: {error}.") from None
+            yield place, fields
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # numpy's and torch's numbers and arrays
+        return value.tolist()
+    if isinstance(value, Decimal | UUID | os.PathLike | datetime.date | datetime.time):
+        return str(value)
+    raise TypeError(
+        f"it holds a {type(value).__name__}, and not only text, numbers, lists and dicts"
+    )
+
+
+class _Source(Source):
+    _rows: Any = None
+
+    @property
+    def keeps_rows(self) -> bool:
+        return True  # a reward function may read any column
+
+    def files(self, usual_split: str = "train") -> list[RowFile]:
+        return [self._rows] if self._rows else super().files(usual_split)
+
+
+class _NeedsNoAnswer(Grader):
+    """Stands for a reward function that reads no reference, so that none is missed."""
+
+    @property
+    def needs_answer(self) -> bool:
+        return False
