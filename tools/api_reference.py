@@ -7,6 +7,8 @@ import re
 import sys
 import textwrap
 from collections.abc import Iterator
+from enum import Enum
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -125,13 +127,17 @@ def _members(value: type, node: ast.ClassDef, source: str) -> Iterator[str]:
         if not key.startswith("_") and key not in getattr(value, "model_fields", ()):
             is_field = dataclasses.is_dataclass(value) and isinstance(statement, ast.AnnAssign)
             shown = ast.unparse(statement)
+            if issubclass(value, Enum):
+                shown, meaning = key, f"The host {value[key].value}."
             rows.append([f"`{shown.partition(' = field(')[0] if is_field else shown}`", meaning])
     for member in node.body:
         if isinstance(member, ast.FunctionDef) and re.match(r"[a-z]|__(init|call)__", member.name):
             is_property = any("property" in ast.unparse(d) for d in member.decorator_list)
             returns = ast.unparse(member.returns) if member.returns else ""
             shown = f"{member.name}: {returns}" if is_property else _signature(member, UNWRAPPED)
-            rows.append([f"`{shown}`", ast.get_docstring(member) or ""])
+            meaning = ast.get_docstring(member) or ""
+            if meaning or is_property or member.name.startswith("__"):  # the others are internal
+                rows.append([f"`{shown}`", meaning])
     if rows:
         yield _table(["Member", "Meaning"], rows)
 
@@ -139,12 +145,17 @@ def _members(value: type, node: ast.ClassDef, source: str) -> Iterator[str]:
 def _assignments(
     source: str, within: ast.ClassDef | None = None
 ) -> dict[str, tuple[ast.stmt, str]]:
-    """Each assigned name, with its statement and its docstring or the comment beside it."""
-    body, lines, found = (within or ast.parse(source)).body, source.splitlines(), {}
+    """Each assigned name, with its statement and its docstring or its comment."""
+    body, lines = (within or ast.parse(source)).body, source.splitlines()
+    found: dict[str, tuple[ast.stmt, str]] = {}
     for statement, following in zip(body, [*body[1:], None], strict=True):
         match statement:
             case ast.AnnAssign(target=ast.Name(name)) | ast.Assign(targets=[ast.Name(name)]):
-                meaning = lines[(statement.end_lineno or 1) - 1].partition("  # ")[2]
+                above = map(str.strip, reversed(lines[: statement.lineno - 1]))
+                comments = [line[2:] for line in takewhile(lambda x: x.startswith("# "), above)]
+                beside = lines[(statement.end_lineno or 1) - 1].partition("  # ")[2]
+                meaning = beside or " ".join(reversed(comments))
+                meaning = meaning and f"{meaning[0].upper()}{meaning[1:].removesuffix('.')}."
                 if isinstance(following, ast.Expr) and isinstance(following.value, ast.Constant):
                     meaning = " ".join(str(following.value.value).split())
                 found[name] = statement, meaning
@@ -156,6 +167,7 @@ UNWRAPPED = 10_000
 
 def _signature(node: ast.FunctionDef, width: int = 90) -> str:
     arguments = re.sub(r"^(self|cls)(, )?", "", ast.unparse(node.args))
+    arguments = re.sub(r"(?<=[\w\]'])=", " = ", arguments)
     returns = f" -> {ast.unparse(node.returns)}" if node.returns else ""
     if len(line := f"{node.name}({arguments}){returns}") <= width:
         return line

@@ -91,3 +91,12 @@ def test_attempts_from_a_file_are_graded_by_the_function():
     Path("attempts.csv").write_text("question,response\nOne?,ab\nOne?,abc\n")
     traces = trace({"file": "attempts.csv"}, ["One?"], reward, output_dir="traces")
     assert '"kept": 1' in (mine("pairs", traces, output_dir="pairs") / "counts.json").read_text()
+
+
+def test_the_tutorials_mining_example(start):
+    """It needs a model that finishes its replies, so it runs apart from the rest of its page."""
+    page = (Path(__file__).parents[2] / "docs/tutorials/python.md").read_text()
+    code = page.partition(f"{Path(__file__).name} -->\n```python\n")[2].partition("```")[0]
+    earlier = {"MODEL": start, "train_rows": ROWS, "reward": reward, "train": train}
+    exec(code, {**earlier, "short": {"steps": 2, **BRIEF}})
+    assert Path("reflect/model.safetensors").exists()

@@ -131,7 +131,7 @@ def that_fit(
     def fits(problem: Problem) -> bool:
         if most_tokens([problem.question], problem, template) <= room:
             return True
-        return len(chat.prompt(problem.question, UNLIMITED, tools=problem.tools)) <= room
+        return len(chat.encode_messages(problem.messages, UNLIMITED, tools=problem.tools)) <= room
 
     verdicts = [(problem, fits(problem)) for problem in problems]
     too_long = [("too_long", repr(p.question[:60])) for p, is_fit in verdicts if not is_fit]

@@ -170,4 +170,5 @@ def _row_of(problem: Problem) -> dict[str, Any]:
     """A problem that was not read from a row has its own fields as one."""
     if problem.row:
         return dict(json.loads(problem.row))
-    return {"question": problem.question, "answer": problem.answer, "solution": problem.solution}
+    row = {"question": problem.question, "answer": problem.answer, "solution": problem.solution}
+    return {**row, "prompt": problem.messages} if problem.earlier else row

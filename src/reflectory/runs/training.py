@@ -124,6 +124,7 @@ def train(
         checkpoints: When to save unfinished training, as in `{"every_steps": 50}`.
         logging: How often the console shows metrics and sample replies.
         on_step: Called after each step with that step's metrics and its number, under `step`.
+            The last step's validation comes later, and is only in the history.
         overwrite: Train even if `output_dir` holds a finished result, and replace that.
         **training: The keys of `Training`, such as `steps`, `learning_rate` and `max_new_tokens`.
     """
