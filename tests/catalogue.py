@@ -168,5 +168,5 @@ def first_step(chosen, problems, resources, policy=None, number=0, **training):
     step = tiny.step_for(policy or talker(), number, **{"max_new_tokens": 12, **training})
     objective = chosen.objective(tiny.Setup(step.policy, problems, resources))
     gradient = partial(gradient_of, Learner(step.policy))
-    lessons = objective.loss_batches(step, gradient)
-    return step, lessons[0].batch.trajectories, gradient(lessons)
+    loss_batches = objective.loss_batches(step, gradient)
+    return step, loss_batches[0].batch.trajectories, gradient(loss_batches)

@@ -1,10 +1,10 @@
 """Experiential RL: reflect on a failure, retry, and internalise the retry (arXiv:2602.13949).
 
-    y1   ~ p(. | x), and stop here if R(y1) >= threshold         `ExperientialRl.try_twice`
-    f    ~ p(. | x, y1, R(y1), memory)                           `ExperientialRl.reflection_request`
-    y2   ~ p(. | x, f), and R(f) = R(y2)                         `ExperientialRl.retry_request`
-    L    = GRPO's loss, with separate groups for y1, f and y2    `Grpo.loss_term`
-    loss = L + mean of -ln p(y2 | x) over the tokens of retries with a reward  `likelihood`
+    y1   ~ p(. | x), and stop here if R(y1) >= threshold       `ExperientialRl.try_twice`
+    f    ~ p(. | x, y1, R(y1), memory)                         `ExperientialRl.reflection_request`
+    y2   ~ p(. | x, f), and R(f) = R(y2)                       `ExperientialRl.retry_request`
+    L    = GRPO's loss, with separate groups for y1, f and y2  `Grpo.loss_term`
+    loss = L + token mean of -ln p(y2 | x), where R(y2) > 0    `likelihood`
 
 p is the policy, x is the problem, and R is the outcome reward. y1 is the first attempt, f the
 reflection, and y2 the retry. The memory is the domain's last reflection that led to a success.

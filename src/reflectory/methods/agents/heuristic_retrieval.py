@@ -1,10 +1,11 @@
 """Experiential Reflective Learning: retrieving heuristics at test time (arXiv:2603.24639).
 
     store the training problems' mined skills  `HeuristicRetrieval.write_decoding_assets`
-    S = the top_k skills, by the BM25 score of their task for x  `Heuristics.shown_with`
-    y ~ p(. | S, x)                                       `Heuristics.shown_with`
+    S = the top_k skills for x, by BM25        `Heuristics.shown_with`
+    y ~ p(. | S, x)                            `Heuristics.shown_with`
 
-x is a test problem, y is the reply, and p is the starting model, which is not trained.
+x is a test problem, y is the reply, and p is the starting model, which is not trained. BM25
+compares x with each skill and the task that it was mined from.
 """
 
 from pathlib import Path

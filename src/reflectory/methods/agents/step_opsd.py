@@ -1,10 +1,10 @@
 """StepOPSD: step-aware self-distillation for agents (arXiv:2605.27140).
 
-    D    = ln q(y | a success of the same group) - ln p_old(y)         `StepOpsd.weighted_advantage`
-    w    = clip(2 * sigmoid(sign(A) * D), 1 - weight_clip, 1 + weight_clip)  `reweighted`
-    A'   = A * (1 - lambda + lambda * w)                               `reweighted`
-    A''  = A' * clip(the episode's mean of m / (m + 1e-6), 0.5, 2)     `budget_scales`
-    loss = GRPO's loss, with the advantage A''                         `Grpo.loss_term`
+    D    = ln q(y | a success of the same group) - ln p_old(y)      `StepOpsd.weighted_advantage`
+    w    = clip(2 * sigmoid(sign(A) * D), 1 +/- weight_clip)        `reweighted`
+    A'   = A * (1 - lambda + lambda * w)                            `reweighted`
+    A''  = A' * clip(the episode's mean of m / (m + 1e-6), 0.5, 2)  `budget_scales`
+    loss = GRPO's loss, with the advantage A''                      `Grpo.loss_term`
 
 A is GRPO's advantage, y is a sampled token, p_old is the policy when it sampled, and q is a recent
 copy of the policy. D is 0 unless the episode failed and another in its group succeeded. lambda

@@ -1,11 +1,11 @@
 """TurnSight: turn-level hindsight for agents (arXiv:2608.04007).
 
-    D_d  = a turn's mean of ln start(y | H_d) - ln p_old(y)           `Turnsight.hindsight_gaps`
-    D    = the largest of D_1, D_2 and D_3 that has the majority's sign  `majority_gap`
-    Z    = (D - mean(D)) / (std(D) + 1e-6), over the group's tokens   `turn_weights`
-    w    = 1 + strength * tanh(sign(A) * Z)                           `turn_weights`
-    A'   = A * (1 - mix + mix * w)                                    `Turnsight.weighted_advantage`
-    loss = GRPO's loss, with the advantage A'                         `Grpo.loss_term`
+    D_d  = a turn's mean of ln start(y | H_d) - ln p_old(y)          `Turnsight.hindsight_gaps`
+    D    = the largest of D_1, D_2, D_3 with the majority's sign     `majority_gap`
+    Z    = (D - mean(D)) / (std(D) + 1e-6), over the group's tokens  `turn_weights`
+    w    = 1 + strength * tanh(sign(A) * Z)                          `turn_weights`
+    A'   = A * (1 - mix + mix * w)                                   `Turnsight.weighted_advantage`
+    loss = GRPO's loss, with the advantage A'                        `Grpo.loss_term`
 
 A is GRPO's advantage, y is a sampled token, p_old is the policy when it sampled, and start is the
 policy when the phase began. The hindsight H_d holds the actions and results of d turns, beginning

@@ -1,10 +1,10 @@
 """LUFFY: learning to reason under off-policy guidance (arXiv:2504.14945).
 
-    add an expert's solution to each group, with R = 1                       `add_experts`
-    A    = R - mean(R), within the group                                     `group_advantages`
-    L    = -A * p(y) / p_old(y) on the policy's tokens                       `clipped_loss`
-    L    = -A * p(y) / (p(y) + shaping) on the expert's tokens               `shaped_loss`
-    loss = sum of L - entropy_bonus * H(p) over all tokens / (replies * N)   `fixed_length`
+    add an expert's solution to each group, with R = 1                      `add_experts`
+    A    = R - mean(R), within the group                                    `group_advantages`
+    L    = -A * p(y) / p_old(y) on the policy's tokens                      `clipped_loss`
+    L    = -A * p(y) / (p(y) + shaping) on the expert's tokens              `shaped_loss`
+    loss = sum of L - entropy_bonus * H(p) over all tokens / (replies * N)  `fixed_length`
 
 R is the outcome reward, y a token, p the policy, and p_old the policy when it sampled. H is the
 entropy, and N is the length limit. By default, the ratio is not clipped.
@@ -44,6 +44,7 @@ class Luffy(Grpo):
     """The entry of `traces` that holds the expert's answers. By default, the problems' own
     solutions are used."""
     rollouts: PositiveInt = 7
+    """The number of replies that are sampled for each prompt. The expert's answer joins them."""
     shaping: PositiveFloat = 0.1
     """The paper's gamma. The smaller it is, the more the expert's unlikely tokens count."""
     std: Deviation = "none"

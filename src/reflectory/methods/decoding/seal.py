@@ -1,7 +1,7 @@
 """SEAL: steering a model away from needless reflection (arXiv:2504.07986).
 
-    shift = strength * v                                                `Seal.write_decoding_assets`
-    h     = h + shift, at each token that ends a step, until thinking ends  `Steer`
+    shift = strength * v                                             `Seal.write_decoding_assets`
+    h     = h + shift, at the end of each step, until thinking ends  `Steer`
 
 h is one layer's hidden state. The mined vector v is the mean of h before steps that carry the
 solution on, minus its mean before steps that reflect or change approach. Nothing is trained: this

@@ -1,16 +1,17 @@
 """Direct-OPD: distilling what RL changed in a weak teacher (arXiv:2607.05394).
 
-    r(v) = ln after(v) - ln before(v)                                         `policy_shift`
-    A(v) = r(v) * p_old(v) / sum of p_old over the top k                      `candidate_advantages`
-    a    = clip(a * (1 + anchor_rate * sign(mean A)), anchor_min, anchor_max)  `DirectOpd.adapt`
-    L    = sum over v of PPO's clipped loss of p(v) / p_old(v) and A(v)       `clipped_loss`
-    KL   = min(exp(d) - d - 1, 10), where d = ln start(y) - ln p(y)           `k3`
-    loss = mean over all tokens of L + a * KL                                 `DirectOpd.loss_term`
+    r(v) = ln after(v) - ln before(v)                                    `policy_shift`
+    A(v) = r(v) * p_old(v) / sum of p_old over the top k                 `candidate_advantages`
+    a    = clip(a * (1 + anchor_rate * sign(mean A)), lowest, highest)   `DirectOpd.adapt`
+    L    = sum over v of PPO's clipped loss of p(v) / p_old(v) and A(v)  `clipped_loss`
+    KL   = min(exp(d) - d - 1, 10), where d = ln start(y) - ln p(y)      `k3`
+    loss = mean over all tokens of L + a * KL                            `DirectOpd.loss_term`
 
 At each position of a reply, the candidates v are the student's k likeliest tokens, and y is the
 sampled one. p is the student, p_old the student when it sampled, and start the student when the
 phase began. The weak teacher is a pair of models, from before and after RL. The weight a of the
-anchor KL changes once in each step. The exact anchor is KL(p || start) instead (`kl`).
+anchor KL changes once in each step, and stays between `anchor_min` and `anchor_max`. The exact
+anchor is KL(p || start) instead (`kl`).
 """
 
 from collections.abc import Sequence

@@ -1,14 +1,16 @@
 """ReflectRL: learning from an expert's failed attempts (arXiv:2608.03972).
 
-    tau  = clip((t - t_start) / (t_end - t_start), 0, 1)                    `ReflectRl.share`
-    g    = share_low + (share_high - share_low) * (1 + cos(pi * tau)) / 2  `ReflectRl.share`
-    K    = floor(g * N + 1/2) of N rollouts get a golden negative         `ReflectRl.show_negatives`
-    loss = the host's loss, unchanged                                     `ReflectRl.attach`
+    tau  = clip((t - t0) / (t1 - t0), 0, 1)                         `ReflectRl.share`
+    g    = low + (high - low) * (1 + cos(pi * tau)) / 2             `ReflectRl.share`
+    K    = floor(g * N + 1/2) of N rollouts get a golden negative   `ReflectRl.show_negatives`
+    loss = the host's loss, unchanged                               `ReflectRl.attach`
 
 A golden negative is an expert's wrong solution to the same problem. It is shown with a request to
-repair it, and is never a target. t is the share of the steps that are done, and t_start and t_end
-are `transition_start` and `transition_end`. On an RL host the policy reads it, and N is the size of
-a group. On a distillation host only the teacher reads it, and N is the size of the batch.
+repair it, and is never a target. On an RL host the policy reads it, and N is the size of a group.
+On a distillation host only the teacher reads it, and N is the size of the batch.
+
+t is the share of the steps that are done. t0 and t1 are `transition_start` and `transition_end`,
+and low and high are `share_low` and `share_high`.
 """
 
 import math

@@ -1,13 +1,13 @@
 """BARL: Bayes-adaptive RL for reflective exploration (arXiv:2505.20561).
 
-    M      = the right answer, or a wrong one that the group gave        `hypotheses`
-    P_M(t) = the belief in M if the reply ends before step t             `BarlThoughts.log_beliefs`
-    r_M(t) = P_M(t + 1) - P_M(t)                                         `log_consistency`
-    C_M(t) = exp(-beta * sum over u < t of |r_right(u) - r_M(u)|)        `log_consistency`
-    w_M(t) = P_M(t) * C_M(t), normalised to sum to 1 over M              `step_values`
-    Q(t)   = R + sum over M of w_M(t) * (P_M(end) - P_M(t))              `step_values`
-    A      = Q of a token's step, standardised over the batch's tokens   `Barl.advantage`
-    loss   = GRPO's loss, with the advantage A                           `Grpo.loss_term`
+    M      = the right answer, or a wrong one that the group gave       `hypotheses`
+    P_M(t) = the belief in M if the reply ends before step t            `BarlThoughts.log_beliefs`
+    r_M(t) = P_M(t + 1) - P_M(t)                                        `log_consistency`
+    C_M(t) = exp(-beta * sum over u < t of |r_right(u) - r_M(u)|)       `log_consistency`
+    w_M(t) = P_M(t) * C_M(t), normalised to sum to 1 over M             `step_values`
+    Q(t)   = R + sum over M of w_M(t) * (P_M(end) - P_M(t))             `step_values`
+    A      = Q of a token's step, standardised over the batch's tokens  `Barl.advantage`
+    loss   = GRPO's loss, with the advantage A                          `Grpo.loss_term`
 
 t is a reasoning step of a reply, and R is the reply's outcome reward. A belief is the geometric
 mean of the probabilities that the policy gives to an answer's tokens.
@@ -69,6 +69,7 @@ class Barl(Grpo):
     name: str = "barl"
     rollouts: int = Field(default=5, ge=2)
     std: Deviation = "population"
+    """The standard deviation of the batch's token values that the advantages are divided by."""
     beta: NonNegativeFloat = 1.0
     """How quickly a candidate answer loses weight when its progress differs from the right
     answer's."""

@@ -1,9 +1,9 @@
 """TAPO, later TemplateRL: rollouts that follow templates of thought (arXiv:2505.15692).
 
-    T    = the templates whose complexity is nearest to the problem's           `Library.nearest`
-    each rollout follows one of T, with one action for each step                `Tapo.generate`
-    A    = R - mean(R), among the rollouts of one template                      `group_advantages`
-    loss = Dr. GRPO's loss, as if the policy had replied without the template   `Grpo.loss_term`
+    T    = the templates whose complexity is nearest to the problem's          `Library.nearest`
+    each rollout follows one of T, with one action for each step               `Tapo.generate`
+    A    = R - mean(R), among the rollouts of one template                     `group_advantages`
+    loss = Dr. GRPO's loss, as if the policy had replied without the template  `Grpo.loss_term`
 
 A template is a mined sequence of reasoning actions, such as to decompose or to check. R is a
 rollout's outcome reward.
@@ -41,6 +41,7 @@ class Tapo(DrGrpo):
     """The number of templates for each prompt. They share the prompt's rollouts, and each
     template's rollouts form a group."""
     rollouts: int = Field(default=16, ge=2)
+    """The number of replies that are sampled for each prompt, over all of its templates."""
 
     @model_validator(mode="after")
     def _fills_each_group(self) -> Self:
