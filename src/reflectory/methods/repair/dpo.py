@@ -136,6 +136,7 @@ def with_rejected(step: Step, chosen: list[Trajectory]) -> list[Trajectory]:
         problem = better.request.problem
         assert isinstance(problem, PreferencePair)
         worse = demonstrated(step, better.request, replace(problem, solution=problem.rejected))
+        step.log("length", len(worse.trained_positions))
         both += [replace(better, reward=1), replace(worse, reward=0)]
     return both
 
