@@ -70,12 +70,13 @@ def test_it_trains_and_resumes_bit_for_bit(name, material, single_turns, tmp_pat
         row | {"seconds": 0} for row in expected.history
     ]
 
-    curves = {"entropy", "clipped_share", "length"}
+    last, curves = expected.history[-1], {"entropy", "clipped_share", "length"}
     if name not in ("sft", "heal", "dpo", "rpo", "pre_dpo"):  # these sample nothing
-        curves.add("kl/sampler")
+        if last.get("replaced") != 1:  # else ovd trains on no token that was sampled
+            curves.add("kl/sampler")
         if name not in ("re_opd", "relay_opd", "adwin"):  # these may finish no reply
             curves.add("reward")
-    assert curves <= expected.history[-1].keys()
+    assert curves <= last.keys()
 
 
 @pytest.mark.parametrize(
