@@ -47,5 +47,5 @@ def _link_or_copy(source: str, target: str) -> None:
     if source.endswith(".safetensors"):
         with suppress(OSError):  # another file system, or one without links
             os.link(source, target)
-    if not os.path.exists(target):
+    if not Path(target).exists():
         shutil.copyfile(source, target)

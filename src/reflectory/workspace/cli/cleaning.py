@@ -73,11 +73,6 @@ def _unneeded_checkpoints(definitions: dict[str, Any]) -> Iterator[Path]:
             is_unneeded = is_idle and not (definition and _may_be_resumed(folder, definition))
         if is_unneeded:
             yield folder
-    for point in sorted(layout.SWEEPS.glob("*/*")):
-        lock = point / layout.LOCK
-        for folder in sorted(point.glob(f"{layout.checkpoints().name}/*/*")):
-            if (mark := Mark.at(folder)) and is_cached(mark.record_hash, lock):
-                yield folder
 
 
 def _may_be_resumed(folder: Path, definition: dict[str, Any]) -> bool:

@@ -5,6 +5,7 @@ length of training. A result is safe only once DVC has cached it, some time afte
 ended. So a stage only marks its folder, and a later one frees whatever is of no further use.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from reflectory.workspace import layout
 from reflectory.workspace.config.params import read_params
 
 MARK = "finished"
+IN_A_SWEEP = "the points of a sweep keep no state"  # or each would take up to the whole limit
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,8 @@ class Mark:
         return None
 
 
-def is_cached(record_hash: str, lock: Path = layout.LOCK) -> bool:
-    return lock.exists() and record_hash.encode() in lock.read_bytes()
+def is_cached(record_hash: str) -> bool:
+    return layout.LOCK.exists() and record_hash.encode() in layout.LOCK.read_bytes()
 
 
 def reopen(folder: Path, fingerprint: str) -> None:
@@ -73,7 +75,7 @@ def delete_spent_checkpoints() -> None:
                 continue
             runs = [note.parent for note in folder.rglob(FINISHED)]  # one for each repeat
             for run in runs if is_cached(mark.record_hash) else ():
-                free_state(run)
+                free_state(run, IN_A_SWEEP if layout.SWEEP_POINT in os.environ else None)
             if (size := sum(file.stat().st_size for file in folder.rglob("*.pt"))) <= room:
                 room -= size
             elif is_cached(mark.record_hash) or folder != finished[0]:
