@@ -130,7 +130,7 @@ def test_only_the_last_phase_can_be_extended(after, expected, tmp_path):
 
 @pytest.mark.parametrize("every_steps", [None, 2])
 def test_the_last_steps_validation_leaves_no_trace_in_a_longer_run(every_steps, tmp_path):
-    """The answer is learnt and then unlearnt, so the short run's last step is its best."""
+    """The short run ends on its best step, which the longer run does not validate."""
 
     def teach(reply):
         problems = [Problem("Say it.", solution=reply)]
@@ -146,8 +146,9 @@ def test_the_last_steps_validation_leaves_no_trace_in_a_longer_run(every_steps, 
             validation_problems=[Problem("Say it.", "7")],
         )
 
-    short = make(tmp_path / "short", 1).run()
-    assert (short.kept_step, short.history[-1]["validation/accuracy"]) == (3, 1)
+    seen = []
+    short = replace(make(tmp_path / "short", 1), on_step=lambda rows: seen.append({**rows[-1]}))
+    assert (short.run().kept_step, len(seen), seen[-1]["validation/accuracy"]) == (3, 3, 1)
     assert resumed_from(make, 1, 3, tmp_path) == 3
 
 

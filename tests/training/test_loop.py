@@ -177,7 +177,7 @@ def test_validation_chooses_the_weights_that_are_kept_also_after_a_resume(
         return trainer(folder, phases, validation=Validation(every_steps=2, keep=keep), **asked)
 
     phases = [phase("7", 2), phase("8", 4)]
-    run_until(make(tmp_path / "a", phases), 5)
+    run_until(make(tmp_path / "a", phases), 4)
     outcome, kept = finish(make(tmp_path / "a", phases))
     assert [row.get("validation/accuracy") for row in outcome.history] == [
         None,

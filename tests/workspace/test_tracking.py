@@ -184,14 +184,10 @@ def test_mlflow_shows_the_costs_of_the_report():
     assert whole == stored.metrics["cost/seconds"]
 
 
-def test_a_run_has_its_replies_and_the_validation_that_followed_its_last_step():
+def test_a_run_has_its_replies_as_a_table():
     stored, tracker = Record.load(record_path("distill@direct-0")), Tracker()
-    tracker.send(replace(stored, status="RUNNING"), [])
-    history = [*stored.history[:-1], stored.history[-1] | {"validation/late": 0.5}]
     reply = {"step": 9, "question": "Why?", "reply": "<b>So.</b>", "reward": 1.0}
-    run_id = tracker.send(replace(stored, history=history, replies=[reply]), []).info.run_id
-    for name, steps in {"validation/late": [2], "loss": [1, 2]}.items():
-        assert [metric.step for metric in tracker.client.get_metric_history(run_id, name)] == steps
+    run_id = tracker.send(replace(stored, replies=[reply]), []).info.run_id
     table = tracker.client.load_table(tracker.experiment, "replies.json", [run_id])
     assert table.to_dict("records")[-1] == reply and len(table) > 1
 

@@ -76,6 +76,7 @@ class Trainer:
     merge_adapter: bool = True  # in the models that are kept along the way
 
     def run(self) -> TrainingResult:
+        """Go on from the checkpoint that fits these phases, or else from the start."""
         self._prepare()
         state = self._state
         with deferring_stops() as stop_request:
@@ -110,11 +111,12 @@ class Trainer:
                 )
                 self._take_step(objective, step, phase, first)
                 self._keep_and_validate(step)
-                self.on_step(state.history)
+                is_last = index == len(self.phases) - 1 and is_last_step(training, number)
+                if not (is_last and self._validator):  # `_finish` reports it, once validated
+                    self.on_step(state.history)
                 show_step()
 
                 signals = stop_request.agreed()
-                is_last = index == len(self.phases) - 1 and is_last_step(training, number)
                 if signals or is_last or self._checkpoint_is_due():
                     schedule.note_reads(record, phase, length_watch)
                     self._save_checkpoint(is_last)
@@ -213,6 +215,7 @@ class Trainer:
             step = Step(0, self.seed, self.policy, phase.training, own_generator=self.generator)
             kept_step = self._validator.after_run(step)
             distributed.run_on_every_rank(require_most_graded)
+            self.on_step(state.history)
         self.checkpoints.finish(state, schedule.why_not_extendable(state.phases[-1], phase))
         return kept_step
 

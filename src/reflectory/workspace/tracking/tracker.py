@@ -103,9 +103,7 @@ class Tracker:
                 return run
             run_id = run.info.run_id
             sent = 0 if again else int(run.data.tags.get("steps_sent", 0))
-            # The last step's validation comes after the step itself may have been sent.
-            first = max(sent - 1, 0) if record.status == "FINISHED" else sent
-            self.client.log_batch(run_id, metrics=[*_curves(record, first), *_metrics(record)])
+            self.client.log_batch(run_id, metrics=[*_curves(record, sent), *_metrics(record)])
             tags = {**record.tags, "steps_sent": max(len(record.history), sent)}
             self.client.log_batch(
                 run_id, tags=[entities.RunTag(k, scrubbed(str(v))) for k, v in tags.items()]
