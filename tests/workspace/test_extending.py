@@ -49,9 +49,8 @@ def test_a_corpus_is_made_for_its_steps_and_a_phase_is_not():
     def key(block):
         return Inputs({"x": block}, {}, {}, {}, {}, {}).checkpoint_key()
 
-    assert (
-        len({key({"corpus": {"task": "chains"}, "warm_start": {"steps": n}}) for n in (1, 2)}) == 2
-    )
+    corpus = {"corpus": {"task": "chains"}}
+    assert len({key(corpus | {"warm_start": {"steps": steps}}) for steps in (1, 2)}) == 2
     assert len({key({"phases": [{"training": {unit: 2}}]}) for unit in ("steps", "epochs")}) == 1
 
 
