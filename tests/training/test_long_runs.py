@@ -3,8 +3,11 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import catalogue
 import pytest
@@ -12,10 +15,15 @@ import tiny
 import torch
 from transformers import AutoModelForCausalLM
 
+from reflectory.engine import distributed
+from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.loading.pretrained import save_folder
+from reflectory.engine.loading.resources import Resources
 from reflectory.methods.arms import Arm
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.methods.baselines.sft import Sft
 from reflectory.methods.distillation.opd import Opd
+from reflectory.runs.run import run_training
 from reflectory.tasks.problems import Problem
 from reflectory.training.checkpoints import Checkpoints
 from reflectory.training.finished_runs import keep_only
@@ -23,8 +31,9 @@ from reflectory.training.losses.signals import Signal
 from reflectory.training.objective import Objective, Phase
 from reflectory.training.replies import reply_lines
 from reflectory.training.schedule import plan_phases
-from reflectory.training.settings import Checkpointing, Logging, Training, Validation
+from reflectory.training.settings import Checkpointing, Compute, Logging, Training, Validation
 from reflectory.training.trainer import Trainer, train_and_save
+from reflectory.workspace.stages.distributed_launch import distributed_run, launch
 
 BASE = {"prompts_per_step": 2, "learning_rate": 1e-2, "max_new_tokens": 4}
 OPD, TEACHER = Opd(teacher="t"), tiny.model(seed=1)
@@ -242,6 +251,29 @@ def test_kept_models_load_and_are_validated_and_survive_an_extension(tmp_path):
     assert [path.name for path in (out / "checkpoints").iterdir()] == ["step-2"]
 
 
+def test_an_adapter_is_extended_and_its_kept_models_are_merged(tmp_path):
+    save_folder(tiny.network(), tiny.shared_tokenizer(), tmp_path / "start")
+
+    def train(name, steps):
+        training = BASE | {"steps": steps, "keep_every_steps": 1}
+        result = run_training(
+            Arm(start="start", method="sft", training=training, adapter={"rank": 2}),
+            tiny.PROBLEMS,
+            Resources({"start": tmp_path / "start"}, ChatSettings()),
+            seed=0,
+            output_dir=tmp_path / name,
+            checkpoint_dir=tmp_path / ".checkpoints" / name,
+            checkpointing=Checkpointing(),
+        )
+        folders = [*result.kept_models.values(), tmp_path / name]
+        return result.resumed_from, [(one / "model.safetensors").read_bytes() for one in folders]
+
+    first, _ = train("extended", 1)[1]
+    step, models = train("extended", 2)
+    assert (step, models) == (1, train("whole", 2)[1])
+    assert first == models[0] != models[1] == models[2]
+
+
 def test_ctrl_c_saves_and_gives_the_handler_back(tmp_path):
     handler = signal.getsignal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
@@ -290,3 +322,38 @@ def test_a_reply_cannot_steer_the_terminal():
         r"  Reply: \x1b[2J[bold]a\rb\x9b\u202e",
         "    | Error: 数",
     ]
+
+
+def extend_in_two_processes(folder):
+    """Only one of them gets the Ctrl-C."""
+    compute = Compute(processes=2, strategy="fsdp2")
+
+    def make(name, steps, **options):
+        return opd(folder / name, steps, {"compute": compute, **options}, keep_every_steps=1)
+
+    with distributed_run(compute, "same"):
+        make("extended", 1).run()
+        with pytest.raises(KeyboardInterrupt):
+            make("extended", 3, on_step=interrupt_at(2, times=distributed.rank())).run()
+        for name in ("extended", "whole"):
+            train_and_save(make(name, 3), folder / "models" / name)
+
+
+@pytest.mark.slow
+def test_several_processes_stop_and_go_on_together(tmp_path):
+    paths = [str(Path(tiny.__file__).parent), os.environ.get("PYTHONPATH", "")]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    subprocess.run([sys.executable, __file__, tmp_path], env=environment, check=True, timeout=600)
+    extended, whole = (
+        [file.read_bytes() for file in sorted((tmp_path / "models" / name).rglob("*.safetensors"))]
+        for name in ("extended", "whole")
+    )
+    assert extended == whole and len(whole) == 4 and len(set(whole)) == 3
+    description = json.loads((tmp_path / "models/extended/training.json").read_text())
+    assert description["resumed_from"] == 2
+
+
+if __name__ == "__main__":
+    if "RANK" not in os.environ:
+        sys.exit(launch(Compute(processes=2), sys.argv))
+    extend_in_two_processes(Path(sys.argv[1]))

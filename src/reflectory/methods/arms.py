@@ -112,12 +112,6 @@ class Arm(Settings):
         planned = (plan_phases(p.method.phases, p.training, problem_count) for p in self.schedule)
         return [phase for phases in planned for phase in phases]
 
-    def lasting_settings(self) -> dict[str, Any]:
-        """Those that a run must share with another to go on from its checkpoint."""
-        free = {"training": {"steps", "epochs", "micro_batch_tokens", "batch_rows"}}
-        left_out: Any = {"compute": True, **free, "phases": {"__all__": free}}
-        return self.model_dump(mode="json", exclude=left_out)
-
 
 class Student(Arm):
     """One named way to train a student."""
