@@ -20,9 +20,9 @@ from reflectory.tasks import gym
 from reflectory.tasks.grading.faults import FaultWatch, watching_faults
 from reflectory.tasks.grading.graders import Grade, Grader, as_graded
 from reflectory.tasks.problems import Attempt, Problem
-from reflectory.training import trainer as loop
+from reflectory.training import validation as validating
 from reflectory.training.batch import Batch
-from reflectory.training.settings import Training, Validation
+from reflectory.training.settings import Checkpointing, Training, Validation
 
 FAULTY = """
 from itertools import count
@@ -93,7 +93,7 @@ def test_no_method_reads_or_trains_on_a_grading_fault(name, materials, tmp_path,
             monkeypatch.setattr(module, "assign_rewards", graded)
     monkeypatch.setattr(Batch, "__init__", batch)
     run = trainer(chosen.phases(TRAINING), *materials[chosen.plays_episodes], tmp_path)
-    replace(run, checkpointing=loop.Checkpointing()).run()
+    replace(run, checkpointing=Checkpointing()).run()
     assert trained and not any(trajectory.grading_fault for trajectory in trained)
 
 
@@ -134,7 +134,7 @@ def test_a_fault_does_not_choose_the_best_step(marks, kept_step, tmp_path, monke
         ]
 
     runs = iter(marks)
-    monkeypatch.setattr(loop, "attempt_problems", attempts)
+    monkeypatch.setattr(validating, "attempt_problems", attempts)
     phases, validation = (
         Sft().phases(Training(steps=len(marks), prompts_per_step=1)),
         Validation(every_steps=1, keep="best"),

@@ -101,7 +101,7 @@ def test_an_adapter_is_saved_for_transformers_or_for_peft(merge, folders, tmp_pa
     assert not torch.allclose(
         own_logprobs(trained.resources.trainable("start")), expected, atol=0.1
     )
-    assert all("lora" in name for name in torch.load(tmp_path / "run/weights-2.pt"))
+    assert all("lora" in name for name in torch.load(tmp_path / "run/weights-3.pt"))
 
 
 def test_a_bf16_run_merges_into_the_unrounded_weights(folders, tmp_path):
