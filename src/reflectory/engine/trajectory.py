@@ -14,7 +14,9 @@ from reflectory.tasks.prompts import Context
 
 # The readers of private context that several methods share. A method may name more.
 POLICY = "policy"
+"""The reader of context that the policy is shown while it generates."""
 TEACHER = "teacher"
+"""The reader of context that only a teacher is shown."""
 HINDSIGHT = "hindsight"
 
 

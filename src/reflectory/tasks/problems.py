@@ -44,20 +44,34 @@ class Problem:
     What has a structure of its own is held as JSON, so that a problem can be hashed and stored.
     """
 
-    question: str  # the last user turn
-    answer: str | None = None  # None cannot be graded; "" is for a grader that needs no answer
+    question: str
+    """The last user turn."""
+    answer: str | None = None
+    """The reference. With None no reply is graded, and "" is for a grader that needs none."""
     solution: str | None = None
+    """A worked solution, which supervised methods imitate."""
     domain: str = ""
-    aliases: tuple[str, ...] = ()  # further right answers
-    grader: str = ""  # its settings as JSON, unless they are the defaults
-    row: str | None = None  # as JSON, for a grader that reads it
+    """A tag, by which some methods choose problems or teachers."""
+    aliases: tuple[str, ...] = ()
+    """Other answers that count as right."""
+    grader: str = ""
+    """The grader's settings as JSON, unless they are the defaults."""
+    row: str | None = None
+    """The row that it was read from, as JSON, for a reward that reads it."""
     source: str = ""
-    weight: float | None = None  # of its source as a whole
-    environment: str = ""  # its settings as JSON, if the problem takes several turns
-    tools: str = ""  # that environment's, as JSON
-    seed: int | None = None  # of a world that the environment made up
-    dialogue: tuple[str, ...] = ()  # the solution as actions and observations in turn
-    earlier: str = ""  # the messages before the question as JSON, if there are any
+    """The name of its source."""
+    weight: float | None = None
+    """Its whole source's share of the training prompts."""
+    environment: str = ""
+    """The environment's settings as JSON, if the problem takes several turns."""
+    tools: str = ""
+    """The schemas of that environment's tools, as JSON."""
+    seed: int | None = None
+    """The seed from which the environment made the problem."""
+    dialogue: tuple[str, ...] = ()
+    """The solution of an episode, as actions and observations in turn."""
+    earlier: str = ""
+    """The messages before the question as JSON, if there are any."""
 
     @classmethod
     def from_messages(cls, messages: Sequence[Message], **fields: Any) -> Self:
@@ -121,22 +135,36 @@ def of_domains(problems: Sequence[Problem], domains: Sequence[str]) -> list[Prob
 
 @dataclass(frozen=True)
 class Attempt:
+    """One reply to a problem, with its grade."""
+
     problem_id: str
+    """The `id` of the problem."""
     question: str
+    """The problem's question."""
     answer: str | None
+    """The problem's reference."""
     response: str
+    """The reply's text, or the transcript of an episode."""
     correct: bool | None
+    """Whether the reply is correct. It is None if the problem has no answer."""
     truncated: bool
+    """Whether the reply was cut off."""
     tokens: int
-    score: float | None = None  # a grader may give part of the credit
-    grading_fault: str | None = None  # "timeout" or "error": not correct, yet not known to be wrong
-    # Of an episode in an environment, whose response is its transcript.
+    """How many tokens the model wrote."""
+    score: float | None = None
+    """The reward, which may be partial credit."""
+    grading_fault: str | None = None
+    """Set to "timeout" or "error" if grading failed. The reply may still be right."""
     dialogue: tuple[str, ...] = ()
+    """An episode's actions and observations in turn."""
     ending: str | None = None
+    """How an episode ended."""
     invalid_actions: int = 0
-    # Of a tested reply. Each answer on its way is "right", "wrong", or the "same" wrong one again.
+    """How many of an episode's actions were invalid."""
     candidates: tuple[str, ...] = ()
-    reflection_tokens: int = 0  # of reasoning, after the first of them
+    """In a workspace's test: each answer on the way, as "right", "wrong" or the "same" again."""
+    reflection_tokens: int = 0
+    """How many tokens of reasoning came after the first of those answers."""
 
     @property
     def has_verdict(self) -> bool:

@@ -25,6 +25,7 @@ def fill(wording: str, **values: str) -> str:
 
 
 def in_context(wording: str, placeholder: str, private: str, **values: str) -> Context:
+    """A message with `private` text at `{placeholder}`, which is shortened if it does not fit."""
     before, _, after = wording.partition(f"{{{placeholder}}}")
     return Context(fill(before, **values), private, fill(after, **values))
 
