@@ -12,7 +12,7 @@ from transformers.utils import chat_template_utils
 from reflectory.engine.chat.encoding import Chat, ChatSettings
 from reflectory.engine.generation.episodes import append_turns
 from reflectory.engine.loading.pretrained import save_folder
-from reflectory.engine.scorer import ForwardInput, View, score
+from reflectory.engine.scorer import View, input_under, score
 from reflectory.engine.trajectory import Author, Request, Trajectory
 from reflectory.engine.vocabulary import TokenMap
 from reflectory.errors import ReflectoryError
@@ -60,7 +60,7 @@ def written_by(chat, *dialogue):
 def read_by(teacher, student, *dialogue):
     """The teacher's text after the question. Each token is predicted from the one before it."""
     written = written_by(student, *dialogue)
-    reading = ForwardInput.under(View(stand_in(teacher)), written, stand_in(student))
+    reading = input_under(View(stand_in(teacher)), written, stand_in(student))
     assert len(reading.logit_positions) == len(written.trained_positions)
     assert reading.logit_positions[-1] == len(reading.input.ids) - 1
     return spelt(teacher, reading.input.ids).partition("2 + 2?")[2]
@@ -88,6 +88,15 @@ def test_a_family_works_or_is_refused(name, tmp_path, monkeypatch):
     chat = chat_of(name, "Be brief.")
     prompt, tokenizer = chat.prompt("2 + 2?", 99_999), chat.tokenizer
     assert spelt(chat, prompt).count("Be brief.") == 1
+
+    # A conversation with a system prompt of its own, with and without the recipe's
+    said = {"system": "Be kind.", "user": "Take 3.", "assistant": "Taken."}
+    earlier = [{"role": role, "content": text} for role, text in said.items()]
+    messages = [*earlier, {"role": "user", "content": "Add 4."}]
+    for own in (chat, chat_of(name)):
+        text = spelt(own, own.encode_messages(messages, 99_999).ids)
+        assert [text.count(message["content"]) for message in messages] == [1] * 4
+        assert "Be brief." not in text
 
     # A reply, as the publisher's template writes it
     fields = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "Maybe 5.")

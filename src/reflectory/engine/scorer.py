@@ -164,7 +164,7 @@ class LocalScores(Scores):
         self.known = self._token_map.known if self._token_map else None
 
         inputs = [
-            ForwardInput.under(view, t, student)
+            input_under(view, t, student)
             if view.reads(t)
             else ForwardInput.dummy(len(t.trained_positions))
             for t in map(trajectories.__getitem__, self.share.rows)
@@ -217,6 +217,19 @@ class LocalScores(Scores):
         return super().knows_token & ~self._unscored
 
 
+def input_under(view: View, trajectory: Trajectory, student: LanguageModel) -> "ForwardInput":
+    """The conversation in the view's own template, followed by the student's tokens."""
+    reply, request = Alignment(trajectory, student, view.model), trajectory.request
+    prompt = view.model.chat.encode_messages(
+        request.messages_for(view.reader),
+        view.model.max_length - len(reply.tokens),
+        tools=request.problem.tools,
+        prefilled=reply.prefilled,
+    )
+    positions = [len(prompt) - 1 + reply.read_before[p] for p in trajectory.trained_positions]
+    return ForwardInput(prompt.extended(reply.tokens), positions)
+
+
 @dataclass(frozen=True)
 class ForwardInput:
     """What a model reads, and the positions whose outputs predict the trained tokens."""
@@ -228,19 +241,6 @@ class ForwardInput:
     def as_written(cls, trajectory: Trajectory) -> "ForwardInput":
         read = trajectory.model_input.prefix(len(trajectory.tokens) - 1)
         return cls(read, [p - 1 for p in trajectory.trained_positions])
-
-    @classmethod
-    def under(cls, view: View, trajectory: Trajectory, student: LanguageModel) -> "ForwardInput":
-        """The conversation in the view's own template, followed by the student's tokens."""
-        reply, request = Alignment(trajectory, student, view.model), trajectory.request
-        prompt = view.model.chat.encode_messages(
-            request.messages_for(view.reader),
-            view.model.max_length - len(reply.tokens),
-            tools=request.problem.tools,
-            prefilled=reply.prefilled,
-        )
-        positions = [len(prompt) - 1 + reply.read_before[p] for p in trajectory.trained_positions]
-        return cls(prompt.extended(reply.tokens), positions)
 
     @classmethod
     def dummy(cls, positions: int) -> "ForwardInput":

@@ -1,15 +1,14 @@
-"""Traces of an expert that cannot be run here."""
+"""Traces of an expert that cannot be run here, read in the layouts that they are published in."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
 from reflectory.errors import ReflectoryError
-from reflectory.mining.stored import Stored, stored_attempts
 from reflectory.mining.traces import write_traces
 from reflectory.settings import require_one_of
 from reflectory.tables import write_table
@@ -18,14 +17,24 @@ from reflectory.tasks.data.decontamination import TestProblems
 from reflectory.tasks.data.splits import DROPPED, read_split
 from reflectory.tasks.grading.graders import Grade, as_graded, grade
 from reflectory.tasks.problems import Attempt, Problem, question_id
-from reflectory.tasks.reading.fields import Finder
+from reflectory.tasks.reading.fields import Finder, Row, inside, plain_key
 from reflectory.tasks.reading.files import DataFiles
 from reflectory.tasks.reading.layouts import Entry
+from reflectory.tasks.reading.values import as_text, unpacked
 
 CONTAMINATED = (
     "every one of its questions is, or is close to, a test problem. Training on these attempts "
     "would contaminate that benchmark: import others, or test on another set."
 )
+_YES = {"true", "yes", "1", "1.0", "correct", "stop", "end_turn", "eos"}
+_NO = {"false", "no", "0", "0.0", "-1", "-1.0", "incorrect", "wrong", "length", "max_tokens"}
+
+
+@dataclass(frozen=True)
+class ImportedAttempt:
+    response: str
+    flag: bool | None  # the file's own verdict
+    finished: bool
 
 
 class ImportedTraces(DataFiles):
@@ -49,7 +58,7 @@ class ImportedTraces(DataFiles):
 
     def run(self, training: Sequence[Problem], tested: TestProblems, out: Path) -> dict[str, float]:
         known = {problem.id: problem for problem in training}
-        kept: list[tuple[Problem, Stored]] = []
+        kept: list[tuple[Problem, ImportedAttempt]] = []
         dropped: list[Dropped] = []
         rows = list(self._rows())
         tested.expect([entry.question for entry, _ in rows if not entry.fault])
@@ -81,14 +90,14 @@ class ImportedTraces(DataFiles):
         write_table(out / DROPPED, Dropped, dropped)
         return write_traces(out, [problem for problem, _ in kept], attempts_made, counts)
 
-    def _rows(self) -> Iterator[tuple[Entry, list[Stored]]]:
+    def _rows(self) -> Iterator[tuple[Entry, list[ImportedAttempt]]]:
         finder, room = Finder(self.columns), self.problems or float("inf")
         for file in self.files():
             file.known = {*file.known, *self.columns.known("response", "correct")}
             entries, attempts = [], []
             for entry, row in self.read(file) if room else ():
                 entries.append(entry)
-                attempts.append(stored_attempts(finder, row, entry))
+                attempts.append(_attempts_in(finder, row, entry))
                 # An answer that was only taken from the attempt would make every attempt right.
                 is_own = entry.solution and any(
                     a.response.endswith(entry.solution) for a in attempts[-1]
@@ -109,26 +118,109 @@ class ImportedTraces(DataFiles):
             return replace(own, answer=answer, domain=problem.domain, grader=self.grader.stored)
         return problem
 
-    def _graded(self, kept: list[tuple[Problem, Stored]], counts: Counter[str]) -> list[Attempt]:
+    def _graded(
+        self, kept: list[tuple[Problem, ImportedAttempt]], counts: Counter[str]
+    ) -> list[Attempt]:
         rows = [
             row
-            for row, (problem, stored) in enumerate(kept)
-            if problem.answer is not None and (self.trust != "flags" or stored.flag is None)
+            for row, (problem, imported) in enumerate(kept)
+            if problem.answer is not None and (self.trust != "flags" or imported.flag is None)
         ]
         found = grade([kept[row][0] for row in rows], [kept[row][1].response for row in rows])
         grades, attempts = dict(zip(rows, found, strict=True)), []
-        for row, (problem, stored) in enumerate(kept):
+        for row, (problem, imported) in enumerate(kept):
             verdict = grades.get(row)
-            if stored.flag is not None and self.trust != "grader":
+            if imported.flag is not None and self.trust != "grader":
                 if verdict is None or verdict.fault:
-                    verdict = Grade(float(stored.flag))
-                elif (verdict.score >= 1) != stored.flag:
+                    verdict = Grade(float(imported.flag))
+                elif (verdict.score >= 1) != imported.flag:
                     counts["disputed"] += 1
                     verdict = None
-            attempts.append(as_graded(problem, stored.response, not stored.finished, 0, verdict))
+            attempts.append(
+                as_graded(problem, imported.response, not imported.finished, 0, verdict)
+            )
         return attempts
 
 
 def import_traces(traces: ImportedTraces, curated: Path, out: Path) -> dict[str, float]:
     """Run it against the training and test problems that curation wrote in `curated`."""
     return traces.run(read_split(curated, "train"), read_reserved(curated), out)
+
+
+def _attempts_in(finder: Finder, row: Row, entry: Entry) -> list[ImportedAttempt]:
+    """In lists side by side, in single fields, in an object each, or as a chat's reply."""
+    try:
+        found = list(_in_fields(finder, row))
+        if not found and not finder.columns.response:
+            for value in map(unpacked, row.values()):
+                for inner in value if isinstance(value, list) else [value]:
+                    if isinstance(inner, dict) and finder.fields(inner, "correct"):
+                        found += _in_fields(finder, inner, "solution", "text")
+            # Under `solution` is a worked reference, unless the row says how it did.
+            is_chat = not finder.fields(row, "solution")
+            reply = entry.rejected or entry.solution
+            is_judged = entry.verdict is not None or finder.fields(row, "correct")
+            if not found and reply and (is_chat or is_judged):
+                found += _beside(finder, row, [reply])
+        if len(found) == 1 and found[0].flag is None:
+            return [replace(found[0], flag=entry.verdict)]
+        return found
+    except (TypeError, UnicodeError) as error:
+        raise ReflectoryError(f"{entry.place}: {error}.") from None
+
+
+def _in_fields(finder: Finder, row: Row, *more_names: str) -> Iterator[ImportedAttempt]:
+    fields = [value for _, value in finder.fields(row, "response")] or [inside(row, *more_names)]
+    # The usual names are alternatives. Those that the user lists are all read.
+    for value in map(unpacked, fields if finder.columns.response else fields[:1]):
+        items = value if isinstance(value, list) else [] if value is None else [value]
+        if any(isinstance(item, dict) for item in items):
+            nested = Finder(type(finder.columns)())
+            for item in filter(None, items):
+                yield from _in_fields(nested, item, "solution", "text")
+        elif items:
+            yield from _beside(finder, row, items)
+
+
+def _beside(finder: Finder, row: Row, responses: list[Any]) -> Iterator[ImportedAttempt]:
+    """Each response, with what the row's other fields say about it."""
+
+    def aligned(role: str) -> list[tuple[Any, ...]]:
+        """For each response, the values of all fields of this role."""
+        columns = [[None] * len(responses)]
+        for key, value in finder.fields(row, role):
+            values = value if isinstance(value := _listed(value), list) else [value]
+            if len(values) == len(responses):
+                columns.append(values)
+            elif not columns[1:] and (isinstance(value, list) or plain_key(key).startswith("is")):
+                raise TypeError(f"'{key}' has {len(values)} values for {len(responses)} responses")
+        return list(zip(*(columns[1:] or columns), strict=True))
+
+    columns = (aligned(role) for role in ("thinking", "correct", "finished"))
+    for response, (thinking, *_), flags, endings in zip(responses, *columns, strict=True):
+        text = as_text(response or "", "response")
+        if thinking and "</think>" not in text:
+            text = f"<think>\n{as_text(thinking, 'thinking')}\n</think>\n\n{text}"
+        is_open = text.rfind("<think>") > text.rfind("</think>") or text.endswith("</think>\n\n")
+        # Where a file has two verifiers, as OpenR1 does, either one can vouch for an attempt.
+        flag = any(verdict is True for verdict in flags) or _flag(flags[0])
+        yield ImportedAttempt(text, flag, False not in map(_flag, endings) and not is_open)
+
+
+def _listed(value: Any) -> Any:
+    """A table's cell may hold a list of flags, as in [True, False]."""
+    value = unpacked(value)
+    if (
+        isinstance(value, str)
+        and value.startswith("[")
+        and value.endswith("]")
+        and len(value) < 9999
+    ):
+        return value[1:-1].replace(",", " ").split()
+    return value
+
+
+def _flag(value: Any) -> bool | None:
+    """A reward model's score is no verdict."""
+    text = str(value).strip().casefold()
+    return True if text in _YES else False if text in _NO else None

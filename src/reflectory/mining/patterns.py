@@ -71,9 +71,7 @@ class Guiding(Settings):
         for step in count():
             remaining = [asked[n][1][step:] for n in live]
             starts = [
-                self._with_action(generator, written[n], actions[0], limit)
-                if actions
-                else written[n]
+                self._with_action(generator, written[n], actions, limit)
                 for n, actions in zip(live, remaining, strict=True)
             ]
             ends = {row: self.step_ends for row, actions in enumerate(remaining) if actions[1:]}
@@ -86,10 +84,12 @@ class Guiding(Settings):
         return assign_rewards([with_prompt(generator, trajectory) for trajectory in written])
 
     def _with_action(
-        self, generator: Generator, so_far: Trajectory, action: str, limit: int
+        self, generator: Generator, so_far: Trajectory, actions: Pattern, limit: int
     ) -> Trajectory:
+        if not actions:
+            return so_far
         question = so_far.request.problem.question
-        context = in_context(self.prompt, "action", action, question=question)
+        context = in_context(self.prompt, "action", actions[0], question=question)
         return with_context(generator, so_far, context, limit)
 
     def complexities(self, judge: Generator, questions: Sequence[str]) -> list[int]:
@@ -203,9 +203,7 @@ class Patterns(Settings):
                         tree.note(path, trajectory.reward or 0)
                 advance(1)
         won = defaultdict(list)
-        complexities = self.guiding.complexities(
-            generator, [problem.question for problem in problems]
-        )
+        complexities = self.guiding.complexities(generator, [p.question for p in problems])
         for tree, complexity in zip(trees, complexities, strict=True):
             won[tree.best(self.balance)].append(complexity)
         templates = tuple(

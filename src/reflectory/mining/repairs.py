@@ -137,12 +137,12 @@ class Repairs(Settings):
     def _right_continuations(
         self, generator: Generator, starts: list[tuple[Trajectory, Worked]]
     ) -> Iterator[tuple[Problem, Worked]]:
+        limit = self.sampling.max_new_tokens
+
         def hinted(start: Trajectory) -> Trajectory:
             problem = start.request.problem
             text = fill(self.hint_prompt, question=problem.question, answer=problem.answer or "")
-            return with_context(
-                generator, start, Context(text, "", ""), self.sampling.max_new_tokens
-            )
+            return with_context(generator, start, Context(text, "", ""), limit)
 
         asked = [one for start, _ in starts for one in [hinted(start)] * self.continuations]
         seed = derive_seed(self.seed, "repairs")
@@ -155,9 +155,7 @@ class Repairs(Settings):
     def _filtered(
         self, teacher: LanguageModel, aided: list[tuple[Problem, Worked]]
     ) -> list[Worked]:
-        scores = [
-            self._shortcut_score(teacher, as_reply(teacher, p, row.response)) for p, row in aided
-        ]
+        scores = [self._shortcut_score(teacher, problem, row.response) for problem, row in aided]
         worst = sorted(range(len(aided)), key=lambda n: -scores[n])
         dropped = set(worst[: int(self.shortcuts * len(aided))])
         return [
@@ -165,10 +163,11 @@ class Repairs(Settings):
             for n, (_, row) in enumerate(aided)
         ]
 
-    def _shortcut_score(self, teacher: LanguageModel, trace: Trajectory) -> float:
+    def _shortcut_score(self, teacher: LanguageModel, problem: Problem, response: str) -> float:
         """As the teacher reads it without the hint."""
+        trace = as_reply(teacher, problem, response)
         logprobs = score(View(teacher), [trace], teacher, 1, PASS_TOKENS).sampled.double()
-        steps, answer = self.thoughts.steps(teacher.chat, trace.reply), trace.request.problem.answer
+        steps, answer = self.thoughts.steps(teacher.chat, trace.reply), problem.answer
         expected = self.thoughts.answer_logprobs(
             teacher, [(trace, s.stop, answer or "") for s in steps]
         )

@@ -99,13 +99,11 @@ class Analysis(Settings):
                 (f" {rest.strip()}", Ending.TRUNCATED if reply.truncated else Ending.STOPPED)
                 for rest, reply in zip(rests, replies, strict=True)
             ]
-        limit = model.max_length - self.sampling.max_new_tokens
-        prompts = [
-            model.chat.encode_messages([user_message(m)], limit, self.opening) for m in messages
-        ]
+        chat, limit = model.chat, model.max_length - self.sampling.max_new_tokens
+        prompts = [chat.encode_messages([user_message(m)], limit, self.opening) for m in messages]
         completions = model.generate(prompts, self.sampling, seed, label=label)
         # An opening is written after any thinking block. Without one, the model may think first.
-        text_of = model.chat.decode if self.opening else model.chat.text_of_reply
+        text_of = chat.decode if self.opening else chat.text_of_reply
         return [(text_of(made.tokens), made.ending) for made in completions]
 
     def parse(self, reply: str, ending: Ending, episode: Attempt) -> Skill | Rejected:
@@ -151,9 +149,7 @@ class Skills(Settings):
         results = self.analysis.write_skills(annotator, episodes, self.seed, "Writing skills")
         kept = [(e, s) for e, s in zip(episodes, results, strict=True) if isinstance(s, Skill)]
         write_table(out / SKILLS, Skill, [skill for _, skill in kept])
-        examples = [
-            Problem(str(self.analysis.message(e)), solution=skill.text) for e, skill in kept
-        ]
+        examples = [Problem(str(self.analysis.message(e)), solution=s.text) for e, s in kept]
         write_table(out / DEMONSTRATIONS, Problem, examples)
         write_json(out / ANALYSIS, self.analysis.model_dump())
 

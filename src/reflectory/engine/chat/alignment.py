@@ -36,9 +36,8 @@ class Alignment:
                     self.tokens.append(token)
 
         for observation, reply in _turns(trajectory):
-            prefilled, skipped = _reply_start(
-                [trajectory.tokens[p] for p in reply], student, teacher
-            )
+            ids = [trajectory.tokens[p] for p in reply]
+            prefilled, skipped = _reply_start(ids, student, teacher)
             if not observation:
                 self.prefilled = prefilled
             elif (text := _reframed_text(trajectory, observation, student, teacher)) is None:
@@ -58,9 +57,8 @@ def unscored_positions(
     unscored: list[int] = []
     for observation, reply in _turns(trajectory):
         if not observation or _reframed_text(trajectory, observation, student, teacher) is not None:
-            unscored += reply[
-                : _reply_start([trajectory.tokens[p] for p in reply], student, teacher)[1]
-            ]
+            _, skipped = _reply_start([trajectory.tokens[p] for p in reply], student, teacher)
+            unscored += reply[:skipped]
     return sorted({*unscored} & {*trajectory.trained_positions})
 
 
@@ -76,9 +74,8 @@ def _turns(trajectory: Trajectory) -> Iterator[tuple[list[int], list[int]]]:
     """The positions of each reply, after those of the observation that it follows, if any."""
     observation: list[int] = []
     positions = range(trajectory.prompt_length, len(trajectory.tokens))
-    for is_observation, run in groupby(
-        positions, lambda p: trajectory.authors[p] is Author.ENVIRONMENT
-    ):
+    is_observed = [author is Author.ENVIRONMENT for author in trajectory.authors]
+    for is_observation, run in groupby(positions, is_observed.__getitem__):
         if is_observation:
             observation = list(run)
         else:

@@ -260,13 +260,12 @@ class Chat:
         if tools and tools not in self._results:
             self._results[tools] = None
             with suppress(*CANNOT_RENDER):
-                self._results[tools] = self._try_tool_call(
-                    ToolFormat(self.template, self.format, tools)
-                )
+                self._results[tools] = self._try_tool_call(tools)
         return self._results.get(tools)
 
-    def _try_tool_call(self, form: ToolFormat) -> _Between | None:
+    def _try_tool_call(self, tools: str) -> _Between | None:
         """None, unless the template offers the tool and writes a call that can be read back."""
+        form = ToolFormat(self.template, self.format, tools)
         offered = form.tool["name"] in self.template.render([ASKED], True, form.tools)
         call, found, after = form.exchange(arguments := form.trial_arguments()).partition(ANSWER)
         written = self._through_stop(self._encode_markup(call))

@@ -121,9 +121,8 @@ def run_episodes(
         return written
     # An episode's state is known only to the process that played it.
     own = distributed.rank_range(len(starts))
-    distributed.run_on_every_rank(
-        lambda: _record_faults([episodes[row] for row in own if row in episodes])
-    )
+    played = [episodes[row] for row in own if row in episodes]
+    distributed.run_on_every_rank(lambda: _record_faults(played))
     ended = [episodes[row].end(written[row]) if row in episodes else written[row] for row in own]
     return list(chain(*distributed.all_gather_object(ended)))
 

@@ -23,7 +23,7 @@ class DecodingHook:
     A hook serves a single call of `generate`, so it may keep state.
     """
 
-    def reading(self, replies: Replies) -> AbstractContextManager[None]:
+    def around_forward(self, replies: Replies) -> AbstractContextManager[None]:
         """Around the pass in which the model reads each reply's last token."""
         return nullcontext()
 

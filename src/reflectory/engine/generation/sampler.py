@@ -120,7 +120,7 @@ class LocalGenerator:
                 if unread := {slot: row.unread for slot, row in enumerate(live) if not row.in_turn}:
                     decoder.read(unread)
                 replies = {row.index: row.completion.tokens for row in live}
-                with hook.reading(replies):
+                with hook.around_forward(replies):
                     last_tokens = [reply[-1] for reply in replies.values()]
                     logits = [decoder.advance(last_tokens)] if live else []  # [rows, vocabulary]
                 # Waiting until several slots are free lets the newcomers share a prefill.

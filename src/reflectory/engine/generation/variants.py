@@ -72,7 +72,7 @@ class Steer(WhileThinking):
         self.model.can_use_cuda_graphs = False  # one would replay a step's shifts for ever
 
     @contextmanager
-    def reading(self, replies: Replies) -> Iterator[None]:
+    def around_forward(self, replies: Replies) -> Iterator[None]:
         ends = (just_wrote(self.model.chat, reply, self.step_ends) for reply in replies.values())
         waiting = [end and on for end, on in zip(ends, self.thinking(replies), strict=True)]
 
