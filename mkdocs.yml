@@ -65,4 +65,5 @@ nav:
       - explanation/results.md
       - explanation/lab.md
       - explanation/lab-results.md
+      - explanation/tuning.md
       - explanation/performance.md
