@@ -38,9 +38,10 @@ lint: install
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-cache
 
-# Rewrites what is generated from the code: the tables of keys and methods, and the schema.
+# Rewrites what is generated from the code: the tables of keys and methods, the API, the schema.
 docs: install
 	.venv/bin/python tools/reference.py
+	.venv/bin/python tools/api_reference.py
 	.venv/bin/python tools/schema.py
 
 # Builds the manual as a site. `make test` builds it too, and fails on a broken link.
