@@ -4,7 +4,6 @@ Python blocks are executed, and YAML blocks are validated as params. Shell comma
 and run in `workspace/test_docs_commands.py`. A `text` block is output or a formula.
 """
 
-import json
 import re
 import subprocess
 import sys
@@ -34,7 +33,7 @@ from reflectory.workspace.config.recipe import Recipe
 from reflectory.workspace.scaffold import SCHEMA, recipes
 from reflectory.workspace.scheduling.sweeps import overridden
 
-EDITOR = Draft7Validator(json.loads((CHECKOUT / SCHEMA).read_text()))
+EDITOR = Draft7Validator(params_schema())
 
 
 def examples(language, page=None):
