@@ -78,6 +78,7 @@ def files_of(page):
 
 def commands_in(line):
     """The words of each command on a line, without its variables and redirections."""
+    line = re.sub(r"\$\(.*?\)|\$\{?\w+\}?", "1", line)  # values that only a run would know
     lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
     lexer.whitespace_split = True
     commands, words = [[]], iter(lexer)

@@ -151,7 +151,14 @@ def write_files_of(page):
         Path(name).write_text(text)
 
 
-@pytest.mark.parametrize("page", sorted({block.page for block in examples("python")}))
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (len(examples("python", page)) > 3))
+        for page in PAGES
+        if examples("python", page)
+    ],
+)
 def test_python_examples_run(page, tmp_path, monkeypatch):
     """A page's blocks run in order and share their variables, as the cells of a notebook do."""
     monkeypatch.chdir(tmp_path)
@@ -203,12 +210,15 @@ def parse_command(program, *arguments):
             targets += [name for name in recipes() if name.startswith("lab")]
             assert {*arguments} <= {*targets, *(f"RECIPE={name}" for name in recipes())}
         case "python":
-            script = (CHECKOUT / arguments[0]).read_text()
+            script = (CHECKOUT / re.sub("^train", "examples/train", arguments[0])).read_text()
             assert [option for option in options if f'"{option}"' not in script] == []
         case "torchrun":
-            get_args_parser().parse_args([re.sub(r"\$\{?\w+\}?", "1", word) for word in arguments])
+            get_args_parser().parse_args(arguments)
         case "srun":
             parse_command(*arguments[[word[0] != "-" for word in arguments].index(True) :])
+        case "bash":
+            for command in manual.commands_in(arguments[1]):
+                parse_command(*command)
         case other:
             assert other in ("cd", "cp", "export", "git", "mkdocs", "pip", "sbatch", "source")
 

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 # Commands that are only parsed, by what they would need.
 NOT_RUN = {
     "an install, and up to hours": r"\bmake |\bpip |\.venv|benchmarks/|examples/|\bmkdocs ",
-    "GPUs or a cluster": r"\b(torchrun|srun|sbatch) |REFLECTORY_MACHINE",
+    "GPUs or a cluster": r"\b(torchrun|srun|sbatch|scontrol) |REFLECTORY_MACHINE",
     "servers, which test_scheduling.py starts": r"reflectory (serve|worker)|flows/|sweeps/",
     "other workspaces, commits or seeds": r"reflectory compare .*([:@]|-1\b)",
 }
