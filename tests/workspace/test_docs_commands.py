@@ -11,7 +11,8 @@ pytestmark = pytest.mark.slow
 NOT_RUN = {
     "an install, and up to hours": r"\bmake |\bpip |\.venv|benchmarks/|examples/|\bmkdocs ",
     "GPUs or a cluster": r"\b(torchrun|srun|sbatch|scontrol) |REFLECTORY_MACHINE",
-    "servers, which test_scheduling.py starts": r"reflectory (serve|worker)|flows/|sweeps/",
+    "servers, which test_scheduling.py starts": r"reflectory (serve|worker)|PREFECT|flows/|sweeps/",
+    "a second run of the recipe that the fixture has run": r"--recipe smoke",
     "other workspaces, commits or seeds": r"reflectory compare .*([:@]|-1\b)",
 }
 TUTORIALS = ("docs/tutorials/own-data.md", "docs/tutorials/weak-to-strong.md")
