@@ -48,7 +48,7 @@ class FutureBridge(Method):
     """FutureBridge adds to distillation the teacher's turns after which the student does better."""
 
     paper: ClassVar[str] = "arXiv:2608.01953"
-    proposals: ClassVar[frozenset[Hook]] = BASIC | ON_WRITTEN_TOKENS | {Hook.TEACHER}
+    offers: ClassVar[frozenset[Hook]] = BASIC | ON_WRITTEN_TOKENS | {Hook.TEACHER}
 
     name: str = "future_bridge"
     teacher: ScorerName
