@@ -10,7 +10,7 @@ LIMIT = 14  # tokens. A reply that is cut off earns no reward.
 
 pairs = [(a, b) for a in range(1, 16) for b in range(a, 16)]
 random.Random(0).shuffle(pairs)
-rows = [{"prompt": f"What do you get if you add {a} and {b}?", "answer": a + b} for a, b in pairs]
+rows = [{"prompt": f"Calculate {a} + {b}.", "answer": a + b} for a, b in pairs]
 test_rows, train_rows = rows[:48], rows[48:]
 
 
