@@ -1,6 +1,7 @@
 """`reflectory.train`, as a notebook calls it."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from workspaces import free_port
 
 import reflectory
 from reflectory import ReflectoryError, api, evaluate, train
@@ -276,3 +278,34 @@ def test_a_script_resumes_in_a_new_process_and_imports_no_workspace_tool(start):
     for ending in ("stop", "finish"):
         subprocess.run([sys.executable, "-c", SCRIPT, start, ending], check=True)
     assert [path.name for path in Path().iterdir()] == ["out"]
+
+
+SHARED = """
+import sys
+from reflectory import evaluate, train
+
+rows, reward = ["One?", "Two?", "Three?"], lambda response: len(response) % 2
+for steps in (1, 2):
+    trained = train(sys.argv[1], rows, reward, steps=steps, max_new_tokens=8, output_dir="out")
+assert (trained.resumed_from, len(trained.history)) == (1, 2)
+assert len(evaluate(trained, rows, reward, max_new_tokens=8).replies) == 3
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_share_an_output_dir(start):
+    """They get torchrun's variables. Its own server would listen on more than loopback."""
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", SHARED, start],
+            env={**os.environ, **shared, "RANK": rank, "LOCAL_RANK": rank},
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [process.wait(timeout=400) for process in ranks] == [0, 0]
+    finally:
+        for process in ranks:
+            process.kill()
+    AutoModelForCausalLM.from_pretrained("out")

@@ -118,9 +118,7 @@ def evaluate(
     label = None if distributed.rank() else f"Evaluating {name}"
     with tempfile.TemporaryDirectory() as scratch, grading.in_force(Path(scratch)):
         conditions = settings.model_dump(exclude={"seed", "batch_rows"}) | {
-            "problems": value_hash(
-                sorted((p.id, p.answer, p.aliases, p.environment) for p in asked)
-            ),
+            "problems": _hash_of(asked, grading),
             "reward": grading.hash(asked),
             "precision": precision,
         }
@@ -201,3 +199,15 @@ def _distinct(problems: list[Problem]) -> list[Problem]:
         first.setdefault(problem.id, problem)
     left_out(copies, len(problems), "problems")
     return list(first.values())
+
+
+def _hash_of(problems: list[Problem], grading: Grading) -> str:
+    """In any order. A row's other columns count only if the reward can read them."""
+    function = grading.function
+    reads_rows = function and (function.is_batched or function.takes_any or "row" in function.takes)
+    return value_hash(
+        [
+            (p.id, p.answer, p.aliases, p.environment, p.row if reads_rows else None)
+            for p in sorted(problems, key=lambda problem: problem.id)
+        ]
+    )
