@@ -59,7 +59,8 @@ class Grade:
 
 
 class Grader(Settings):
-    """How a reply is scored. A name or `FILE.py:FUNCTION` alone will do."""
+    """The reward function of a source. In place of this block, you can write just a grader's name
+    or `FILE.py:FUNCTION`."""
 
     name: Literal[
         "auto", "numeric", "math", "choice", "exact", "f1", "function", "judge", "reasoning_gym"
