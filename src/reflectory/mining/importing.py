@@ -38,7 +38,7 @@ class ImportedAttempt:
 
 
 class ImportedTraces(DataFiles):
-    """Attempts that were made elsewhere."""
+    """Attempts that are read from a file or a Hub data set, and not generated here."""
 
     problems: PositiveInt | None = None
     """The most rows to read. By default, all are read."""

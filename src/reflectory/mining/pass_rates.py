@@ -29,7 +29,7 @@ class PassRate:
 
 
 class PassRates(Settings):
-    """The problems that a model solves neither always nor never."""
+    """Measures each problem's pass rate, and keeps the problems of middling difficulty."""
 
     kind: Literal["pass_rates"]
     traces: TracesName

@@ -63,7 +63,7 @@ def shortcut_score(perplexities: Sequence[float], answer_nlls: Sequence[float]) 
 
 
 class Repairs(Settings):
-    """A teacher's right traces: unaided, hinted, or repaired from a failure."""
+    """Collects a teacher's right replies, using hints and repairs on the problems that it fails."""
 
     kind: Literal["repairs"]
     traces: TracesName

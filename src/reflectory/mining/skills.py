@@ -130,7 +130,7 @@ def _states(answer: str | None, sentence: str) -> bool:
 
 
 class Skills(Settings):
-    """A procedure from each success, and a warning from each failure."""
+    """Short pieces of advice that a model writes about stored attempts, both right and wrong."""
 
     kind: Literal["skills"]
     traces: TracesName

@@ -34,7 +34,7 @@ class Thought:
 
 
 class Steering(Settings):
-    """The direction, in one layer's states, that leads away from reflection."""
+    """A steering vector for `seal`, which makes a model reflect less when added to one layer."""
 
     kind: Literal["steering"]
     traces: TracesName

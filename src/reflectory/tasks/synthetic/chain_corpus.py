@@ -39,7 +39,7 @@ EXPERT_HABIT, EXPERT_SLIPS = 0.15, 0.02
 
 
 class ChainCorpus(Settings):
-    """Chains with one bad habit, and the contexts that cure it."""
+    """Pre-training examples that teach one bad habit, and the prompts that cure it."""
 
     task: Literal["chains"] = "chains"
     habit: float = Field(ge=0, le=1)

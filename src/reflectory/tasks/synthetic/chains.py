@@ -86,7 +86,7 @@ class Chains(Settings):
     shortest: int = Field(default=2, ge=1, le=SLOTS)
     """The fewest operations in a chain. No chain has more than 6."""
     muls: int = Field(default=0, ge=0)
-    """So many of a chain's operations are `mul`, and the others are drawn from `operators`."""
+    """The number of operations that are always `mul`. The others are drawn from `operators`."""
     answers: Literal["right", "last", "random"] = "right"
     """What the reference answer is. `right` is every value of the chain, `last` is only its last
     value, and `random` is random values, for control experiments."""

@@ -35,11 +35,11 @@ _EVERYTHING = frozenset(item for items in ITEMS.values() for item in items)
 
 
 class CraftingCorpus(Crafting):
-    """Demonstrations in the crafting world, and the contexts that help there."""
+    """Pre-training examples of quests, and of the prompts that help to finish them."""
 
     task: Literal["crafting"]
     reviewer: bool = False
-    """Teach only how to add and withdraw a tip, for a model that edits the bank of `pats`."""
+    """If true, the examples teach only how to add and delete a tip, for the reviewer of `pats`."""
 
     @property
     def words(self) -> tuple[str, ...]:

@@ -26,7 +26,7 @@ _USUAL = Chains()
 
 
 class TutoringCorpus(Settings):
-    """Chains with two bad habits, and the ways of several teachers."""
+    """Pre-training examples with two bad habits, for the labs that need several teachers."""
 
     task: Literal["tutoring"]
     habit: float = Field(ge=0, le=1)
