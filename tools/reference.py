@@ -104,12 +104,14 @@ class Reference:
 
     def describe(self, block: type[Settings], key: str, page: Path) -> str:
         kinds = [*within(block.model_fields[key].annotation)]
-        choices = [f"`{c}`" for k in kinds if get_origin(k) is Literal for c in get_args(k)]
+        literals = (kind for kind in kinds if get_origin(kind) is Literal)
+        choices = [f"`{as_yaml(choice)}`" for kind in literals for choice in get_args(kind)]
         links = [self.link(k, page) for k in kinds if isinstance(k, type) and k in self.places]
         listed = " and ".join(filter(None, [", ".join(choices[:-1]), *choices[-1:]]))
         text = meaning(block, key)
         names_them_all = all(choice in text for choice in choices)
-        parts = [text, "" if names_them_all else f"The choices are {listed}."]
+        offer = f"The choices are {listed}." if choices[1:] else f"The only choice is {listed}."
+        parts = [text, "" if names_them_all else offer]
         parts.append(f"See {', '.join(links)}." if links else "")
         return " ".join(" ".join(parts).split())  # a line break would end the table's row
 
