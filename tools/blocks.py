@@ -15,8 +15,8 @@ def all_blocks() -> dict[str, type[Settings]]:
     found, pending = {}, Settings.__subclasses__()
     while pending:
         pending += (block := pending.pop()).__subclasses__()
-        is_stored_only = block in (Library, Template)
-        if block.__module__.startswith("reflectory.") and not is_stored_only:
+        is_internal = block in (Library, Template) or block.__name__.startswith("_")
+        if block.__module__.startswith("reflectory.") and not is_internal:
             found[block.__name__] = block
     return found
 
