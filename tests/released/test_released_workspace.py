@@ -17,11 +17,13 @@ from keep_release import RELEASED
 from workspaces import CHECKOUT, Workspace, small_params
 
 from reflectory.methods.arms import Arm
+from reflectory.storage import write_text
 from reflectory.tasks.environments.sessions import Session
 from reflectory.tasks.environments.settings import Environment
 from reflectory.tasks.problems import Problem
 from reflectory.workspace.cli.main import main
-from reflectory.workspace.scaffold import SETTINGS
+from reflectory.workspace.dvc_repo import open_repo
+from reflectory.workspace.scaffold import SETTINGS, update_workspace
 from reflectory.workspace.template import first_versions, shipped_files, version_of
 
 RELEASE = "f120dff"
@@ -108,6 +110,20 @@ def test_its_results_open_before_and_after_the_update_which_loses_nothing(
     assert "params.yaml is valid" in reflectory("check")
     monkeypatch.chdir("kept/before-update")
     assert opened() == before
+
+
+def test_a_model_that_dvc_deleted_before_its_stage_was_refused_comes_back(released, monkeypatch):
+    stage, stored = "distill@direct-0", results_in(Path())
+    with open_repo() as repo:  # as if the stage had just run
+        for dependency in repo.stage.collect(stage)[0].deps:
+            if not dependency.exists:
+                write_text(Path(dependency.fs_path), "{}")
+        repo.commit(stage, force=True)
+    assert UPDATE in released.refused("dvc", "repro", "--single-item", "--force", stage)
+    assert not Path("models/students/direct-0").exists()
+    monkeypatch.chdir(released.root.parent)
+    update_workspace(Path(released.root.name))
+    assert results_in(released.root) == results_in(released.root / "kept/before-update") == stored
 
 
 def test_a_script_that_imports_what_has_moved_says_what_to_do(released, reflectory):

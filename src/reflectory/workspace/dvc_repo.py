@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,16 @@ def copy_from_commit(root: Path, commit: str, path: Path, target: Path) -> None:
         DVCFileSystem(os.fspath(root), rev=commit).get(path.as_posix(), os.fspath(target), True)
     except (DvcException, FileNotFoundError) as error:
         raise ReflectoryError(f"Cannot read {path} at {commit} in {root}: {error}") from error
+
+
+def restore_missing_outputs(root: Path) -> None:
+    """From the cache, as dvc.lock has them. DVC deletes a stage's outputs before it runs it, and
+    leaves them deleted if the stage fails."""
+    from dvc.exceptions import DvcException
+
+    with suppress(DvcException, ReflectoryError), open_repo(root) as repo:
+        if missing := [out.fs_path for out in repo.index.outs if out.hash_info and not out.exists]:
+            repo.checkout(missing, allow_missing=True)
 
 
 def stage_definitions() -> dict[str, Any]:

@@ -22,6 +22,7 @@ from reflectory.workspace.dvc_repo import (
     declared_outputs,
     dvc_hash,
     forget_ignore_rules,
+    restore_missing_outputs,
 )
 from reflectory.workspace.outputs.spares import mend_cache
 from reflectory.workspace.tracking.records import Record, record_path
@@ -129,6 +130,8 @@ def keep_results(workspace: Path) -> Path | None:
     Once the stages have run again, DVC's cache would keep these only until the next clean-up,
     unless a commit names them.
     """
+    if (workspace / layout.LOCK).exists():
+        restore_missing_outputs(workspace)
     found = [file for output in layout.OUTPUTS for file in _files_in(workspace / output)]
     if all(file.name == ".keep" for file in found):
         return None
