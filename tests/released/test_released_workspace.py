@@ -42,7 +42,8 @@ def released(tmp_path, monkeypatch):
         shutil.copy(CHECKOUT / name, root / name)
     subprocess.run(["git", "init", "--quiet"], cwd=root, check=True)
     monkeypatch.chdir(root)
-    return Workspace(root, PREFECT_HOME=str(tmp_path / "prefect"))
+    patience = {"PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "300"}  # on a busy machine
+    return Workspace(root, PREFECT_HOME=str(tmp_path / "prefect"), **patience)
 
 
 @pytest.fixture

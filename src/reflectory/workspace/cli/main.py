@@ -20,18 +20,18 @@ app = typer.Typer(
 @app.command()
 def init(
     folder: Annotated[
-        Path | None, typer.Argument(help="With --update, by default this one.")
+        Path | None, typer.Argument(help="The folder to make, or the workspace to update.")
     ] = None,
     recipe: Annotated[
         str | None,
         typer.Option(
-            help="The params to start from. With --update, to renew unedited params from."
+            help="The recipe to start from. With --update, unedited params are renewed from it."
         ),
     ] = None,
     update: Annotated[
         bool,
         typer.Option(
-            "--update", help="Renew dvc.yaml, stages/, flows/ and the schema, but for your edits."
+            "--update", help="Renew dvc.yaml, stages/, flows/ and the schema. Your edits are kept."
         ),
     ] = False,
 ) -> None:
@@ -79,11 +79,15 @@ def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
 def problems(
     file: Annotated[str, typer.Argument(help="A file, or a pattern in quotes.")],
     column: Annotated[
-        list[str] | None, typer.Option(help="As in question=Frage. It can be repeated.")
+        list[str] | None, typer.Option(help="Which column holds a field, as in question=Frage.")
     ] = None,
-    encoding: Annotated[str | None, typer.Option(help="If it cannot be messages.")] = None,
-    decimal: Annotated[str | None, typer.Option(help="point or comma.")] = None,
-    choice_answers: Annotated[str | None, typer.Option(help="text, from_0 or from_1.")] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="The file's encoding, if it is not detected correctly.")
+    ] = None,
+    decimal: Annotated[str | None, typer.Option(help="The decimal mark: point or comma.")] = None,
+    choice_answers: Annotated[
+        str | None, typer.Option(help="How an answer names an option: text, from_0 or from_1.")
+    ] = None,
 ) -> None:
     """Print the problems that curation reads from a file, as JSON Lines."""
     from reflectory.workspace.cli.previews import print_problems
@@ -107,7 +111,9 @@ def grade(
 
 @app.command()
 def probe(
-    arms: Annotated[list[str] | None, typer.Argument(help="By default, all.")] = None,
+    arms: Annotated[
+        list[str] | None, typer.Argument(help="The arms to probe. By default, all are.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say, before training, whether an arm's signal is worth training on."""
@@ -127,7 +133,9 @@ def results() -> None:
 @app.command()
 def compare(
     first: Annotated[str, typer.Argument(help="[WORKSPACE:]NAME[@COMMIT] of a model or an arm.")],
-    second: Annotated[str, typer.Argument(help="Likewise.")],
+    second: Annotated[
+        str, typer.Argument(help="The one to compare it with, written the same way.")
+    ],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say whether one model or arm beats another, also across workspaces and commits."""
@@ -138,7 +146,9 @@ def compare(
 
 @app.command()
 def claims(
-    into: Annotated[Path | None, typer.Option(help="A Markdown file with marks for them.")] = None,
+    into: Annotated[
+        Path | None, typer.Option(help="A Markdown file to write the tables into.")
+    ] = None,
 ) -> None:
     """Print tables of the recipe's claims, and of how often its probes were right."""
     from reflectory.workspace.cli.publishing import publish_claims
@@ -168,7 +178,7 @@ def sync() -> None:
 def register(
     model: Annotated[str, typer.Argument(help="A model, a teacher, or ARM-SEED.")],
     name: Annotated[
-        str | None, typer.Option(help="The registry's name; by default the arm's.")
+        str | None, typer.Option(help="The name to register it under. By default, the arm's.")
     ] = None,
 ) -> None:
     """Put a model in MLflow's model registry."""
@@ -179,7 +189,7 @@ def register(
 
 @app.command()
 def fetch(
-    uri: Annotated[str, typer.Argument(help="As in models:/NAME/VERSION.")], folder: Path
+    uri: Annotated[str, typer.Argument(help="The model, as models:/NAME/VERSION.")], folder: Path
 ) -> None:
     """Copy a registered model into a folder that transformers loads."""
     from reflectory.workspace.tracking.registry import fetch_model
@@ -190,7 +200,9 @@ def fetch(
 
 @app.command()
 def clean(
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List what would be deleted, and delete nothing.")
+    ] = False,
 ) -> None:
     """Free old checkpoints, and results that no recipe uses."""
     from reflectory.workspace.cli.cleaning import clean_workspace
