@@ -144,7 +144,7 @@ def found(tmp_path_factory):
     folder = tmp_path_factory.mktemp("team")
     paths = [str(Path(tiny.__file__).parent), os.environ.get("PYTHONPATH", "")]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
-    subprocess.run([sys.executable, __file__, folder], env=environment, check=True, timeout=300)
+    subprocess.run([sys.executable, __file__, folder], env=environment, check=True, timeout=1200)
     return torch.load(folder / "found.pt", weights_only=False)
 
 

@@ -100,8 +100,12 @@ def serve_rendezvous(host: str, port: int) -> Any:
 
 
 def _first_rank_that_sees(folder: Path) -> int:
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=folder) as marker:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        marker = tempfile.NamedTemporaryFile(dir=folder)  # noqa: SIM115
+    except OSError as error:
+        raise ReflectoryError(f"Cannot write to {folder}: {error.strerror}.") from error
+    with marker:
         visible = [(folder / name).exists() for name in all_gather_object(Path(marker.name).name)]
         torch.distributed.barrier()  # no marker is deleted until every rank has looked
     torch.distributed.barrier()
