@@ -177,8 +177,6 @@ def test_params_in_examples_are_valid(block, tmp_path, monkeypatch):
     """An example is laid over the smoke recipe. It has top-level keys, or those of one arm."""
     monkeypatch.chdir(tmp_path)
     write_files_of(block.page)
-    for code in manual.blocks("python", "docs/how-to/own-method.md")[:1]:
-        Path("best_of.py").write_text(code.text)
     given = YAML(typ="safe").load(block.text)
     if not given.keys() & Recipe.model_fields.keys():
         phase = {} if "phases" in given else {"method": "grpo", "training": {"steps": 1}}
