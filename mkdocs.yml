@@ -16,6 +16,8 @@ theme:
   name: readthedocs
   highlightjs: false  # it would come from another host; Pygments colours the code instead
 
+extra_css: [site.css]
+
 markdown_extensions:
   - codehilite: {guess_lang: false, noclasses: true}
   - toc: {permalink: "#"}
