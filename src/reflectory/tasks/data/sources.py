@@ -34,7 +34,8 @@ Name = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]{0,63}$")]
 
 
 class Source(DataFiles):
-    """Has one of `file`, `hub`, `reasoning_gym`, `generator` and `chains`, or an environment."""
+    """A source of problems. Set one of `file`, `hub`, `reasoning_gym`, `generator` and `chains`, or
+    name an environment that generates its own problems."""
 
     generator: Literal["arithmetic"] | None = None
     """Generates arithmetic word problems with worked solutions, in place of reading a file."""

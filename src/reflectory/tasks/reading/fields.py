@@ -63,10 +63,8 @@ Paths = Annotated[
 
 
 class Columns(Settings):
-    """Where fields are, if not under their usual names: `Frage`, `meta.answers.0`, or `2`.
-
-    A number is a column's position, counted from 0.
-    """
+    """Says where each field is, if it is not under a usual name. Give a column's name (`Frage`), a
+    path into a nested object (`meta.answers.0`), or its position counted from 0."""
 
     question: Paths = ()
     """The column with the problem's text. Several columns are joined as paragraphs."""

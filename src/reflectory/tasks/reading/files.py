@@ -55,8 +55,8 @@ class DataFiles(Settings):
     """The decimal mark in the file's numbers. It is needed only if it cannot be told from the
     file."""
     choice_answers: ChoiceAnswers | None = None
-    """How the answer column names one of the options. It is needed only if it cannot be told from
-    the file."""
+    """Whether the answer column gives an option's `text`, or its number counted `from_0` or
+    `from_1`. It is needed only if it cannot be told from the file."""
     grader: AnyGrader = Field(default_factory=Grader)
     """The reward function that scores replies to these problems."""
 
