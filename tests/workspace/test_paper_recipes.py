@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import constants
 from ruamel.yaml import YAML
 from stand_in import completion, serving
-from workspaces import Workspace
+from workspaces import Workspace, params_of
 
 from reflectory.workspace.cli.estimates import Demands, describe_demands
 from reflectory.workspace.config.checks import check_recipe
@@ -37,9 +37,7 @@ def checked(tmp_path, monkeypatch):
     """Checks a recipe with no network, after some changes."""
 
     def check(name, **changes):
-        YAML().dump(
-            overridden(YAML(typ="safe").load(recipes()[name]), changes), Path("params.yaml")
-        )
+        YAML().dump(overridden(params_of(name), changes), Path("params.yaml"))
         return check_recipe()
 
     monkeypatch.chdir(tmp_path)
@@ -176,7 +174,7 @@ def test_the_authors_training_set_is_read_in_its_layout(name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "arm", "curve"), PAPERS)
 def test_a_shrunken_copy_runs(name, arm, curve, tmp_path):
-    params = shrunken(YAML(typ="safe").load(recipes()[name]))
+    params = shrunken(params_of(name))
     params["probe"] |= {"problems": 2, "total_rollouts": 8}
     with serving(hub_and_annotator) as url:
         for entry in params["mined"].values():
