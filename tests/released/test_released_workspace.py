@@ -14,7 +14,8 @@ from pathlib import Path
 import catalogue
 import pytest
 from keep_release import RELEASED
-from workspaces import CHECKOUT, Workspace, small_params
+from ruamel.yaml import YAML
+from workspaces import CHECKOUT, Workspace
 
 from reflectory.methods.arms import Arm
 from reflectory.storage import write_text
@@ -158,7 +159,12 @@ def test_a_workspace_that_the_releases_own_code_ran_is_updated_and_runs(tmp_path
     old_command = "python", "-c", "from reflectory.workspace.cli import main; main()"
     then.run(*old_command, "init", ".", "--recipe", "smoke")
     shutil.copytree(RELEASED / "examples", root, dirs_exist_ok=True)
-    params = small_params()
+    params = YAML(typ="safe").load(root / "params.yaml") | {
+        "teachers": {},
+        "traces": {},
+        "mined": {},
+    }
+    del params["models"]["tiny"]["warm_start"]
     params["data"]["train"]["game"] = {"environment": "guess.py:Guess", "problems": 8}
     params["data"]["test"]["arithmetic"]["grader"] = "graders.py:check"
     training = {"steps": 2, "learning_rate": 1e-4, "max_new_tokens": 8}
