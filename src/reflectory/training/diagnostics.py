@@ -153,9 +153,11 @@ class UpdateMetrics:
         return self.estimated | measured
 
 
-TOKENS, MOST_REPLIES = 64, 4  # that are asked for again
-LEAST_RISE, LEAST_FACTOR = 3.0, 3  # of a loss that has exploded, in nats for each token
-MOST_GROWTH = 3  # of the weights' norm, in one update
+# The stability check scores this many tokens before and after a step, from at most so many replies.
+CHECKED_TOKENS, MOST_REPLIES = 64, 4
+# A loss has exploded only if it rose by this many nats for each token, and by this factor.
+LEAST_RISE, LEAST_FACTOR = 3.0, 3
+MOST_GROWTH = 3  # the factor by which the weights' norm may grow in one update
 # Losses in nats for each token, which are also watched for a rise that takes several steps.
 CURVES, STEPS_IN_A_ROW = ("loss/likelihood", "loss/divergence"), 3
 # AdamW moves a weight by about the learning rate. Below this, only the last step is checked.
@@ -194,14 +196,14 @@ def watching_updates(learner: Learner, step: Step, loss_batch: LossBatch) -> Ite
 def checking_stability(learner: Learner, step: Step, batch: Batch) -> Iterator[None]:
     """Around a step's updates."""
     training, updates = step.training, step.training.updates_per_step
-    reach = training.learning_rate * updates * (1 + training.weight_decay)
-    if reach < GENTLE_RATE and not is_last_step(training, step.number):
+    weight_change = training.learning_rate * updates * (1 + training.weight_decay)
+    if weight_change < GENTLE_RATE and not is_last_step(training, step.number):
         yield
         return
     sample = _sample(batch.trajectories)
-    loss, norm = _measure(learner, step.policy, sample)
+    loss, norm = _loss_and_norm(learner, step.policy, sample)
     yield
-    new_loss, new_norm = _measure(learner, step.policy, sample)
+    new_loss, new_norm = _loss_and_norm(learner, step.policy, sample)
     if not math.isfinite(new_norm) or new_norm > MOST_GROWTH * updates * max(norm, 1):
         raise Diverged(step, f"the norm of the weights went from {norm:.3g} to {new_norm:.3g}")
     if _has_exploded(step, loss, new_loss):
@@ -228,8 +230,11 @@ def _has_exploded(step: Step, before: float, after: float) -> bool:
 
 
 def _sample(trajectories: Sequence[Trajectory]) -> list[ForwardInput]:
-    """The first trained tokens of replies from all over the batch."""
-    inputs, wanted = [], TOKENS
+    """The first trained tokens of one reply, and of a few more only if that is short.
+
+    Each further reply costs a forward pass over its prompt.
+    """
+    inputs, wanted = [], CHECKED_TOKENS
     for trajectory in trajectories[:: math.ceil(len(trajectories) / MOST_REPLIES)]:
         if positions := trajectory.trained_positions[:wanted]:
             start = trajectory.model_input.prefix(positions[-1] + 1)
@@ -239,7 +244,7 @@ def _sample(trajectories: Sequence[Trajectory]) -> list[ForwardInput]:
 
 
 @torch.no_grad()
-def _measure(
+def _loss_and_norm(
     learner: Learner, policy: LanguageModel, sample: list[ForwardInput]
 ) -> tuple[float, float]:
     """The sample's cross-entropy, and the weights' norm. All processes get the first one's."""

@@ -86,11 +86,12 @@ class Setup:
     policy: LanguageModel
     problems: Sequence[Problem]
     resources: Resources
-    # The entry that the policy is still equal to, which another role may need as well.
+    # The name of a model whose weights the policy still has. `start` reuses it, to save a copy.
     start_name: str | None = None
-    saved_weights: Mapping[str, LanguageModel] = field(default_factory=dict)  # that the phase reads
+    # Frozen models with the weights that the phase's `WeightSlots.reads` names.
+    saved_weights: Mapping[str, LanguageModel] = field(default_factory=dict)
     left_out: frozenset[str] = frozenset()  # ids of the training problems that the arm excludes
-    _starts: list[LanguageModel] = field(default_factory=list)  # one, shared by all parts
+    _starts: list[LanguageModel] = field(default_factory=list)  # caches the copy that `start` makes
 
     @property
     def start(self) -> LanguageModel:
@@ -129,13 +130,13 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class WeightSlots:
-    """How a phase uses weights that are set aside by name, so that several models take turns."""
+    """Names under which a phase saves and loads weights, so that several models take turns."""
 
-    start_kept_as: str | None = None  # the weights that it is handed
-    starts_from: str | None = None  # in place of those
-    reads: tuple[str, ...] = ()  # as frozen models
-    kept_as: str | None = None
-    ends_as_mean_of: tuple[str, ...] = ()
+    start_kept_as: str | None = None  # saves the weights that the phase is handed
+    starts_from: str | None = None  # loads these weights before its first step
+    reads: tuple[str, ...] = ()  # loads these as frozen models
+    kept_as: str | None = None  # saves the weights after its last step
+    ends_as_mean_of: tuple[str, ...] = ()  # then replaces them by the mean of these
 
 
 @dataclass(frozen=True)
@@ -146,4 +147,4 @@ class Phase:
     build: Callable[[Setup], Objective] = field(repr=False)
     training: Training
     slots: WeightSlots = WeightSlots()
-    stream: str | None = None  # names its random numbers, in place of its place in the order
+    stream: str | None = None  # seeds the phase's random numbers; by default its index does

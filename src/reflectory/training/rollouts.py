@@ -37,7 +37,7 @@ class Rollouts:
     own_generate: Generate | None = None
 
     def choose_prompts(self, round_number: int = 0) -> list[Request]:
-        """Each round has problems and group numbers of its own."""
+        """Each round shuffles the problems independently, and numbers its groups apart."""
         problems = self.prompt_sampler.choose(self.step, round_number)
         groups = dict(enumerate(problems, round_number * len(problems)))
         return self.requests_for(groups, self.group_size)
@@ -56,7 +56,7 @@ class Rollouts:
 
     def reward(self, trajectories: list[Trajectory]) -> list[Trajectory]:
         """Those that could not be graded are left out."""
-        return logged(self.step, assign_rewards(trajectories))
+        return log_and_drop_faults(self.step, assign_rewards(trajectories))
 
     def generate_and_reward(self, requests: list[Request], round_number: int) -> list[Trajectory]:
         return self.reward(self.generate(requests, round_number)) if requests else []
@@ -70,7 +70,7 @@ def on_policy(step: Step, rollouts: Rollouts, round_number: int = 0) -> list[Tra
     return rollouts.generate_and_reward(rollouts.choose_prompts(round_number), round_number)
 
 
-def logged(step: Step, trajectories: list[Trajectory]) -> list[Trajectory]:
+def log_and_drop_faults(step: Step, trajectories: list[Trajectory]) -> list[Trajectory]:
     """Log what was sampled, and return those that can be learnt from."""
     kept = without_faults(trajectories)
     step.log("reward", *(t.reward for t in kept if t.reward is not None))

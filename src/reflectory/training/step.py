@@ -11,11 +11,7 @@ from reflectory.engine.distributed import chunks
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
 from reflectory.engine.scorer import Distribution, ForwardInput, forward_hidden, micro_batches
 from reflectory.training.batch import Batch, Step
-from reflectory.training.diagnostics import (
-    UpdateMetrics,
-    log_update,
-    watching_updates,
-)
+from reflectory.training.diagnostics import UpdateMetrics, log_update, watching_updates
 from reflectory.training.learner import Learner
 from reflectory.training.losses.signals import LossBatch, Signal
 from reflectory.training.objective import Objective
@@ -30,9 +26,9 @@ def take_step(objective: Objective, step: Step, learner: Learner) -> None:
     if objective.source or objective.plan:
         # A few methods have their own way to the loss: sft reads solutions, dapo samples again.
         loss_batches = objective.loss_batches(step, partial(gradient_of, learner))
-    else:
+    else:  # `one_batch` takes the same way, for such methods to build on
         rollouts = objective.rollouts_at(step)
-        requests = rollouts.choose_prompts()  # prompts x rollouts of them
+        requests = rollouts.choose_prompts()  # one request for each reply to be sampled
         trajectories = rollouts.generate(requests)
         trajectories = rollouts.reward(trajectories)
         trajectories = objective.review(step, trajectories)  # hindsight, if the method has any
@@ -61,20 +57,18 @@ def accumulate_gradients(learner: Learner, loss_batches: Sequence[LossBatch]) ->
     Memory does not grow with the batch, because it goes through the model in micro-batches.
     """
     passes = [_ForwardBackward(learner.model, loss_batch) for loss_batch in loss_batches]
-    with (
-        learner.accumulating(sum(len(one.micro_batches) for one in passes)),
-        distributed.no_collectives(),
-    ):
-        for one in passes:
-            one.run()
-    found = [one.metrics() for one in passes]
-    pairs = zip(loss_batches, found, strict=True)
-    return found[0] | {
-        "loss": sum(loss_batch.weight * values["loss"] for loss_batch, values in pairs)
-    }
+    micro_batch_count = sum(len(each.micro_batches) for each in passes)
+    with learner.accumulating(micro_batch_count), distributed.no_collectives():
+        for each in passes:
+            each.run()
+    metrics = [each.metrics() for each in passes]
+    # The loss is that of all the loss batches. The other metrics are those of the first.
+    loss = sum(b.weight * m["loss"] for b, m in zip(loss_batches, metrics, strict=True))
+    return metrics[0] | {"loss": loss}
 
 
 def gradient_of(learner: Learner, loss_batches: Sequence[LossBatch]) -> Tensor:
+    """[parameters]: the gradient as one vector, for a method to look at. It is not applied."""
     accumulate_gradients(learner, loss_batches)
     return learner.take_gradient()
 
@@ -88,6 +82,7 @@ class _ForwardBackward:
         # Denominators are fixed here, for the whole update, so neither micro-batches nor the
         # number of processes can change it.
         self.terms = [(signal, self._weights(signal, in_update)) for signal in loss_batch.signals]
+        # A trajectory in which no position has a gradient needs no forward pass.
         has_signal = torch.zeros_like(in_update)
         for signal, weights in self.terms:
             has_signal |= (weights != 0) & (signal.weight != 0)
@@ -100,7 +95,7 @@ class _ForwardBackward:
             model, self.inputs, batch.step.training.micro_batch_tokens
         )
         self.totals = torch.zeros(len(self.terms), device=model.device)
-        self.watched = UpdateMetrics(loss_batch, in_update)
+        self.update_metrics = UpdateMetrics(loss_batch, in_update)
 
     def run(self) -> None:
         rows = self.loss_batch.batch.rows
@@ -111,12 +106,11 @@ class _ForwardBackward:
             self._backward(positions.to(self.model.device), hidden)
 
     def metrics(self) -> dict[str, float]:
-        values = list(
-            zip(self.loss_batch.signals, distributed.all_reduce(self.totals).tolist(), strict=True)
-        )
+        totals = distributed.all_reduce(self.totals).tolist()
+        values = list(zip(self.loss_batch.signals, totals, strict=True))
         loss = sum(signal.weight * value for signal, value in values)
         terms = {f"loss/{signal.name}": value for signal, value in values}
-        return {"loss": loss, **terms, **self.watched.means()}
+        return {"loss": loss, **terms, **self.update_metrics.means()}
 
     def _backward(self, positions: Tensor, hidden: Tensor) -> None:
         """The head runs and is differentiated chunk by chunk; the trunk then goes backward once."""
@@ -125,17 +119,18 @@ class _ForwardBackward:
         term_weights = self.totals.new_tensor([self.loss_batch.weight * s.weight for s, _ in terms])
         hidden_gradients = torch.empty_like(hidden)
         for chunk in chunks(positions, self.model.chat.vocabulary_size):
-            at, leaf = positions[chunk], hidden[chunk].detach().requires_grad_()
-            logits = self.model.logits(leaf)
+            at = positions[chunk]  # [chunk]: indices into the batch's tensors
+            detached = hidden[chunk].detach().requires_grad_()  # [chunk, hidden size]
+            logits = self.model.logits(detached)  # [chunk, vocabulary]
             if temperature != 1:
                 logits = logits / temperature
-            predicted = Distribution(logits.log_softmax(-1), batch.tokens[at])  # [chunk, vocab]
+            predicted = Distribution(logits.log_softmax(-1), batch.tokens[at])
             sums = torch.stack([s.loss(predicted, at) @ weights[at] for s, weights in terms])
             (sums @ term_weights).backward()
             self.totals += sums.detach()
-            self.watched.observe(predicted, at)
-            assert leaf.grad is not None
-            hidden_gradients[chunk] = leaf.grad
+            self.update_metrics.observe(predicted, at)
+            assert detached.grad is not None
+            hidden_gradients[chunk] = detached.grad
         if hidden.requires_grad:  # not when only the head is trained
             hidden.backward(hidden_gradients)
 

@@ -28,7 +28,7 @@ from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Step
 from reflectory.training.losses.distillation import one_teacher, sampled_opd_term
 from reflectory.training.objective import Objective, Setup
-from reflectory.training.rollouts import Rollouts, logged
+from reflectory.training.rollouts import Rollouts, log_and_drop_faults
 
 
 class ReOpd(Method):
@@ -82,7 +82,8 @@ class ReOpd(Method):
         for group, (problem, history) in enumerate(pool[pick] for pick in picks):
             [start] = encode_prompts(policy, [Request(problem, group)], sampling.max_new_tokens)
             starts += [append_turns(start, policy.chat, history, Author.HISTORY)] * self.rollouts
-        return logged(step, propose(step.generator, starts, sampling, step.seed("rollouts")))
+        turns = propose(step.generator, starts, sampling, step.seed("rollouts"))
+        return log_and_drop_faults(step, turns)
 
 
 def turn_probabilities(turns: Sequence[int], decay: float) -> NDArray[np.float64]:

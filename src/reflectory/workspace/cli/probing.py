@@ -16,9 +16,7 @@ def print_probes(arms: list[str], as_json: bool) -> None:
     """Makes the teachers and mined data first, if need be. It trains no student."""
     params = read_params()
     if params["probe"] is False:
-        raise ReflectoryError(
-            "Probes are switched off. Take `probe: false` out of params.yaml."
-        )
+        raise ReflectoryError("Probes are switched off. Take `probe: false` out of params.yaml.")
     known = params["students"] if isinstance(params["students"], dict) else {}
     for arm in arms:
         if arm not in known:
