@@ -58,8 +58,19 @@ def test_a_method_that_uses_every_promised_member_trains_and_resumes(tmp_path, m
     arm = Arm(start="tiny", method=method, training=training)
     assert [reference.name for reference in arm.references()] == ["tiny", "weak"]
     resources = tiny.InMemory(weak=talker(seed=1))
-    for resumed_from in (0, 1):  # the last step leaves no checkpoint
-        outcome = trainer(arm.expanded_phases(), questions(), resources, tmp_path / "kept").run()
+
+    def die_in_second_step(history):
+        if len(history) == 2:
+            raise InterruptedError
+
+    def run(folder, **options):
+        phases = arm.expanded_phases()
+        return trainer(phases, questions(), resources, tmp_path / folder, **options).run()
+
+    with pytest.raises(InterruptedError):
+        run("killed", on_step=die_in_second_step)
+    for folder, resumed_from in {"whole": 0, "killed": 1}.items():
+        outcome = run(folder)
         assert outcome.resumed_from == resumed_from
         assert [step["remembered"] for step in outcome.history] == [1, 2]
         assert [step["number"] for step in outcome.history] == [0, 1]

@@ -139,7 +139,7 @@ class Student(Arm):
 
 
 class TrainedTeacher(Arm):
-    """A pair made here: `start`, and the same model after training."""
+    """A teacher that is trained here. Its pair is `start` and the trained model."""
 
     seed: int = 0
     """The random seed of the teacher's one training run."""

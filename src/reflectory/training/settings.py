@@ -28,7 +28,7 @@ else:
 
 
 class Training(Settings):
-    """How long and how hard to train."""
+    """The length of a run, its batch size, and its optimizer and sampling settings."""
 
     steps: Steps = None  # type: ignore[assignment]
     """How many steps to train for. Each samples one batch of rollouts and learns from it. Give
@@ -150,7 +150,9 @@ class Compute(Settings):
     """Compute each layer's activations again in the backward pass, which saves memory and costs
     time. TRL calls this `gradient_checkpointing`."""
     frozen_views: Placement = "with_policy"
-    """Where the frozen models, such as teachers and the reference model, are kept."""
+    """Where frozen models, such as teachers and the reference model, are kept: on the policy's
+    device (`with_policy`), on a second GPU for each process (`own_gpu`), on the `cpu`, or in host
+    memory with each layer moved over while it runs (`offload`)."""
 
     @model_validator(mode="after")
     def _has_processes_to_shard_over(self) -> Self:
