@@ -99,7 +99,7 @@ class Scores(ABC):
 
     @property
     def knows_token(self) -> Tensor:
-        """[positions]: false where this view has no opinion on the student's token."""
+        """[positions]: false where `sampled` means nothing, as for a token that the view lacks."""
         if self.known is None:
             return torch.ones_like(self.tokens, dtype=torch.bool)
         return self.known[self.tokens]
@@ -174,16 +174,20 @@ class LocalScores(Scores):
             view.model, inputs or [ForwardInput.dummy(0)], micro_batch_tokens
         )
 
-        # Where the view has no opinion it is given the student's own, which teaches nothing.
+        # A view cannot score a token that its own prompt writes, such as a student's <think> under
+        # a template that opens the block itself. There the student's own distribution stands in,
+        # which teaches nothing.
         unscored = [unscored_positions(t, student, view.model) for t in trajectories]
         pairs = zip(trajectories, unscored, strict=True)
-        flags = [p in own for t, own in pairs for p in t.trained_positions]
+        flags = [p in skipped for t, skipped in pairs for p in t.trained_positions]
         self._unscored = torch.tensor(flags, dtype=torch.bool, device=student.device)
         self._student_hidden = self._hidden[:0]
         if inputs := [
-            ForwardInput(trajectories[row].model_input.prefix(own[-1]), [p - 1 for p in own])
+            ForwardInput(
+                trajectories[row].model_input.prefix(skipped[-1]), [p - 1 for p in skipped]
+            )
             for row in self.share.rows
-            if (own := unscored[row])
+            if (skipped := unscored[row])
         ]:
             self._student_hidden = _all_hidden(student, inputs, micro_batch_tokens)
         # [this share's positions]: the row of each unscored one in `_student_hidden`
@@ -200,8 +204,8 @@ class LocalScores(Scores):
             logits = self._token_map.to_student(logits)
         if len(self._student_hidden):
             unscored = self._unscored[positions]
-            own = self._student_hidden[self._student_rows[places[unscored]]]
-            logits[unscored] = self._student.logits(own) / self._temperature
+            stand_in = self._student_hidden[self._student_rows[places[unscored]]]
+            logits[unscored] = self._student.logits(stand_in) / self._temperature
         return Distribution(logits.log_softmax(-1), self.tokens[positions], self.known)
 
     def top_k(self, positions: Tensor | slice, k: int) -> tuple[Tensor, Tensor]:

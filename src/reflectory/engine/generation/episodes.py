@@ -28,16 +28,16 @@ from reflectory.tasks.worker import GradingFault, GradingTimeout
 
 
 def encode_prompts(
-    model: LanguageModel | Generator, requests: Sequence[Request], room: int
+    model: LanguageModel | Generator, requests: Sequence[Request], reserved: int
 ) -> list[Trajectory]:
-    """Each request's prompt, which leaves this many tokens free."""
+    """Each request's prompt, which leaves `reserved` tokens of the context free."""
     encoded: dict[object, ModelInput] = {}  # a group's requests are mostly alike
     starts = []
     for request in requests:
         problem = request.problem
         key = problem.earlier, request.message_for(POLICY), problem.tools
         if key not in encoded:
-            messages, limit = request.messages_for(POLICY), model.max_length - room
+            messages, limit = request.messages_for(POLICY), model.max_length - reserved
             encoded[key] = model.chat.encode_messages(messages, limit, tools=problem.tools)
         prompt = encoded[key]
         starts.append(Trajectory(request, media=prompt.media).extended(prompt.ids, Author.PROMPT))
@@ -59,12 +59,12 @@ def with_prompt(
     model: LanguageModel | Generator,
     written: Trajectory,
     contexts: Mapping[str, Context] | None = None,
-    room: int = 0,
+    reserved: int = 0,
 ) -> Trajectory:
     """The same turns after another prompt, by default the bare question."""
     skipped = written.prompt_length
     request = replace(written.request, contexts=contexts or {})
-    [start] = encode_prompts(model, [request], len(written.tokens) - skipped + room)
+    [start] = encode_prompts(model, [request], len(written.tokens) - skipped + reserved)
     arrays = ("tokens", "authors", "turns", "sampler_logprobs")
     joined = {name: getattr(start, name) + getattr(written, name)[skipped:] for name in arrays}
     return replace(written, request=request, media=start.media, **joined)
@@ -91,18 +91,18 @@ def run_episodes(
     sampling: Sampling,
     seed: int,
     label: str | None = None,
-    turns: float = math.inf,
+    extra_turns: float = math.inf,
     hook: DecodingHook | None = None,
 ) -> list[Trajectory]:
-    """Go on from each start for at most so many turns. Only an environment gives a reward here."""
+    """Go on from each start for at most `extra_turns`. Only an environment gives a reward here."""
     episodes = {
-        row: _EpisodeState(start, generator, sampling.max_new_tokens, turns)
+        row: _EpisodeState(start, generator, sampling.max_new_tokens, extra_turns)
         for row, start in enumerate(starts)
         if start.request.problem.environment
     }
     handler = TurnHandler(
         lambda row, action_tokens: episodes[row].step(action_tokens) if row in episodes else (),
-        room=max((episode.room for episode in episodes.values()), default=0),
+        room=max((episode.tokens_left for episode in episodes.values()), default=0),
     )
     try:
         completions = generator.generate(
@@ -142,7 +142,7 @@ class _EpisodeState:
     start: Trajectory
     generator: Generator
     turn_tokens: int  # the most in one turn
-    turns: float  # the most that it may take
+    extra_turns: float  # the most that it may take after its start
     dialogue: list[str] = field(default_factory=list)
     invalid_turns: list[int] = field(default_factory=list)
     ending: Ending = Ending.TRUNCATED  # unless the environment ends it first
@@ -154,11 +154,11 @@ class _EpisodeState:
         self.dialogue = list(self.start.dialogue)
         self.session = Session(self.start.request.problem, self.dialogue[::2])
         limits, used = self.session.environment, len(self.start.tokens)
-        self.turns = min(len(self.dialogue) // 2 + self.turns, limits.max_turns)
+        self.turn_limit = min(len(self.dialogue) // 2 + self.extra_turns, limits.max_turns)
         longest = min(
             self.start.prompt_length + limits.max_episode_tokens, self.generator.max_length
         )
-        self.room = longest - used
+        self.tokens_left = longest - used
 
     def step(self, action_tokens: Tokens) -> Tokens:
         """The tokens that answer a turn, or none if the episode is over."""
@@ -173,12 +173,12 @@ class _EpisodeState:
         self.dialogue[-1] = outcome.observation
         self.invalid_turns += [turn] * bool(outcome.invalid)
         self.reward = self.reward if outcome.reward is None else outcome.reward
-        if outcome.done or turn + 1 >= self.turns:
+        if outcome.done or turn + 1 >= self.turn_limit:
             self.ending = Ending.STOPPED if outcome.done else Ending.OUT_OF_TURNS
             return ()
         observation = chat.observation(outcome.observation, tools)
-        self.room -= len(action_tokens) + len(observation)
-        if self.room < self.turn_tokens:
+        self.tokens_left -= len(action_tokens) + len(observation)
+        if self.tokens_left < self.turn_tokens:
             self.ending = Ending.CONTEXT_FULL
             return ()
         return observation

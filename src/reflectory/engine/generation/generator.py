@@ -61,7 +61,7 @@ class TurnHandler:
     """Gives the observation after each turn of an episode, so that its row keeps its cache."""
 
     # A prompt's index and the turn that was just written -> tokens to read, or none to end there
-    answer: Callable[[int, Tokens], Tokens]
+    observe: Callable[[int, Tokens], Tokens]
     room: int  # the most tokens that any row gains
 
 

@@ -48,7 +48,7 @@ class _Row:
     def begin_next_turn(self, turn_handler: TurnHandler) -> bool:
         """Append the observation that answers this turn. False if the episode is over."""
         own = self.completion
-        if observation := turn_handler.answer(self.index, own.tokens[-self.in_turn :]):
+        if observation := turn_handler.observe(self.index, own.tokens[-self.in_turn :]):
             self.unread, self.in_turn = [own.tokens[-1], *observation[:-1]], 0
             own.tokens += observation
             own.logprobs += [nan] * len(observation)

@@ -146,7 +146,7 @@ class Bridges:
         starts = [branch.history(len(branch.dialogue) // 2) for branch in branches]
         sampling, seed = step.training.sampling, step.seed("continuations")
         played = assign_rewards(
-            run_episodes(step.generator, starts, sampling, seed, turns=self.look_ahead)
+            run_episodes(step.generator, starts, sampling, seed, extra_turns=self.look_ahead)
         )
         sound = (Ending.STOPPED, Ending.OUT_OF_TURNS)
         return [
