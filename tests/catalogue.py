@@ -13,7 +13,7 @@ from reflectory.mining.golden_negatives import GoldenNegatives
 from reflectory.mining.pairs import Pairs
 from reflectory.mining.pass_rates import PassRates
 from reflectory.mining.patterns import PATTERNS, Guiding, Library, Template
-from reflectory.mining.repairs import ORIGINS, REPAIRS, Worked
+from reflectory.mining.repairs import ORIGINS, REPAIRS, CorrectTrace
 from reflectory.mining.skills import ANALYSIS, SKILLS, Analysis, Skill
 from reflectory.mining.traces import DEMONSTRATIONS, Trace
 from reflectory.storage import write_json
@@ -142,8 +142,8 @@ def resources_for(problems, folder, models=None):
     write_json(folder / "skills" / ANALYSIS, Analysis(sampling=BRIEF).model_dump())
     if not problems[0].environment:
         Pairs(kind="pairs", traces="traces").run(found, folder / "pairs")
-        worked = [Worked(p.id, p.question, how, how) for p in problems for how in ORIGINS]
-        write_table(folder / "repairs" / REPAIRS, Worked, worked)
+        worked = [CorrectTrace(p.id, p.question, how, how) for p in problems for how in ORIGINS]
+        write_table(folder / "repairs" / REPAIRS, CorrectTrace, worked)
         write_library(folder / "patterns", ("Plan.", "Add."), ("Guess.",))
     return found
 

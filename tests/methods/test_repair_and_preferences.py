@@ -15,8 +15,8 @@ from reflectory.engine.trajectory import Ending, Request
 from reflectory.errors import ReflectoryError
 from reflectory.mining import skills
 from reflectory.mining.pairs import PAIRS, HintedPairs, Pair, Pairs
-from reflectory.mining.patterns import Guiding, Library, Patterns, Tree
-from reflectory.mining.repairs import REPAIRS, Repairs, Worked, shortcut_score, steps_to_keep
+from reflectory.mining.patterns import Guiding, Library, Patterns, SearchTree
+from reflectory.mining.repairs import REPAIRS, CorrectTrace, Repairs, shortcut_score, steps_to_keep
 from reflectory.mining.traces import Trace, read_attempts, write_traces
 from reflectory.tables import read_table
 from reflectory.tasks.grading.graders import grade
@@ -75,7 +75,7 @@ def repair(resources, out, **settings):
         sampling=SHORT,
         **{"hinted_below": 1, "repaired_up_to": 1, "failures": 2, "continuations": 3, **settings},
     )
-    return miner.run(resources, out), read_table(out / REPAIRS, Worked)
+    return miner.run(resources, out), read_table(out / REPAIRS, CorrectTrace)
 
 
 def test_repairs_are_right_and_the_worst_share_is_dropped(resources, tmp_path):
@@ -288,7 +288,7 @@ def test_each_step_is_written_under_its_own_action():
 
 
 def test_the_search_finds_the_shortest_pattern_that_works():
-    tree, random = Tree("abc", depth=3), np.random.default_rng(0)
+    tree, random = SearchTree("abc", depth=3), np.random.default_rng(0)
     assert tree.best(0.95) is None
     for _ in range(30):
         path = tree.choose(random)

@@ -211,7 +211,7 @@ def test_a_name_that_is_computed_may_be_any_in_the_api():
 def test_the_docstrings_of_built_in_tools_count(world):
     write({"passages.txt": "Some text."})
     options = {"corpus": "passages.txt"} if world["name"] == "search" else {}
-    tool = Environment(**world, options=options).new_world().tool
+    tool = Environment(**world, options=options).make_env().tool
     assert PACKAGE.parent / f"{tool.__module__.replace('.', '/')}.py" in TOOLS
 
 

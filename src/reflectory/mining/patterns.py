@@ -125,7 +125,7 @@ class Library(Settings):
 
 
 @dataclass
-class Tree:
+class SearchTree:
     """UCT over sequences of actions. Each visit writes its steps afresh."""
 
     actions: Sequence[str]
@@ -189,7 +189,7 @@ class Patterns(Settings):
         traced = attempts_by_problem(resources.folder(self.traces))
         problems = [problem for problem, _ in traced if problem.answer is not None][: self.problems]
         generator = resources.generator(self.model)
-        trees = [Tree(self.actions, self.depth) for _ in problems]
+        trees = [SearchTree(self.actions, self.depth) for _ in problems]
         with progress("Searching for patterns", self.visits) as advance:
             for visit in range(self.visits):
                 seed = derive_seed(self.seed, "visit", visit)

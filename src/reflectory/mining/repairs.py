@@ -38,7 +38,7 @@ SHORTCUT_EPSILON = 0.01
 
 
 @dataclass(frozen=True)
-class Worked:
+class CorrectTrace:
     """A right trace."""
 
     problem_id: str
@@ -94,12 +94,12 @@ class Repairs(Settings):
 
     def run(self, resources: Resources, out: Path) -> Counter[str]:
         teacher, counts = resources.model(self.model), Counter(kept=0, failures_tried=0)
-        unaided: list[Worked] = []
-        starts: list[tuple[Trajectory, Worked]] = []
+        unaided: list[CorrectTrace] = []
+        starts: list[tuple[Trajectory, CorrectTrace]] = []
         for problem, attempts in attempts_by_problem(resources.folder(self.traces)):
             if not (judged := [attempt for attempt in attempts if attempt.has_verdict]):
                 continue
-            blank = Worked(problem.id, problem.question, "unaided", "")
+            blank = CorrectTrace(problem.id, problem.question, "unaided", "")
             right = dict.fromkeys(a.response for a in judged if a.correct and not a.truncated)
             wrong = dict.fromkeys(a.response for a in judged if not a.correct and a.response)
             unaided += [replace(blank, response=text) for text in right]
@@ -119,7 +119,7 @@ class Repairs(Settings):
         generator = resources.generator(self.model)
         aided = [*dict.fromkeys(self._right_continuations(generator, starts))]
         rows = unaided + self._filtered(teacher, aided)
-        write_table(out / REPAIRS, Worked, rows)
+        write_table(out / REPAIRS, CorrectTrace, rows)
 
         kept = [row for row in rows if row.kept]
         counts["kept"], counts["dropped/shortcut"] = len(kept), len(rows) - len(kept)
@@ -135,8 +135,8 @@ class Repairs(Settings):
         return failure.paused_after(doubted.start)
 
     def _right_continuations(
-        self, generator: Generator, starts: list[tuple[Trajectory, Worked]]
-    ) -> Iterator[tuple[Problem, Worked]]:
+        self, generator: Generator, starts: list[tuple[Trajectory, CorrectTrace]]
+    ) -> Iterator[tuple[Problem, CorrectTrace]]:
         limit = self.sampling.max_new_tokens
 
         def hinted(start: Trajectory) -> Trajectory:
@@ -153,8 +153,8 @@ class Repairs(Settings):
                 yield made.request.problem, replace(row, response=made.text)
 
     def _filtered(
-        self, teacher: LanguageModel, aided: list[tuple[Problem, Worked]]
-    ) -> list[Worked]:
+        self, teacher: LanguageModel, aided: list[tuple[Problem, CorrectTrace]]
+    ) -> list[CorrectTrace]:
         scores = [self._shortcut_score(teacher, problem, row.response) for problem, row in aided]
         worst = sorted(range(len(aided)), key=lambda n: -scores[n])
         dropped = set(worst[: int(self.shortcuts * len(aided))])

@@ -14,7 +14,7 @@ from typing import Annotated, ClassVar
 
 from reflectory.errors import ReflectoryError
 from reflectory.methods.base import Hook, Method
-from reflectory.mining.repairs import ORIGINS, REPAIRS, Worked
+from reflectory.mining.repairs import ORIGINS, REPAIRS, CorrectTrace
 from reflectory.settings import Names
 from reflectory.tables import read_table
 from reflectory.training.losses.policy_gradient import likelihood
@@ -45,7 +45,7 @@ class Heal(Method):
 
     def objective(self, setup: Setup, kinds: int = len(ORIGINS)) -> Objective:
         by_id = {problem.id: problem for problem in setup.problems}
-        mined = read_table(setup.resources.folder(self.repairs) / REPAIRS, Worked)
+        mined = read_table(setup.resources.folder(self.repairs) / REPAIRS, CorrectTrace)
         if not (usable := [row for row in mined if row.kept and row.problem_id in by_id]):
             raise ReflectoryError(f"'{self.repairs}' kept no trace of this arm's problems.")
         # A teacher that never succeeds unaided has its curriculum start further on.

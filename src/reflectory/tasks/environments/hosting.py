@@ -21,7 +21,7 @@ def serve(request: str, **arguments: Any) -> Any:
 
 
 def _describe(environment: str, task: Task | None) -> dict[str, Any]:
-    env = environment_of(environment).new_world()
+    env = environment_of(environment).make_env()
     _start_clock(environment)
     opening = env.reset(task) if task else None
     _release(env)
@@ -31,7 +31,7 @@ def _describe(environment: str, task: Task | None) -> dict[str, Any]:
 def _act(environment: str, task: Task, episode: int, actions: list[str]) -> dict[str, Any]:
     """The result of the last action."""
     if episode not in _live:
-        env = environment_of(environment).new_world()
+        env = environment_of(environment).make_env()
         _start_clock(environment)
         env.reset(task)
         _live[episode] = env, 0

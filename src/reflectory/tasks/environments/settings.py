@@ -74,7 +74,7 @@ class Environment(Settings):
         """These settings as JSON, which is how a problem stores them."""
         return self.model_dump_json(exclude_defaults=True)
 
-    def new_world(self) -> Env:
+    def make_env(self) -> Env:
         match self.own_settings:
             case Crafting() as crafting:
                 return CraftingEnv(crafting)
