@@ -18,6 +18,7 @@ from reflectory.evaluation.comparisons import Comparisons
 from reflectory.evaluation.scores import Scores
 from reflectory.runs.grading import Grading
 from reflectory.runs.hashing import value_hash
+from reflectory.tasks.grading.graders import grade
 
 ROW = {"prompt": "What is 2 + 3?", "answer": 5, "id": [1, 2]}
 ANIMALS = ["ant", "bee", "cat", "dog", "eel", "fox", "gnu", "hen", "ibis", "jay", "koi", "lark"]
@@ -67,6 +68,26 @@ def test_a_reply_that_was_cut_off_can_only_lose():
         (0, False, None),
     ]
     assert rewarded(lambda truncated: truncated, "", ending=Ending.TRUNCATED)[0].reward == 1
+
+
+@pytest.mark.parametrize(("score", "earned"), [(-1, -1), (1, 0)])
+def test_an_episode_that_was_cut_off_cannot_escape_a_penalty(start, score, earned):
+    episodes = load_problems(generator="arithmetic", problems=2, environment="calculator")
+    for reward in (lambda response: score, lambda completions: [score] * len(completions)):
+        replies = evaluate(start, episodes, reward, max_new_tokens=1).replies
+        found = {(one.score, one.correct) for one in replies if one.truncated and one.dialogue}
+        assert found == {(earned, False)}
+
+
+def test_running_out_of_turns_is_not_blamed_on_the_token_limit(capsys):
+    assert rewarded(lambda response: 1, "", ending=Ending.OUT_OF_TURNS)[0].reward == 0
+    assert "max_new_tokens" not in capsys.readouterr().err
+
+
+def test_text_from_elsewhere_has_no_token_ids_to_score():
+    grading = Grading(lambda completion_ids: list(map(len, completion_ids)))
+    with pytest.raises(ReflectoryError, match="have no token ids"), grading.in_force(Path()):
+        grade([Problem("One?", "")], ["1"])
 
 
 def test_a_verdict_and_parts_reach_the_trajectory():

@@ -58,13 +58,16 @@ def assign_rewards(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
     rows = [
         row
         for row, t in enumerate(trajectories)
-        if t.reward is None and t.ending is not Ending.PAUSED
+        if (t.reward is None and t.ending is not Ending.PAUSED) or _is_cut_off_episode(t)
     ]
     # Each is graded by one process only: a time limit could make two disagree about it.
     own = [trajectories[rows[index]] for index in distributed.rank_range(len(rows))]
     grades = chain(*distributed.run_on_every_rank(lambda: _REWARD.get()(own)))
     rewarded = list(trajectories)
     for row, grade in zip(rows, grades, strict=True):
+        if grade and _is_cut_off_episode(rewarded[row]):
+            # It earns nothing. A penalty still holds, or never finishing would be a way round it.
+            grade = replace(grade, score=min(grade.score, 0.0), verdict=False)
         if grade:
             rewarded[row] = replace(
                 rewarded[row],
@@ -74,3 +77,9 @@ def assign_rewards(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
                 grading_fault=grade.fault,
             )
     return [replace(t, text=transcript(t.dialogue)) if t.dialogue else t for t in rewarded]
+
+
+def _is_cut_off_episode(trajectory: Trajectory) -> bool:
+    """Its reward of 0 is not the environment's verdict, since the environment never saw its end."""
+    is_episode = bool(trajectory.dialogue)
+    return is_episode and trajectory.ending is Ending.TRUNCATED and trajectory.reward == 0

@@ -84,6 +84,13 @@ class FunctionReward:
             "completion_ids": [list(t.reply) for t in trajectories],
             "trajectories": list(trajectories),
         }
+        if not all(t.tokens for t in trajectories):
+            del arguments["completion_ids"]
+            if "completion_ids" in self.takes:
+                raise ReflectoryError(
+                    f"{self.name} takes `completion_ids`, but replies from a file or an endpoint "
+                    "have no token ids. Score `completions` instead."
+                )
         if isinstance(results := self._call(arguments), Grade) and results.fault:
             return [results] * len(trajectories)
         results = results.tolist() if hasattr(results, "tolist") else results
@@ -99,7 +106,7 @@ class FunctionReward:
         if "truncated" in self.takes:
             return grades
         cut_off = [t.ending is not Ending.STOPPED for t in trajectories]
-        if all(cut_off):
+        if all(t.ending is Ending.TRUNCATED for t in trajectories):
             self._note_once(
                 "truncated",
                 "Every reply of a batch was cut off at max_new_tokens, and so earns no reward. "
