@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ from reflectory.workspace.commands import QUIET
 os.environ.update(QUIET, REFLECTORY_DEVICE="cpu")
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "PREFECT_API_URL", "DVC_ROOT"):
     os.environ.pop(name, None)
+# A shell starts background jobs with Ctrl-C ignored, and the tests of Ctrl-C would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 torch.set_num_threads(1)  # tiny models gain nothing from more
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
