@@ -133,6 +133,50 @@ def test_rows_read_as_their_file_does(rows):
     assert load_problems(rows) == load_problems(Dataset.from_list(rows)) == [problem]
 
 
+@pytest.mark.parametrize("reward", [None, lambda completions: []])
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [("system", "Think step by step."), ("user", "Give this word.")],
+        [("user", "Hi."), ("assistant", "Hello."), ("user", "Give this word.")],
+        [("user", "Give this word. Put your final answer in a box.")],
+    ],
+)
+def test_a_prompt_is_all_that_the_model_is_shown(turns, reward, capsys):
+    messages = [{"role": role, "content": content} for role, content in turns]
+    others = {"question": "Give this word.", "word": "zebra", "input": [1, 2], "answer": "zebra"}
+    row = {"prompt": messages if len(messages) > 1 else turns[0][1], **others}
+    [problem] = Grading(reward).read(Dataset.from_list([row]), "problems")
+    assert (problem.messages, problem.answer, json.loads(problem.row)) == (messages, "zebra", row)
+    assert "and not 'question', 'word', 'input'" in capsys.readouterr().err
+
+
+def test_options_and_named_columns_are_added_to_a_prompt():
+    row = {"prompt": "Which is red?", "choices": ["sky", "blood"], "answer": "blood", "tip": "Hm."}
+    [problem] = load_problems([row], columns={"context": "tip"})
+    assert (problem.question, problem.answer) == ("Hm.\n\nWhich is red?\nA. sky\nB. blood", "B")
+
+
+def test_a_function_for_trl_gets_an_answer_that_is_a_list():
+    row = {"prompt": "Sort 3 1 2.", "answer": [1, 2, 3]}
+    assert rewarded(lambda completions, answer: [sum(*answer)], "", row=row)[0].reward == 6
+
+
+def test_a_graders_file_is_loaded_again_after_an_edit():
+    for score in (1, 0):
+        Path("mine.py").write_text(f"def grade(response): return {score}")
+        [found] = rewarded({"name": "function", "function": "mine.py:grade"}, "5")
+        assert found.reward == score
+
+
+def test_an_accuracy_says_how_many_replies_it_leaves_out(start):
+    def reward(question, truncated):
+        return None if question == "ant?" else True
+
+    result = evaluate(start, QUESTIONS[:4], reward, max_new_tokens=2)
+    assert "25% of the replies could not be graded" in str(result)
+
+
 def test_keys_of_a_source_and_numbers_as_answers():
     with pytest.raises(ReflectoryError, match=r"no row has a question.*load_problems"):
         load_problems([{"Frage": "Eins?"}])

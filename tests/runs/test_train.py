@@ -135,6 +135,55 @@ def test_a_finished_run_is_returned_extended_or_replaced_on_request(run):
     assert not [*Path("out").rglob("*.pt")]
 
 
+def test_more_epochs_in_the_last_phase_go_on_exactly(start):
+    brief = {key: value for key, value in BRIEF.items() if key != "steps"}
+    rows = [{**row, "solution": "Two."} for row in ROWS[:2]]
+
+    def run(out, epochs):
+        phases = [
+            {"method": "sft", "training": {"epochs": 1, **brief}},
+            {"method": api.Grpo, "training": {"epochs": epochs, **brief}},
+        ]
+        return train(start, rows, even, phases=phases, output_dir=out)
+
+    run("out", 1)
+    longer = run("out", 2)
+    assert (longer.resumed_from, len(longer.history)) == (2, 3)
+    assert weights(longer).equal(weights(run("whole", 2)))
+
+
+def test_a_result_that_was_replaced_is_not_taken_for_the_new_one(run):
+    short, long = run(steps=1), run(steps=2)
+    with pytest.raises(ReflectoryError, match="later call has replaced"):
+        reflectory.compare(long, short, ROWS[:2], even, max_new_tokens=2)
+    with pytest.raises(ReflectoryError, match="later call has replaced"):
+        run("student", method={"name": "opd", "teacher": short})
+
+
+def test_a_call_does_not_replace_a_model_that_it_reads(run):
+    kept = run(steps=1, keep_every_steps=1).kept_models[1]
+    with pytest.raises(ReflectoryError, match="needs files in `output_dir`"):
+        run(model=kept, overwrite=True)
+    run(steps=1, overwrite=True)
+    assert not Path("out/checkpoints").exists()
+
+
+def test_notes_beside_the_start_do_not_make_it_another_model(run):
+    run(model=run("first", steps=1), steps=1)
+    Path("first/results.json").write_text("{}")
+    assert run(model="first", steps=2).resumed_from == 1
+
+
+def test_an_unmerged_adapter_is_no_start_and_needs_its_own_base(run):
+    adapter = run(model=run("base", steps=1), steps=1, adapter={"merge": False})
+    with pytest.raises(ReflectoryError, match="holds only an adapter"):
+        run("next", model=adapter, adapter={})
+    evaluate(adapter, ROWS[:1], even, max_new_tokens=2)
+    run("base", steps=2)
+    with pytest.raises(ReflectoryError, match=r"is an adapter for .* has changed"):
+        evaluate(adapter, ROWS[:1], even)
+
+
 def test_a_users_files_are_never_replaced(run, start):
     Path("out").mkdir()
     Path("out/notes.txt").write_text("mine")
@@ -200,6 +249,11 @@ def test_a_prompt_with_no_room_for_its_reply_is_left_out(run, capsys):
     ("changes", "message"),
     [
         ({"max_steps": 3}, "no argument 'max_steps'. Use `steps`"),
+        ({"save_steps": 3}, "Use checkpoints="),
+        ({"teacher": "t"}, "Use the method's `teacher`"),
+        ({"phases": [{"method": "sft"}]}, "each phase has its own"),
+        ({"on_step": [print]}, "`on_step` must be one function"),
+        ({"reward": lambda response, prompt: 1}, r'row\["prompt"\]'),
         ({"learning_rat": 3}, "Did you mean 'learning_rate'"),
         ({"steps": -1}, "training.steps: .*greater than 0"),
         ({"method": "gpro"}, "Did you mean 'grpo'"),

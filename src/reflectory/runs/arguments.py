@@ -12,7 +12,6 @@ from reflectory.engine.chat.context_length import (
     most_tokens,
 )
 from reflectory.engine.chat.encoding import Chat
-from reflectory.engine.loading.lora import adapter_base
 from reflectory.engine.loading.pretrained import load_tokenizer
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.loading.sources import ModelSource
@@ -40,11 +39,35 @@ _INSTEAD = {
     "lr_scheduler_type": "`decay`",
     "peft_config": '`adapter`, as in adapter={"rank": 16}',
     "eval_dataset": "`validation_problems`",
-    "beta": 'the method\'s `kl`, as in method={"name": "grpo", "kl": 0.04}',
-    **dict.fromkeys(
-        ("num_generations", "rollouts"),
-        'the method\'s `rollouts`, as in method={"name": "grpo", "rollouts": 8}',
-    ),
+    "train_dataset": "`problems`",
+    "reward_funcs": "`reward`, which is one function",
+    "args": "the settings directly, as in steps=20",
+    "callbacks": "`on_step`",
+    "report_to": "`on_step`, and send the metrics to your tracker from there",
+    "resume_from_checkpoint": "the same `output_dir`, since repeating a call resumes it",
+    "mask_truncated_completions": "`ignore_truncated`",
+    "gradient_accumulation_steps": "`prompts_per_step`, since gradients are accumulated for you",
+    "generation_batch_size": "`prompts_per_step`, which counts prompts and not replies",
+    "bf16": 'precision="bf16"',
+    "gradient_checkpointing": 'compute={"activation_checkpointing": True}',
+    "save_steps": 'checkpoints={"every_steps": 50}, or `keep_every_steps` to keep the models',
+    "logging_steps": 'logging={"every_steps": 10}',
+    "log_completions": 'logging={"replies_every_steps": 10}',
+    "eval_steps": 'validation={"every_steps": 10}',
+    "chat_template_kwargs": 'chat={"template_options": {...}}',
+    **{
+        theirs: f'the method\'s `{key}`, as in method={{"name": "{name}", "{key}": {value}}}'
+        for name, key, value, others in [
+            ("grpo", "kl", "0.04", ["beta"]),
+            ("grpo", "rollouts", "8", ["num_generations"]),
+            ("grpo", "clip_low", "0.2", ["epsilon"]),
+            ("grpo", "clip_high", "0.28", ["epsilon_high"]),
+            ("grpo", "std", '"none"', ["scale_rewards"]),
+            ("grpo", "aggregation", '"token_mean"', ["loss_type"]),
+            ("opd", "teacher", "MODEL", ["teacher_model", "teacher_model_name_or_path"]),
+        ]
+        for theirs in [key, *others]
+    },
 }
 
 
@@ -82,10 +105,18 @@ def refuse_unknown(keys: Collection[str], arguments: Collection[str]) -> None:
 def arm_of(method: object, compute: object, **keys: object) -> Student:
     """The arm that params would describe with these keys. One that is None is left out."""
     keys = {key: value for key, value in keys.items() if value is not None}
-    if isinstance(method, type):
-        method = parse(method, {}, "", method.__name__)
-    if method is not None or "phases" not in keys:
-        keys["method"] = parse(AnyMethod, method or "grpo", "method", _THE_CALL)
+    if "phases" not in keys:
+        keys["method"] = parse(AnyMethod, _built(method) or "grpo", "method", _THE_CALL)
+    elif method is not None or "training" in keys:
+        raise ReflectoryError(
+            "With `phases`, each phase has its own method and training keys, as in "
+            'phases=[{"method": "sft", "training": {"epochs": 1}}, ...]. Give none beside them.'
+        )
+    elif isinstance(phases := keys["phases"], list | tuple):
+        keys["phases"] = [
+            {key: _built(value) for key, value in p.items()} if isinstance(p, Mapping) else p
+            for p in phases
+        ]
     if not keys.keys() & {"training", "phases"} and not isinstance(keys["method"], Untrained):
         raise ReflectoryError("Say how long to train, with `steps` or `epochs`.")
     if compute is not None:
@@ -98,6 +129,11 @@ def arm_of(method: object, compute: object, **keys: object) -> Student:
             f"with `torchrun --nproc-per-node {arm.compute.processes} SCRIPT`."
         )
     return arm
+
+
+def _built(method: object) -> object:
+    """A class stands for its instance with the default settings."""
+    return parse(method, {}, "", method.__name__) if isinstance(method, type) else method
 
 
 def _for_these_processes(compute: object) -> object:
@@ -113,7 +149,7 @@ def that_fit(
 ) -> list[Problem]:
     """A prompt that leaves no room for its reply would end the run at the step that drew it."""
     folder = resources.folder(arm.start)
-    context = context_length(ModelSource(folder=str(adapter_base(folder) or folder)).architecture())
+    context = context_length(ModelSource(folder=str(folder)).architecture())
     # Supervised methods write no reply, and leave out the solutions that do not fit themselves.
     sampled = [
         p.training.max_new_tokens for p in arm.schedule if not isinstance(p.method, Sft | Dpo)

@@ -58,9 +58,11 @@ class EvaluationResult:
 
     def __str__(self) -> str:
         cut_off = f"; {self.truncated:.0%} of the replies were cut off" if self.truncated else ""
+        faults = self.metrics["grading_faults"]
+        ungraded = f"; {faults:.0%} of the replies could not be graded" if faults else ""
         return (
             f"{self.model}: accuracy {self.accuracy:.1%} "
-            f"(95% interval {self.low:.1%} to {self.high:.1%}){cut_off}"
+            f"(95% interval {self.low:.1%} to {self.high:.1%}){cut_off}{ungraded}"
         )
 
 
@@ -173,7 +175,8 @@ def compare(
     def result_of(one: Any) -> EvaluationResult:
         if isinstance(one, EvaluationResult):
             return one
-        return evaluate(one, rows or [], reward, chat=chat, precision=precision, **evaluation)
+        assert rows is not None
+        return evaluate(one, rows, reward, chat=chat, precision=precision, **evaluation)
 
     ours, theirs = ([result_of(one) for one in side] for side in sides)
     for other in [*ours[1:], *theirs]:

@@ -54,11 +54,11 @@ class FunctionReward:
         for problem in problems if self.is_batched else ():
             self.columns.update(dict.fromkeys(_row_of(problem)))
         known = [*OF_A_BATCH, *self.columns] if self.is_batched else OF_ONE_REPLY
-        for name in self.required:
-            if name not in known:
-                raise ReflectoryError(
-                    f"{self.name} takes '{name}', which it cannot be given. {suggest(name, known)}"
-                )
+        for name in (name for name in self.required if name not in known):
+            advice = suggest(name, known)
+            if any(name in _row_of(problem) for problem in problems):
+                advice = f'Take `row`, and read the column as row["{name}"].'
+            raise ReflectoryError(f"{self.name} takes '{name}', which it cannot be given. {advice}")
 
     def __call__(self, trajectories: Sequence[Trajectory]) -> list[Grade | None]:
         answered = [t for t in trajectories if t.request.problem.answer is not None]

@@ -1,7 +1,6 @@
 """The `reward` argument of a call from Python: a function, a grader, or nothing."""
 
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -13,8 +12,9 @@ from reflectory.endpoints import REPLIES
 from reflectory.engine.rewards import using_reward
 from reflectory.errors import ReflectoryError
 from reflectory.runs.function_reward import FunctionReward
-from reflectory.runs.hashing import file_hash, hash_kept, value_hash
+from reflectory.runs.hashing import hash_kept, value_hash
 from reflectory.runs.problems import Problems, left_out, read_problems
+from reflectory.runs.user_files import hashes_of_files, reload_if_edited
 from reflectory.settings import parse
 from reflectory.tasks.grading.faults import GRADING_FAULTS, watching_faults
 from reflectory.tasks.grading.graders import IN_USE, PYTHON_FUNCTION, AnyGrader, Grader
@@ -31,6 +31,7 @@ class Grading:
         self.function = FunctionReward(reward) if callable(reward) else None
         self.grader: Grader | None = None
         if reward is not None and not self.function:
+            reload_if_edited([reward])
             self.grader = grader = parse(AnyGrader, reward, "", "`reward`")
             IN_USE[grader.stored] = grader
 
@@ -50,6 +51,7 @@ class Grading:
                 replace(p, answer=p.answer or "") if p.environment and not p.tools else p
                 for p in problems
             ]
+        reload_if_edited(_stored_settings(problems))
         faults = [_fault_of(problem, need_answers) for problem in problems]
         found = [(f, repr(p.question[:60])) for f, p in zip(faults, problems, strict=True) if f]
         left_out(found, len(problems), name)
@@ -57,9 +59,7 @@ class Grading:
 
     def hash(self, problems: list[Problem]) -> str:
         """Of the function, and of the user's files that the problems' graders and worlds name."""
-        stored = {piece for problem in problems for piece in (problem.grader, problem.environment)}
-        named = {name for piece in stored for name in re.findall(r'"([^"]+\.py):\w+"', piece)}
-        files = [file_hash(p) for name in sorted(named) if (p := Path(name).expanduser()).is_file()]
+        files = hashes_of_files(_stored_settings(problems))
         graders = sorted({problem.grader for problem in problems})
         return value_hash([value_hash(self.function and self.function.function), graders, files])
 
@@ -79,6 +79,10 @@ class Grading:
                 if self.function and str(error).startswith(self.function.name):
                     raise error from self.function.last_error  # to show where it failed
                 raise
+
+
+def _stored_settings(problems: list[Problem]) -> set[str]:
+    return {piece for problem in problems for piece in (problem.grader, problem.environment)}
 
 
 def _fault_of(problem: Problem, need_answers: bool) -> str | None:

@@ -6,6 +6,7 @@ A notebook's function has no file to hash, and pickle names a function without i
 import copyreg
 import dis
 import hashlib
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,11 +16,16 @@ from typing import Any
 
 import torch
 
+from reflectory.engine.loading.lora import adapter_base
 from reflectory.tasks.problems import Problem
 
 DEEPEST = 60
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray)
 _OF_MODELS_AND_DATA = (".json", ".safetensors", ".bin", ".jinja", ".model", ".txt", ".parquet")
+# A model's folder often gets a user's results and notes too, under other names than these.
+_OF_MODELS = re.compile(
+    r"config|token|vocab|merges|template|tekken|\.(index|safetensors|bin|model)"
+)
 _MADE_BY_PYTHON = ("__pydantic", "_abc", "__signature", "__firstlineno", "__slotnames", "__doc__")
 
 # The hash that a value had after a run -> the one that it had before.
@@ -36,7 +42,10 @@ def folder_hash(folder: Path) -> str:
     if folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--"):
         return folder.name  # the Hub's commit
     files = [p for p in sorted(folder.iterdir()) if p.suffix in _OF_MODELS_AND_DATA and p.is_file()]
-    return value_hash([(path.name, file_hash(path)) for path in files])
+    if (base := adapter_base(folder)) or (folder / "config.json").is_file():
+        files = [path for path in files if _OF_MODELS.search(path.name)]
+    of_base = folder_hash(base) if base and base.is_dir() else None
+    return value_hash([of_base, *((path.name, file_hash(path)) for path in files)])
 
 
 def problems_hash(problems: Iterable[Problem]) -> str:

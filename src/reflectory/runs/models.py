@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.loading.lora import adapter_base
 from reflectory.engine.loading.precision import Precision
 from reflectory.engine.loading.resources import Resources, before
 from reflectory.engine.loading.sources import ModelSource
 from reflectory.errors import ReflectoryError
+from reflectory.progress import note
 from reflectory.runs.hashing import folder_hash
 from reflectory.runs.output import read_record
 from reflectory.settings import EntryKind, Reference, Settings, parse
@@ -54,11 +56,20 @@ def model_folder(name: str) -> Path:
     if name and folder.is_dir():
         if not any((folder / file).is_file() for file in ("config.json", "adapter_config.json")):
             raise ReflectoryError(f"The folder '{name}' holds no model: it has no config.json.")
+        _require_same_base(name, folder)
         return folder.resolve()
     if not name or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ReflectoryError(f"There is no folder '{name}' (looking from {Path.cwd()}).")
     hub, _, revision = name.partition("@")
     return ModelSource(hub=hub, revision=revision or None).files(weights=True)
+
+
+def _require_same_base(name: str, folder: Path) -> None:
+    """An adapter that was left unmerged is right only on the weights that it was trained on."""
+    base = adapter_base(folder)
+    start = read_record(folder).get("start") if base else None
+    if base and start and base.is_dir() and folder_hash(base) != start["hash"]:
+        raise ReflectoryError(f"'{name}' is an adapter for {base}, which has changed since.")
 
 
 def resources_of(
@@ -81,6 +92,8 @@ def folders_named_by(settings: Settings, teachers: Teachers | None = None) -> di
         except ReflectoryError as error:
             key = "model" if reference.key == "start" else reference.key
             raise ReflectoryError(f"`{key}`: {error}") from None
+    if teachers and not teachers.keys() & folders.keys():
+        note("The method names none of the `teachers`, so they are not used.")
     return folders
 
 

@@ -8,13 +8,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from reflectory.engine import distributed
+from reflectory.engine.loading.lora import adapter_base
 from reflectory.errors import ReflectoryError
 from reflectory.runs.hashing import file_hash
 from reflectory.storage import read_json, write_json
@@ -44,16 +45,14 @@ class OutputDir:
     @contextmanager
     def locked(self, reads: Mapping[str, Path]) -> Iterator[None]:
         """`reads` are the folders that the call reads, by name."""
-        for name, folder in reads.items():
-            if folder == self.folder:
-                raise ReflectoryError(f"`output_dir` is the folder of '{name}'. Choose another.")
         with ExitStack() as stack:
-            distributed.once_per_machine(lambda: self._lock(stack))
+            distributed.once_per_machine(lambda: self._lock(stack, reads))
             yield
 
-    def _lock(self, stack: ExitStack) -> None:
+    def _lock(self, stack: ExitStack, reads: Mapping[str, Path]) -> None:
         try:
             listed = read_record(self.folder).get("files", {})
+            self._require_apart(reads, {(self.folder / name).parent for name in listed})
             for found in (path for name in _OF_RESULTS for path in self.folder.glob(name)):
                 if found.name not in listed:
                     raise self._refusal(found)
@@ -64,6 +63,17 @@ class OutputDir:
         except OSError as error:
             raise ReflectoryError(f"Cannot write to {self.folder}: {error.strerror}.") from error
         shutil.rmtree(self.unfinished, ignore_errors=True)
+
+    def _require_apart(self, reads: Mapping[str, Path], ours: set[Path]) -> None:
+        for name, folder in reads.items():
+            if folder == self.folder:
+                raise ReflectoryError(f"`output_dir` is the folder of '{name}'. Choose another.")
+            is_inside = folder in ours or folder.is_relative_to(self.checkpoints)
+            if is_inside or adapter_base(folder) == self.folder:
+                raise ReflectoryError(
+                    f"'{name}' needs files in `output_dir` that the result would replace. Choose "
+                    "another `output_dir`."
+                )
 
     def differences(self, inputs: Mapping[str, object]) -> list[str] | None:
         """The names of the inputs that differed for the result here. None if there is no result."""
@@ -113,6 +123,8 @@ class OutputDir:
         write_json(self.folder / RECORD, {"files": both})
         for name in stale:
             (self.folder / name).unlink(missing_ok=True)
+            with suppress(OSError):  # its folder is not empty yet
+                os.removedirs((self.folder / name).parent)
         for name in new:
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self.unfinished / name).replace(self.folder / name)

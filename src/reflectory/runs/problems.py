@@ -1,24 +1,21 @@
 """Problems from a list, a `datasets.Dataset` or a file, read as a workspace reads its data."""
 
-import datetime
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from decimal import Decimal
-from pathlib import Path
 from typing import Any, TypeAlias
-from uuid import UUID
 
 from reflectory.errors import ReflectoryError
 from reflectory.progress import note
+from reflectory.runs.rows import Rows
+from reflectory.runs.user_files import reload_if_edited
 from reflectory.seeding import derive_seed
 from reflectory.settings import parse
 from reflectory.tasks.data.sources import Source
 from reflectory.tasks.grading.graders import Grader
 from reflectory.tasks.problems import Problem
-from reflectory.tasks.reading.fields import Row
 from reflectory.tasks.reading.rows import RowFile
 
 Problems: TypeAlias = Iterable[Problem | Mapping[str, Any] | str] | str | os.PathLike[str]
@@ -32,6 +29,9 @@ def load_problems(
 
     `train` and `evaluate` call this themselves. Call it to see what they will read, or to pass
     the keys that a source has in params, such as `columns`, `environment` or `grader`.
+
+    In a list or a `Dataset`, a row's `prompt` is what the model is shown, as in TRL. Its messages
+    are all kept, and of the other columns only a list of options is added to it.
 
     Args:
         rows: A list of dicts or of prompts, a `datasets.Dataset`, or the path of a file. Leave it
@@ -59,12 +59,14 @@ def read_problems(
         listed, keys["file"] = _listed(rows, name), name
         if all(isinstance(row, Problem) for row in listed) and len(keys) == 1:
             return [_checked(problem, name) for problem in listed]
+    reload_if_edited([keys])
     source: _Source = parse(_Source, keys, "", f"`{name}`")
     if source.weight and not source.domain:
         raise ReflectoryError(
             "Sources with a `weight` are told apart by `domain`, so set that too."
         )
-    source._rows, grader = listed and _Rows(name, listed), source.chosen_grader
+    in_memory = Rows(name, listed, source.columns, needs_answer) if listed else None
+    source._rows, grader = in_memory, source.chosen_grader
     reader = source if needs_answer else source.model_copy(update={"grader": _NeedsNoAnswer()})
     try:
         entries = reader.load(seed, for_test)
@@ -85,13 +87,14 @@ def read_problems(
             domain=entry.domain or source.domain or "",
             aliases=entry.aliases,
             grader=grader.stored,
-            row=entry.row,
+            row=in_memory.whole[entry.place] if in_memory else entry.row,
             source=source.domain or "",
             weight=source.weight,
             environment=environment,
             tools=source.tools,
             seed=entry.seed,
             dialogue=entry.dialogue,
+            earlier=in_memory.earlier.get(entry.place, "") if in_memory else "",
         )
         for entry in entries
         if not entry.fault
@@ -139,38 +142,6 @@ def _checked(problem: Problem, name: str) -> Problem:
     if problem.answer is None or isinstance(problem.answer, str):
         return problem
     return replace(problem, answer=json.dumps(problem.answer, default=str, ensure_ascii=False))
-
-
-class _Rows(RowFile):
-    """Rows in memory, which read like those of a JSON Lines file."""
-
-    def __init__(self, name: str, rows: Sequence[Any]) -> None:
-        super().__init__(Path(name), known=())
-        self.rows = rows
-
-    def __iter__(self) -> Iterator[tuple[str, Row]]:
-        for index, row in enumerate(self.rows):
-            place = f"{self.name}[{index}]"
-            if isinstance(row, Problem):
-                raise ReflectoryError(f"{place} is a Problem. Give only Problems, or only rows.")
-            if not isinstance(row, Mapping | str):
-                raise ReflectoryError(f"{place} must be a dict or a prompt, not {row!r:.60}.")
-            fields = {"prompt": row} if isinstance(row, str) else dict(row)
-            try:
-                fields = json.loads(json.dumps(fields, default=_as_json))
-            except (TypeError, ValueError) as error:
-                raise ReflectoryError(f"{place} cannot be read: {error}.") from None
-            yield place, fields
-
-
-def _as_json(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # numpy's and torch's numbers and arrays
-        return value.tolist()
-    if isinstance(value, Decimal | UUID | os.PathLike | datetime.date | datetime.time):
-        return str(value)
-    raise TypeError(
-        f"it holds a {type(value).__name__}, and not only text, numbers, lists and dicts"
-    )
 
 
 class _Source(Source):

@@ -11,7 +11,7 @@ from typing import Any, Unpack
 import reflectory
 from reflectory.engine import distributed
 from reflectory.engine.cpu.allocation import keep_freed_memory
-from reflectory.engine.loading.lora import Adapter
+from reflectory.engine.loading.lora import Adapter, adapter_base
 from reflectory.engine.loading.precision import Precision
 from reflectory.engine.loading.resources import Resources
 from reflectory.errors import ReflectoryError
@@ -45,7 +45,10 @@ from reflectory.training.settings import Checkpointing, Compute, Logging, Valida
 
 @dataclass(frozen=True)
 class TrainedModel:
-    """What `train` returns. Use it wherever a model's folder is expected, also in transformers."""
+    """What `train` returns. Use it wherever a model's folder is expected, also in transformers.
+
+    It is refused there once a later call has replaced its model with another.
+    """
 
     folder: Path
     """Where the model is saved."""
@@ -55,6 +58,7 @@ class TrainedModel:
     """The number of steps that were already done when this call began."""
     kept_step: int
     """The step whose weights were saved. It is the last one, unless validation keeps the best."""
+    _inputs: dict[str, Any] = field(repr=False)
 
     @property
     def kept_models(self) -> dict[int, Path]:
@@ -63,6 +67,11 @@ class TrainedModel:
         return dict(sorted((int(p.parent.name.removeprefix("step-")), p.parent) for p in folders))
 
     def __fspath__(self) -> str:
+        if read_record(self.folder).get("inputs", self._inputs) != self._inputs:
+            raise ReflectoryError(
+                f"A later call has replaced this result's model in {self.folder}. To keep both "
+                "models, give each call its own `output_dir`, or set `keep_every_steps`."
+            )
         return str(self.folder)
 
     def __str__(self) -> str:
@@ -133,6 +142,8 @@ def train(
     refuse_unknown(training, inspect.signature(train).parameters)
     if validation is not None and validation_problems is None:
         raise ReflectoryError("`validation` needs `validation_problems`.")
+    if on_step is not None and not callable(on_step):
+        raise ReflectoryError(f"`on_step` must be one function, not {on_step!r:.60}.")
     arm = arm_of(
         method,
         compute,
@@ -152,6 +163,11 @@ def train(
     if validation_problems is not None:
         validation_set = grading.read(validation_problems, "validation_problems", need_answers=True)
     resources = resources_of(folders_named_by(arm, teachers), chat, precision)
+    if adapter_base(resources.folder(arm.start)):
+        raise ReflectoryError(
+            f"'{arm.start}' holds only an adapter, and training starts from a whole model. Use "
+            'one that has the adapter merged in, as `adapter={"merge": True}` saves it.'
+        )
     train_set = that_fit(train_set, "problems", arm, resources)
     validation_set = that_fit(validation_set, "validation_problems", arm, resources)
 
@@ -244,4 +260,5 @@ def _inputs(arm: Student, code: str, resources: Resources, seed: int) -> dict[st
 def _saved_in(folder: Path, was_finished: bool = False) -> TrainedModel:
     stored = read_json(folder / "training.json")
     resumed_from = len(stored["history"]) if was_finished else stored["resumed_from"]
-    return TrainedModel(folder, stored["history"], resumed_from, stored["kept_step"])
+    inputs = read_record(folder)["inputs"]
+    return TrainedModel(folder, stored["history"], resumed_from, stored["kept_step"], inputs)
