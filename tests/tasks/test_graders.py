@@ -174,7 +174,7 @@ def test_algebra_is_not_timed_out_by_waiting_for_a_busy_machine():
 def test_the_first_call_of_algebra_does_not_pay_for_loading_it():
     fresh = Worker(ALGEBRA, only_computes=True)
     assert fresh.call(0.3, answer="2 z", given="z + z") is True
-    fresh._stop()
+    fresh.stop()
 
 
 @pytest.mark.parametrize(

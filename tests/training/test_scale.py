@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from reflectory.engine.chat.encoding import ChatSettings
 from reflectory.engine.loading.lora import Adapter
-from reflectory.engine.loading.pretrained import save_folder, wrap
+from reflectory.engine.loading.pretrained import load_network, save_folder, wrap
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.scorer import View, score
 from reflectory.errors import ReflectoryError
@@ -98,6 +98,7 @@ def test_an_adapter_is_saved_for_transformers_or_for_peft(merge, folders, tmp_pa
     tiny.assert_close(logprobs(loader.from_pretrained(out)), expected)
     tiny.assert_close(own_logprobs(trained.resources.frozen(out, "out")), expected)
     assert (out / "model.safetensors").exists() == merge
+    assert all(p.requires_grad for p in load_network(out, torch.float32).parameters())
     assert not torch.allclose(
         own_logprobs(trained.resources.trainable("start")), expected, atol=0.1
     )

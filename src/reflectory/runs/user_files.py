@@ -29,5 +29,5 @@ def reload_if_edited(settings: Iterable[object]) -> None:
     for target, found in hashes_of_files(settings).items():
         if _LOADED.get(target) != found:
             for name in (target, f"{hosting.__name__}:serve"):
-                worker_for(name)._stop()  # it starts again when it is next called
+                worker_for(name).stop()  # it starts again when it is next called
             _LOADED[target] = found

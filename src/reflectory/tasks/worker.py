@@ -62,7 +62,7 @@ class Worker:
             try:
                 self._parameters = self._exchange(None)
             except GradingFault:
-                self._stop()
+                self.stop()
                 raise
 
     def _exchange(self, request: Any) -> Any:
@@ -82,10 +82,10 @@ class Worker:
                 )
             line = answers.readline() if in_time else b""
         except BaseException:
-            self._stop()  # or its late answer would be taken for the next call's
+            self.stop()  # or its late answer would be taken for the next call's
             raise
         if not line:
-            if (status := self._stop()) in (-signal.SIGALRM, -signal.SIGPROF) or not in_time:
+            if (status := self.stop()) in (-signal.SIGALRM, -signal.SIGPROF) or not in_time:
                 raise GradingTimeout("it ran out of time")
             raise GradingFault(f"its process ended with status {status}")
         succeeded, result = json.loads(line)
@@ -93,7 +93,7 @@ class Worker:
             raise GradingFault(result)
         return result
 
-    def _stop(self) -> int | None:
+    def stop(self) -> int | None:
         process, self._process = self._process, None
         if process is None:
             return None

@@ -99,4 +99,5 @@ def adapter_base(folder: Path) -> Path | None:
 def merged(base: Any, folder: Path) -> Any:
     from peft import PeftModel
 
-    return PeftModel.from_pretrained(base, folder, torch_device="cpu").merge_and_unload()
+    network = PeftModel.from_pretrained(base, folder, torch_device="cpu").merge_and_unload()
+    return network.requires_grad_(True)  # peft froze it, unlike any other model that is loaded
