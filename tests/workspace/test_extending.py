@@ -8,7 +8,9 @@ import pytest
 from ruamel.yaml import YAML
 from workspaces import Workspace, small_params, smoke_params, wait_until
 
+from reflectory.storage import write_json
 from reflectory.training.finished_runs import FinishedRun
+from reflectory.workspace.cli.cleaning import _may_be_resumed
 from reflectory.workspace.dependencies.stage_inputs import Inputs, essential
 from reflectory.workspace.scheduling.sweeps import overridden
 from reflectory.workspace.stages.checkpoint_cleanup import (
@@ -54,6 +56,30 @@ def test_a_corpus_is_made_for_its_steps_and_a_phase_is_not():
     assert len({key({"phases": [{"training": {unit: 2}}]}) for unit in ("steps", "epochs")}) == 1
 
 
+def test_swapping_a_pairs_models_resumes_nothing():
+    def inputs(before, after):
+        return Inputs({}, {}, {"x": "1", "y": "2"}, {"t.before": before, "t": after}, {}, {})
+
+    one, other = inputs("x", "y"), inputs("y", "x")
+    assert one.checkpoint_key() != other.checkpoint_key()
+    assert one.fingerprint() != other.fingerprint()
+
+
+def test_clean_spares_an_unfinished_run_once_an_edit_is_undone(tmp_path, monkeypatch):
+    def plan(rate):
+        YAML().dump(
+            params := {"students": {"a": {"training": {"rate": rate}}}}, Path("params.yaml")
+        )
+        write_json(settings, {"params": {"students.a": essential(params, "students.a")}})
+        return Path(".checkpoints/distill@a-0", Inputs.declared(definition).checkpoint_key())
+
+    monkeypatch.chdir(tmp_path)
+    definition = {"deps": [settings := Path(".plans/inputs/settings/students/a.json")]}
+    first, edited = plan(1), plan(2)
+    YAML().dump({"students": {"a": {"training": {"rate": 1}}}}, Path("params.yaml"))
+    assert _may_be_resumed(first, definition) and not _may_be_resumed(edited, definition)
+
+
 @pytest.fixture
 def finish(tmp_path, monkeypatch):
     """Leaves a finished run of 400 bytes, in a workspace with room for two."""
@@ -93,7 +119,9 @@ def test_a_run_that_cannot_be_extended_is_freed_once_dvc_has_its_result(finish):
 )
 def test_a_forced_rerun_trains_anew(fingerprint, cached, stays, finish):
     finish("a/x", cached=cached)
+    (set_aside := Path(".checkpoints/a/x-earlier")).mkdir()
     reopen(folder := Path(".checkpoints/a/x"), fingerprint)
+    assert set_aside.exists() == stays
     assert (folder / "weights-3.pt").exists() == stays and not Mark.at(folder)
 
 

@@ -40,8 +40,8 @@ def write_inputs() -> None:
     """Validate params.yaml, and write each stage's settings and hashes under .plans/inputs/."""
     params = read_params()
     note_unmerged_edits()
-    delete_spent_checkpoints()
     checked = _validate(params)
+    delete_spent_checkpoints()  # only now, since a mistyped limit would delete too much
     protect_additions(stage_definitions())
     for layer, entries in checked["wiring"].items():
         write_json(layout.INPUTS / "wiring" / f"{layer}.json", {"entries": entries})

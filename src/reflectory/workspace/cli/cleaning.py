@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from reflectory.workspace import layout
 from reflectory.workspace.cli.estimates import readable
 from reflectory.workspace.config.params import read_params
 from reflectory.workspace.config.recipe import load_recipe
-from reflectory.workspace.dependencies.stage_inputs import Inputs
+from reflectory.workspace.dependencies.stage_inputs import Inputs, essential
 from reflectory.workspace.dependencies.user_files import user_files
 from reflectory.workspace.dvc_repo import (
     clear_stale_path_locks,
@@ -83,6 +84,8 @@ def _may_be_resumed(folder: Path, definition: dict[str, Any]) -> bool:
         inputs = Inputs.declared(definition)
     except ReflectoryError:
         return True  # there is no telling until the stages above it have run
+    # The plans are those of the last run, and params.yaml may have been edited since.
+    inputs = replace(inputs, params={key: essential(inputs.recipe, key) for key in inputs.params})
     if folder.name.removesuffix(SET_ASIDE) != inputs.checkpoint_key():
         return False
     if mark:  # DVC may have been killed before it had cached the result

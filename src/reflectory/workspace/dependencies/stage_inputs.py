@@ -70,12 +70,12 @@ class Inputs:
         ]
 
     def fingerprint(self) -> str:
-        return digest([self.params, self.code, self.files, self.limits])
+        return digest([self.params, self.code, self.files, self.folders, self.limits])
 
     def checkpoint_key(self) -> str:
         """As the fingerprint, but for any length of training. The trainer compares lengths."""
         params = {key: _of_any_length(block) for key, block in self.params.items()}
-        return digest([params, self.code, self.files, self.limits])
+        return digest([params, self.code, self.files, self.folders, self.limits])
 
 
 def _of_any_length(entry: Any) -> Any:

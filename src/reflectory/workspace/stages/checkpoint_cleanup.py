@@ -18,6 +18,7 @@ from reflectory.training.finished_runs import (
     FINISHED,
     FINISHED_GB,
     OVER_THE_LIMIT,
+    SET_ASIDE,
     delete_run,
     free_state,
 )
@@ -53,6 +54,7 @@ def reopen(folder: Path, fingerprint: str) -> None:
         with holding_if_idle(folder) as is_idle:
             if is_idle and mark.fingerprint == fingerprint and is_cached(mark.record_hash):
                 delete_run(folder)
+                delete_run(folder.with_name(folder.name + SET_ASIDE))
         (folder / MARK).unlink(missing_ok=True)
 
 
@@ -105,7 +107,7 @@ def _finished_newest_first() -> list[Path]:
 
 
 def _limit_in_bytes() -> float:
-    """This runs before params are checked, and the check reports a wrong value."""
+    """Read from the plain params, because the typed ones need torch."""
     match read_params().get("checkpoints"):
         case {"finished_gb": int(limit) | float(limit)} if limit >= 0:
             return 1e9 * limit
