@@ -58,6 +58,7 @@ stages:
       deps:
         - .plans/inputs/code/teach.json
         - .plans/inputs/precision.json
+        - .plans/inputs/settings/backend.json
         - .plans/inputs/files/graders/train.json
         - .plans/teachers/${key}.json
         - data/curated/train.parquet
@@ -84,6 +85,7 @@ stages:
       deps:
         - .plans/inputs/code/trace.json
         - .plans/inputs/precision.json
+        - .plans/inputs/settings/backend.json
         - .plans/inputs/files/graders/train.json
         - .plans/inputs/files/traces/${key}.json
         - .plans/traces/${key}.json
@@ -135,6 +137,7 @@ stages:
       deps:
         - .plans/inputs/code/probe.json
         - .plans/inputs/precision.json
+        - .plans/inputs/settings/backend.json
         - .plans/inputs/files/graders/train.json
         - .plans/students/${key}.json
         - data/curated/train.parquet
@@ -150,6 +153,7 @@ stages:
     deps:
       - .plans/inputs/code/distill.json
       - .plans/inputs/precision.json
+      - .plans/inputs/settings/backend.json
       - .plans/inputs/files/graders/train.json
       - .plans/students/${item.arm}.json
       - data/curated/train.parquet
@@ -166,6 +170,7 @@ stages:
       deps:
         - .plans/inputs/code/evaluate.json
         - .plans/inputs/precision.json
+        - .plans/inputs/settings/backend.json
         - .plans/inputs/files/graders/test.json
         - data/curated/test
         - models/start/${key}
@@ -181,6 +186,7 @@ stages:
       deps:
         - .plans/inputs/code/evaluate.json
         - .plans/inputs/precision.json
+        - .plans/inputs/settings/backend.json
         - .plans/inputs/files/graders/test.json
         - data/curated/test
         - models/teachers/${key}
@@ -195,6 +201,7 @@ stages:
     deps:
       - .plans/inputs/code/evaluate.json
       - .plans/inputs/precision.json
+      - .plans/inputs/settings/backend.json
       - .plans/inputs/files/graders/test.json
       - data/curated/test
       - models/students/${key}

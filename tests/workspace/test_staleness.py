@@ -239,6 +239,18 @@ def test_only_settings_that_can_change_a_result_count(key, value, counts):
     assert (essential(edited, entry) != essential(params, entry)) == counts
 
 
+def test_of_a_back_end_only_its_name_scorers_and_arguments_count():
+    def counted(backend):
+        return essential({"backend": backend}, "backend")
+
+    assert essential({}, "backend") is None
+    assert [counted(local) for local in (None, "local", {"name": "local"})] == [None] * 3
+    placed = {"name": "vllm", "urls": [JUDGE["url"]], "gpus": 2, "scorers": [], "arguments": []}
+    assert counted("vllm") == counted(placed) == {"name": "vllm"}
+    for more in ({"scorers": ["weak"]}, {"arguments": ["--quantization", "fp8"]}):
+        assert counted(placed | more) == {"name": "vllm", **more}
+
+
 def test_a_judges_pace_is_not_in_the_problems_but_reaches_grading(monkeypatch):
     assert OF_ENDPOINTS == Endpoint.DELIVERY
     stored = parse(AnyGrader, {"endpoint": JUDGE}).stored

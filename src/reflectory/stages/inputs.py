@@ -65,7 +65,7 @@ def _write_settings(params: dict[str, Any]) -> None:
         write_json(layout.INPUTS / f"{name}.json", {"params": settings})
 
     write("precision", "precision")
-    for block in ("chat", "probe", "evaluation"):
+    for block in ("backend", "chat", "probe", "evaluation"):
         write(f"settings/{block}", block)
     write("settings/report", "seeds", *layout.LAYERS, "students")
     for layer in (*layout.LAYERS, "students"):

@@ -94,8 +94,17 @@ def _of_any_length(entry: Any) -> Any:
 def essential(params: dict[str, Any], key: str) -> Any:
     """What a block of params says that can change a result, in one spelling."""
     block = json.loads(json.dumps(_look_up(params, key), default=str))
+    if key == "backend":
+        return _essential_backend(block)
     is_arm = key.count(".") == 1 and key.startswith(("students.", "teachers."))
     return _pruned(block, _OF_ARMS if is_arm else set())
+
+
+def _essential_backend(given: Any) -> dict[str, Any] | None:
+    """None for the default. Any other key, such as an address, only says how work is done."""
+    block = given if isinstance(given, dict) else {"name": given}
+    kept = {key: block[key] for key in ("name", "scorers", "arguments") if block.get(key)}
+    return None if kept in ({}, {"name": "local"}) else kept
 
 
 def _pruned(value: Any, unwanted: set[str]) -> Any:
