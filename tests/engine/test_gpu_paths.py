@@ -18,6 +18,7 @@ from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.placement import place
 from reflectory.engine.loading.pretrained import wrap
+from reflectory.engine.loading.trials import try_fused_attention
 from reflectory.engine.scorer import View, score
 from reflectory.engine.trajectory import Request
 from reflectory.training.losses.policy_gradient import likelihood
@@ -50,7 +51,9 @@ def reference_kernel(query, key, value, queries, keys, most_queries, most_keys, 
         age = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
         visible = (age >= -right) & ((age <= left) | (left < 0))
         heads_first = (tensor.transpose(0, 1) for tensor in (q, k, v))
-        outputs.append(scaled_dot_product_attention(*heads_first, visible, **options))
+        outputs.append(
+            scaled_dot_product_attention(*heads_first, visible, enable_gqa=True, **options)
+        )
     return torch.cat(outputs, dim=1).transpose(0, 1)
 
 
@@ -64,6 +67,31 @@ def test_attending_by_paths_equals_attending_by_masks(architecture, monkeypatch)
     expected = rollouts(plain)
     tiny.assert_close(sampled_logprobs(rollouts(fused)), sampled_logprobs(expected))
     tiny.assert_close(gradient(fused, expected), gradient(plain, expected), 1e-3)
+
+
+@pytest.mark.parametrize("has_flag", [False, True], ids=["torch 2.11", "torch 2.13"])
+def test_grouped_heads_are_asked_for_only_where_torch_has_the_flag(has_flag, monkeypatch):
+    def older(*tensors, scale=None, window_size=(-1, -1)):
+        return reference_kernel(*tensors, scale=scale, window_size=window_size)
+
+    def newer(*tensors, scale=None, window_size=(-1, -1), enable_gqa=False):
+        assert enable_gqa
+        return older(*tensors, scale=scale, window_size=window_size)
+
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", newer if has_flag else older)
+    plain, fused = tiny.model(), tiny.model()
+    fused.fuses_attention = True
+    tiny.assert_close(sampled_logprobs(rollouts(fused)), sampled_logprobs(rollouts(plain)))
+
+
+def test_a_dropped_shortcut_says_why(capsys):
+    model = tiny.model()
+    model.device, model.dtype = PretendGpu("cpu"), torch.bfloat16
+    model.autocast = nullcontext
+    try_fused_attention(model)  # torch has no such kernel for a CPU
+    assert not model.fuses_attention
+    said = capsys.readouterr().err
+    assert "without fused attention" in said and "_flash_attention_forward" in said
 
 
 class PretendGpu(str):

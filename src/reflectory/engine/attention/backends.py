@@ -103,10 +103,13 @@ def additive_mask(visible: Tensor, like: Tensor) -> Tensor:
     return like.new_zeros(visible.shape).masked_fill_(~visible.to(like.device), -torch.inf)
 
 
-def flash_kernel(*arguments: Tensor | int, **options: object) -> Tensor:
+def flash_kernel(*arguments: Any, **options: Any) -> Any:
     from torch.nn.attention.varlen import varlen_attn
 
-    return varlen_attn(*arguments, **options)  # type: ignore[arg-type, return-value]
+    # The kernel always lets query heads share key heads. Torch 2.11 has no flag to allow it.
+    if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}):
+        options["enable_gqa"] = True
+    return varlen_attn(*arguments, **options)
 
 
 class FusedTreeAttention:
@@ -153,6 +156,5 @@ class FusedTreeAttention:
             *self.longest,
             scale=scale,
             window_size=(window - 1 if window else -1, 0),
-            enable_gqa=True,
         )
         return output[None]

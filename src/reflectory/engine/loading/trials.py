@@ -2,9 +2,11 @@
 
 Each is tried on a few tokens, and is kept only if it gives the logits of the model's own forward
 pass. So an architecture that nobody has tested here is slow at worst, and never wrong.
+A path that is dropped is named, with the reason.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -22,36 +24,45 @@ _LOGIT_CONSTANTS = ("logits_scaling", "logit_scale", "lm_head_multiplier", "outp
 @torch.no_grad()
 def try_fast_paths(model: LanguageModel) -> None:
     expected = _trial_logits(model)
-    _try_separate_head(model, expected)
-    if model.has_separate_head and model.network.is_backend_compatible():
-        _try_sharing_prefixes(model, expected)
+    if fault := _try_separate_head(model, expected) or _try_sharing_prefixes(model, expected):
+        _note_dropped(model, "prefix sharing", fault)
     try_fused_attention(model)
-    if not model.shares_prefixes:
-        note(f"{model.name}: this architecture runs on the plain path, without prefix sharing.")
 
 
-def _try_separate_head(model: LanguageModel, expected: Tensor) -> None:
+def _note_dropped(model: LanguageModel, path: str, fault: str) -> None:
+    note(f"{model.name} runs without {path}, and so more slowly: {fault}.")
+
+
+def _try_separate_head(model: LanguageModel, expected: Tensor) -> str | None:
     model.has_separate_head = True
     # Some families multiply their logits by a constant, and others divide them by one.
     constants = filter(None, (getattr(model.config, key, None) for key in _LOGIT_CONSTANTS))
     errors = {}
     for scale in (scale for constant in constants for scale in (constant, 1 / constant)):
         model.logit_scale = scale
-        errors[scale] = _error(model, expected)
+        errors[scale], _ = _error(lambda: _trial_logits(model), expected)
     model.logit_scale = min(errors, key=errors.__getitem__, default=1.0)
-    model.has_separate_head = _reproduces(model, expected)
+    fault = _fault(model, expected)
+    model.has_separate_head = not fault
+    return fault and f"its head cannot run apart from its layers, as {fault}"
 
 
-def _try_sharing_prefixes(model: LanguageModel, expected: Tensor) -> None:
+def _try_sharing_prefixes(model: LanguageModel, expected: Tensor) -> str | None:
     from transformers import AttentionInterface
 
+    if not model.network.is_backend_compatible():
+        return "transformers cannot replace its attention"
     AttentionInterface.register(IMPLEMENTATION, attention_forward)
     own = model.network.config._attn_implementation
     model.network.set_attn_implementation(IMPLEMENTATION)
     model.shares_prefixes = True
-    if not (_reproduces(model, expected) and _announces_windows(model)):
+    fault = _fault(model, expected)
+    if not fault and not _announces_windows(model):
+        fault = "its layers do not all attend to a window that they name"
+    if fault:
         model.network.set_attn_implementation(own)
         model.shares_prefixes = False
+    return fault
 
 
 def _announces_windows(model: LanguageModel) -> bool:
@@ -69,7 +80,9 @@ def try_fused_attention(model: LanguageModel) -> None:
     if model.shares_prefixes and model.device.type == "cuda" and model.dtype != torch.float32:
         expected = _trial_logits(model)
         model.fuses_attention = True
-        model.fuses_attention = _reproduces(model, expected)
+        if fault := _fault(model, expected):
+            model.fuses_attention = False
+            _note_dropped(model, "fused attention", fault)
 
 
 def _trial_inputs(model: LanguageModel) -> list[ModelInput]:
@@ -84,16 +97,24 @@ def _trial_logits(model: LanguageModel) -> Tensor:
     return model.logits(model.hidden_states(_trial_inputs(model), positions))
 
 
-def _reproduces(model: LanguageModel, expected: Tensor) -> bool:
-    tolerance = expected.std(-1).mean() / (2000 if model.dtype == torch.float32 else 12)
-    return _error(model, expected) <= float(tolerance)
+def _fault(model: LanguageModel, expected: Tensor) -> str | None:
+    """Why the model, as it is set up now, does not give these logits. None if it does."""
+    tolerance = float(expected.std(-1).mean()) / (2000 if model.dtype == torch.float32 else 12)
+    error, cause = _error(lambda: _trial_logits(model), expected)
+    if error <= tolerance:
+        return None
+    return cause or f"a trial's logits were off by {error:.2g}, where {tolerance:.2g} is allowed"
 
 
-def _error(model: LanguageModel, expected: Tensor) -> float:
+def _error(trial: Callable[[], Tensor], expected: Tensor) -> tuple[float, str | None]:
+    """The largest mean error of a position's logits, and the cause if there are none to compare."""
     try:
-        found = _trial_logits(model)
-    except (NotImplementedError, TypeError, AttributeError, ValueError, RuntimeError):
-        return math.inf  # how an architecture says that it cannot be run this way
+        found = trial()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # how an architecture says that it cannot be run this way
+        first_sentence = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        return math.inf, f"a trial raised {type(error).__name__} ({first_sentence})"
     if found.shape != expected.shape:
-        return math.inf
-    return float((found - expected).abs().mean(-1).max())
+        return math.inf, "a trial's logits had another shape"
+    return float((found - expected).abs().mean(-1).max()), None
