@@ -30,9 +30,22 @@ def public_data():
     return folder
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("there is no CUDA GPU")
+@pytest.fixture
+def stand_in():
+    from stand_in_device import standing_in
+
+    with standing_in() as device:
+        yield device
+
+
+@pytest.fixture(autouse=True)
+def gpu_if_marked(request):
+    """With REFLECTORY_STAND_IN=1, tests marked `gpu` run on the stand-in device."""
+    if request.node.get_closest_marker("gpu"):
+        if os.environ.get("REFLECTORY_STAND_IN") == "1":
+            request.getfixturevalue("stand_in")
+        elif not torch.cuda.is_available():
+            pytest.skip("there is no CUDA GPU")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -23,6 +23,7 @@ from reflectory.engine.chat.context_length import context_length
 from reflectory.engine.chat.encoding import Chat
 from reflectory.engine.loading.multimodal import text_trunk
 from reflectory.engine.model_input import ModelInput
+from reflectory.engine.transfer import upload
 from reflectory.engine.vocabulary import IMPOSSIBLE, TokenMap
 
 if TYPE_CHECKING:
@@ -53,8 +54,12 @@ class LanguageModel:
 
         # loading/trials.py turns on each of these that gives the network's own results.
         self.has_separate_head = self.shares_prefixes = self.fuses_attention = False
+        self.decodes_batched = False  # on its own cache, if it does not share prefixes
+        self.decodes_unpadded = False  # with fused attention over the cache
+        self.has_plain_attention = True  # with no softcap and no sinks
         self.logit_scale = 1.0
         self.can_use_cuda_graphs = True  # until recording one has failed
+        self.most_decoding_tokens: int | None = None  # rows x length, once memory has run out
 
     def hidden_states(
         self, inputs: Sequence[ModelInput], positions: Sequence[Sequence[int]]
@@ -68,13 +73,22 @@ class LanguageModel:
             with cache.replaying(inputs, tree) if cache else nullcontext():
                 hidden = self.run_trunk(tree.tokens, tree.positions, self.attention_backend(tree))
             nodes = [path[list(own)] for path, own in zip(tree.paths, positions, strict=True)]
-            return hidden.index_select(0, torch.from_numpy(np.concatenate(nodes)).to(self.device))
-        # Padding on the right cannot reach earlier tokens, so it needs no mask or positions.
-        padded = pad_sequence([torch.tensor(one.ids) for one in inputs], batch_first=True)
-        body = self._trunk() if self.has_separate_head else self.network
-        with self.autocast():
-            output = body(input_ids=padded.to(self.device), use_cache=False)[0]
-        return torch.cat([output[row, list(own)] for row, own in enumerate(positions)])
+            hidden = hidden.index_select(0, upload(np.concatenate(nodes), self.device))
+        else:
+            # Padding on the right cannot reach earlier tokens, so it needs no mask or positions.
+            padded = pad_sequence([torch.tensor(one.ids) for one in inputs], batch_first=True)
+            with self.autocast():
+                output = self.body()(input_ids=padded.to(self.device), use_cache=False)[0]
+            hidden = torch.cat([output[row, list(own)] for row, own in enumerate(positions)])
+        # A last norm with float32 weights gives float32, which the head would round anyway.
+        return hidden.to(self.dtype) if self.has_separate_head else hidden
+
+    def body(self) -> Any:
+        """The part of the network whose output `logits` takes."""
+        trunk = self.network.base_model  # the whole network, where it names none
+        if not self.has_separate_head:
+            return self.network
+        return text_trunk(self.network) if trunk is self.network else trunk
 
     def attention_backend(
         self, tree: PrefixTree, on_keys: OnKeys | None = None
@@ -90,8 +104,8 @@ class LanguageModel:
         """[tokens, hidden size] for one flat row of tokens."""
         with self.autocast():
             output = self.network.base_model(
-                input_ids=torch.as_tensor(tokens, device=self.device)[None],
-                position_ids=torch.as_tensor(positions, device=self.device)[None],
+                input_ids=upload(tokens, self.device)[None],
+                position_ids=upload(positions, self.device)[None],
                 use_cache=False,
                 attention_backend=backend,
             )
@@ -144,10 +158,6 @@ class LanguageModel:
         spans = {"full_attention": None, "sliding_attention": window}
         kinds = getattr(self.config, "layer_types", None)
         return {spans.get(kind, kind) for kind in kinds} if kinds else {window}
-
-    def _trunk(self) -> Any:
-        trunk = self.network.base_model  # the whole network, where it names none
-        return text_trunk(self.network) if trunk is self.network else trunk
 
 
 def plain_linears(network: nn.Module) -> list[nn.Linear]:

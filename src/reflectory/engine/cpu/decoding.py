@@ -8,13 +8,13 @@ from functools import cache, partial
 import torch
 from torch import Tensor, nn
 
-from reflectory.engine.attention.backends import OnKeys, additive_mask
+from reflectory.engine.attention.backends import AttentionOptions, OnKeys, additive_mask
 from reflectory.engine.attention.prefix_tree import Indices, PrefixTree
 from reflectory.engine.cpu.allocation import allocating_sparse_buffers
 from reflectory.engine.cpu.training import ActivationCache
+from reflectory.engine.generation.batched_decoder import own_cache_decoder
 from reflectory.engine.generation.decoders import (
     Decoder,
-    PlainDecoder,
     SharedPrefixDecoder,
     SlotCache,
     cast_linear,
@@ -41,7 +41,7 @@ def cpu_decoding(
     # Inference mode saves a twentieth of each step, which is many small operations.
     with torch.inference_mode(), packed_weights(model.network, model.dtype):
         if not model.shares_prefixes:
-            yield PlainDecoder(model)
+            yield own_cache_decoder(model)
         elif activation_cache:
             usual = min(room or new_tokens, CACHED_TURNS * new_tokens)
             read = sum(map(len, set(prompts))) + len(prompts) * usual
@@ -56,7 +56,7 @@ def _cache_for(model: LanguageModel, prompts: Sequence[ModelInput], slots: int) 
     distinct = set(prompts)
     repeated = sum(map(len, prompts)) - sum(map(len, distinct))
     worth_it = len(prompts) >= 4 * len(distinct) and repeated >= GROUPED_FROM * len(prompts)
-    if worth_it and model.windows == {None}:
+    if worth_it and model.windows == {None} and model.has_plain_attention:
         return GroupedCache(slots, len(distinct), model.device)
     return SlotCache(slots, model.device)
 
@@ -146,9 +146,10 @@ class GroupedCache(SlotCache):
         keys: Tensor,
         values: Tensor,
         mask: Tensor,
-        scale: float | None,
+        options: AttentionOptions,
     ) -> Tensor:
-        attend = partial(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, scale=scale)
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        attend = partial(kernel, scale=options.scale)
         to_reply, reply_mass = attend(query, keys, values, attn_mask=mask)
 
         prompts, *_, length = self._in_prompt.shape

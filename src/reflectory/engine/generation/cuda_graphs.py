@@ -1,94 +1,104 @@
-"""Decoding on CUDA, where launching a step's kernels one by one takes longer than running them.
+"""Recording a function's kernels as a CUDA graph, and replaying them."""
 
-So a step is recorded as one CUDA graph, and replayed.
-"""
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+import warnings
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from reflectory.engine.generation.decoders import Decoder, SharedPrefixDecoder, SlotCache
-from reflectory.engine.model import LanguageModel
-from reflectory.progress import note
-
-DecodeFunction = Callable[[], Tensor]
-
-SHORTEST_SPAN = 256  # of the cache that a recorded step attends to
+MOST_GRAPHS = 32  # each takes a few MB of the GPU
 
 
-@contextmanager
-def cuda_decoding(model: LanguageModel, slots: int, longest: int) -> Iterator[Decoder]:
-    with torch.cuda.device(model.device):
-        decoder = StaticDecoder(model, slots, longest, GraphRecorder(model))
-        yield decoder
-        decoder.steps.clear()  # they refer to the decoder, and would keep its cache alive
+class NotRecordable(Exception):
+    """It says why."""
 
 
-class StaticDecoder(SharedPrefixDecoder):
-    """Keeps every tensor in place and pads steps to a few shapes, so that they can be replayed."""
-
-    def __init__(
-        self,
-        model: LanguageModel,
-        slots: int,
-        longest: int,
-        record: Callable[[DecodeFunction], DecodeFunction],
-    ) -> None:
-        super().__init__(model, SlotCache(slots, model.device))
-        self.cache.reserve(longest)
-        self.record = record
-        self.inputs = torch.zeros(2, slots, dtype=torch.long, device=model.device)
-        self.steps: dict[tuple[int, int], DecodeFunction] = {}
-
-    def _next_logits(self, tokens: list[int]) -> Tensor:
-        rows = min(_next_power(len(tokens), 4), self.cache.slots)
-        span = min(_next_power(max(*self.lengths, SHORTEST_SPAN - 1) + 1, 2), self.cache.capacity)
-        # Padding rows write into free slots, which the next prompt to come there overwrites.
-        padding = [0] * (rows - len(tokens))
-        self.inputs[:, :rows] = torch.tensor([tokens + padding, self.lengths + padding])
-        if (rows, span) not in self.steps:
-            self.steps[rows, span] = self.record(partial(self._step, self.inputs[:, :rows], span))
-        return self.steps[rows, span]()[: len(tokens)]
-
-
-def _next_power(number: int, base: int) -> int:
-    return next(power for exponent in range(64) if (power := int(base**exponent)) >= number)
+class _Graph(NamedTuple):
+    kernels: torch.cuda.CUDAGraph
+    inputs: Tensor
+    output: Tensor
 
 
 class GraphRecorder:
-    """Its graphs share memory, so use one's output before replaying any."""
+    """Its graphs share memory, so use one's output before running any again."""
 
-    def __init__(self, model: LanguageModel) -> None:
-        self.model = model
-        self.pool = torch.cuda.graph_pool_handle()
+    def __init__(self) -> None:
         self.stream = torch.cuda.Stream()
+        self.pool = torch.cuda.graph_pool_handle()
+        self.graphs: dict[Hashable, _Graph] = {}
 
-    def __call__(self, step: DecodeFunction) -> DecodeFunction:
-        """`step` must read only tensors that stay in place, and be harmless to run twice."""
-        if not self.model.can_use_cuda_graphs:
-            return step
+    def run(self, key: Hashable, step: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        """`step(inputs)`, which must be harmless to repeat. Equal keys promise equal kernels."""
+        if key not in self.graphs:
+            if len(self.graphs) >= MOST_GRAPHS:
+                self.forget()
+            self.graphs[key] = self._record(step, inputs.clone())
+        graph = self.graphs[key]
+        with torch.inference_mode():  # in case it was recorded in that mode
+            graph.inputs.copy_(inputs)
+        graph.kernels.replay()
+        return graph.output
+
+    def forget(self) -> None:
+        """Graphs go all at once. Ending one frees cuBLAS's workspace, which the others use too."""
+        torch.cuda.synchronize()
+        self.graphs.clear()
+        self.pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
+
+    def _record(self, step: Callable[[Tensor], Tensor], inputs: Tensor) -> _Graph:
         self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
-            step()  # libraries set themselves up on first use, which cannot be recorded
-        torch.cuda.current_stream().wait_stream(self.stream)
-        graph = torch.cuda.CUDAGraph()
         try:
-            with (
-                torch.cuda.stream(self.stream),  # a failed recording would not switch back itself
-                # Other threads, such as NCCL's, may go on using CUDA meanwhile.
-                torch.cuda.graph(graph, self.pool, self.stream, "thread_local"),
-            ):
-                output = step()
-        except RuntimeError:  # the model reads a value back midway, as expert routing does
-            note("This model's decoding cannot be recorded as a CUDA graph, so it runs without.")
-            self.model.can_use_cuda_graphs = False
-            return step
+            with torch.cuda.stream(self.stream):
+                try:
+                    return self._capture(step, inputs)
+                except torch.OutOfMemoryError:
+                    pass  # the traceback holds memory, so the second try comes after this block
+                # While capturing, the allocator cannot draw on the memory that it has cached.
+                torch.cuda.empty_cache()
+                return self._capture(step, inputs)
+        finally:
+            torch.cuda.current_stream().wait_stream(self.stream)
 
-        def replay() -> Tensor:
-            graph.replay()
-            return output
+    def _capture(self, step: Callable[[Tensor], Tensor], inputs: Tensor) -> _Graph:
+        # A capture that CUDA aborts can leave torch's allocator broken, so a rehearsal looks for
+        # the usual cause. It also lets libraries set themselves up, for which they may wait once.
+        if _waits(step, inputs) and _waits(step, inputs):
+            raise NotRecordable("its layers wait for values from the GPU, as expert routing does")
+        kernels = torch.cuda.CUDAGraph()
+        try:
+            # `torch.cuda.graph` would empty the allocator's cache, which moves later tensors.
+            # Other threads, such as NCCL's, may go on using CUDA meanwhile.
+            with torch.inference_mode(False):  # it makes tensors that later captures write to
+                kernels.capture_begin(self.pool, capture_error_mode="thread_local")
+            try:
+                return _Graph(kernels, inputs, step(inputs))
+            finally:
+                kernels.capture_end()
+        except BaseException as error:
+            kernels.reset()
+            self.forget()
+            if isinstance(error, RuntimeError) and not isinstance(error, torch.OutOfMemoryError):
+                cause = str(error.__context__ or error).partition("\n")[0]
+                raise NotRecordable(f"recording one failed ({cause})") from error
+            raise
 
-        return replay
+
+@cache
+def recorder_for(device: torch.device) -> GraphRecorder:
+    """One for all the models on a device, which must be the current one."""
+    return GraphRecorder()
+
+
+def _waits(step: Callable[[Tensor], Tensor], inputs: Tensor) -> bool:
+    """Run the step, and tell whether the host had to wait for the GPU in it."""
+    earlier = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            step(inputs)
+        finally:
+            torch.cuda.set_sync_debug_mode(earlier)
+    return any("called a synchronizing CUDA operation" in str(one.message) for one in caught)

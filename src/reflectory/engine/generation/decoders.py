@@ -1,6 +1,6 @@
 """Advancing a changing set of rows by one token at a time, on cached keys and values."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, Protocol
@@ -8,14 +8,20 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 
-from reflectory.engine.attention.backends import OnKeys, additive_mask
+from reflectory.engine.attention.backends import (
+    AttentionOptions,
+    OnKeys,
+    additive_mask,
+    masked_attention,
+)
 from reflectory.engine.attention.prefix_tree import Indices, PrefixTree, cut_by_tokens
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import ModelInput, Tokens
+from reflectory.engine.transfer import upload
 
 PREFILL_TOKENS = 1024  # the most that one forward pass reads of prompts or observations
+CUDA_PREFILL_TOKENS = 4096  # a GPU would finish fewer before the host has launched their kernels
 
 
 class Decoder(Protocol):
@@ -37,6 +43,19 @@ def remove_by_swap(rows: list[Any], index: int) -> None:
     rows.pop()
 
 
+def prefill_tokens(model: LanguageModel) -> int:
+    return CUDA_PREFILL_TOKENS if model.device.type == "cuda" else PREFILL_TOKENS
+
+
+def passes(tokens: Mapping[int, Tokens], model: LanguageModel) -> Iterator[dict[int, Tokens]]:
+    """Rows to read together. They are alike in length, so that they pad little."""
+    rows = sorted(tokens, key=lambda row: -len(tokens[row]))
+    while rows:
+        together = max(prefill_tokens(model) // len(tokens[rows[0]]), 1)
+        yield {row: tokens[row] for row in rows[:together]}
+        del rows[:together]
+
+
 def cast_linear(linear: nn.Linear, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     """With its weight cast once. Autocast would cast it again for every token."""
     return partial(nn.functional.linear, weight=linear.weight.detach().to(dtype), bias=linear.bias)
@@ -51,7 +70,7 @@ class SharedPrefixDecoder:
 
     def admit(self, prompts: Sequence[ModelInput]) -> Tensor:
         last_hidden: dict[int, Tensor] = {}
-        for chosen in cut_by_tokens(prompts, PREFILL_TOKENS):
+        for chosen in cut_by_tokens(prompts, prefill_tokens(self.model)):
             slots = [len(self.lengths) + index for index in chosen]
             together = [prompts[index] for index in chosen]
             hidden = self._prefill(PrefixTree(together), together, slots)
@@ -62,7 +81,7 @@ class SharedPrefixDecoder:
     def _prefill(self, tree: PrefixTree, prompts: list[ModelInput], slots: list[int]) -> Tensor:
         backend = self.model.attention_backend(tree, self.cache.storing(prompts, tree.paths, slots))
         hidden = self.model.run_trunk(tree.tokens, tree.positions, backend)
-        return hidden[[int(path[-1]) for path in tree.paths]]
+        return hidden[upload([int(path[-1]) for path in tree.paths], self.model.device)]
 
     def advance(self, tokens: list[int]) -> Tensor:
         logits = self._next_logits(tokens)
@@ -70,27 +89,25 @@ class SharedPrefixDecoder:
         return logits
 
     def read(self, tokens: Mapping[int, Tokens]) -> None:
-        rows = sorted(tokens, key=lambda row: -len(tokens[row]))  # alike in length, to pad little
-        while rows:
-            together = max(PREFILL_TOKENS // len(tokens[rows[0]]), 1)
-            self._continue({row: tokens[row] for row in rows[:together]})
-            del rows[:together]
+        for together in passes(tokens, self.model):
+            self._continue(together)
 
     def _continue(self, tokens: dict[int, Tokens]) -> None:
         starts, counts = [self.lengths[row] for row in tokens], [*map(len, tokens.values())]
-        backend = ContinuationAttention(self.cache, [*tokens], starts, counts)
+        backend = self.cache.continuing([*tokens], starts, counts)
         self.model.run_trunk([*chain(*tokens.values())], backend.positions, backend)
         for row, count in zip(tokens, counts, strict=True):
             self.lengths[row] += count
 
     def _next_logits(self, tokens: list[int]) -> Tensor:
-        inputs = torch.tensor([tokens, self.lengths], device=self.model.device)
-        return self._step(inputs, max(self.lengths) + 1)
+        inputs = upload([tokens, self.lengths], self.model.device)
+        return self.model.logits(self._step(inputs, max(self.lengths) + 1))
 
     def _step(self, inputs: Tensor, span: int) -> Tensor:
+        """[rows, hidden size]"""
         tokens, positions = inputs  # each [rows]
         self.cache.begin_step(positions, span)
-        return self.model.logits(self.model.run_trunk(tokens, positions, self.cache))
+        return self.model.run_trunk(tokens, positions, self.cache)
 
     def remove(self, row: int) -> None:
         self.cache.remove(row, len(self.lengths) - 1, self.lengths[-1])
@@ -124,7 +141,7 @@ class PlainDecoder:
         seen, cache = self.rows[row]
         seen += fresh
         # A model that hands back no cache reads its whole row again.
-        ids = torch.tensor([seen if cache is None else fresh], device=self.model.device)
+        ids = upload([seen if cache is None else fresh], self.model.device)
         options = {} if cache is None else {"cache": cache}
         with self.model.autocast():
             output = self.model.network(input_ids=ids, use_cache=True, **options)
@@ -138,28 +155,32 @@ class SlotCache:
     It is also the attention backend of a decoding step.
     """
 
-    def __init__(self, slots: int, device: torch.device) -> None:
-        self.slots, self.device = slots, device
-        self.capacity = 0
+    def __init__(self, slots: int, device: torch.device, capacity: int = 0) -> None:
+        self.slots, self.device, self.capacity = slots, device, capacity
         # Per layer: keys and values, each [slots, key heads, capacity, head size]
         self.layers: dict[nn.Module, list[Tensor]] = {}
         self._positions = self._rows = torch.empty(0)
         self._length = 0
         self._masks: dict[int | None, Tensor] = {}
 
+    def zeros(self, heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
+        """Room for one layer's keys, or for its values."""
+        shape = self.slots, heads, self.capacity, head_size
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
     def reserve(self, length: int) -> None:
+        """If it has to grow, it leaves room to grow further."""
         if length > self.capacity:
-            extra = length + max(32, length // 4) - self.capacity
-            self.capacity += extra
+            self.capacity = length + max(32, length // 4)
             for stored in self.layers.values():
-                stored[:] = [nn.functional.pad(tensor, (0, 0, 0, extra)) for tensor in stored]
+                for part, old in enumerate(stored):
+                    stored[part] = self.zeros(old.shape[1], old.shape[3], old.dtype)
+                    stored[part][:, :, : old.shape[2]] = old
 
     def write(self, layer: nn.Module, slots: Tensor, positions: Tensor, *pair: Tensor) -> None:
         """Store keys and values, each [1, key heads, tokens, head size]."""
         if layer not in self.layers:
-            self.layers[layer] = [
-                new.new_zeros(self.slots, new.shape[1], self.capacity, new.shape[3]) for new in pair
-            ]
+            self.layers[layer] = [self.zeros(new.shape[1], new.shape[3], new.dtype) for new in pair]
         for stored, new in zip(self.layers[layer], pair, strict=True):
             stored[slots, :, positions] = new[0].transpose(0, 1)
 
@@ -167,7 +188,7 @@ class SlotCache:
         self, prompts: Sequence[ModelInput], paths: list[Indices], slots: list[int]
     ) -> OnKeys:
         """What puts these prompts in these slots, given their tree's keys and values."""
-        lengths, on_device = list(map(len, prompts)), partial(torch.as_tensor, device=self.device)
+        lengths, on_device = list(map(len, prompts)), partial(upload, device=self.device)
         self.reserve(max(lengths))
         nodes, owners = on_device(np.concatenate(paths)), on_device(np.repeat(slots, lengths))
         positions = on_device(np.concatenate([np.arange(length) for length in lengths]))
@@ -183,6 +204,11 @@ class SlotCache:
             for tensor in stored:
                 tensor[slot, :, :length] = tensor[last, :, :length]
 
+    def continuing(
+        self, slots: Sequence[int], starts: Sequence[int], counts: Sequence[int]
+    ) -> "ContinuationAttention":
+        return ContinuationAttention(self, slots, starts, counts)
+
     def begin_step(self, positions: Tensor, length: int) -> None:
         """Prepare to attend from one new token per row, at these positions below `length`."""
         self.reserve(length)
@@ -191,16 +217,10 @@ class SlotCache:
         self._masks = {}
 
     def attend(
-        self,
-        layer: nn.Module,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float | None,
-        window: int | None,
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
         self.write(layer, self._rows, self._positions, key, value)
-        if window not in self._masks:
+        if (window := options.window) not in self._masks:
             age = self._positions[:, None] - torch.arange(self._length, device=self.device)
             visible = (age >= 0) & (age < (window or self._length))
             self._masks[window] = additive_mask(visible, query)[:, None, None]
@@ -208,7 +228,7 @@ class SlotCache:
         keys, values = (stored[:rows, :, : self._length] for stored in self.layers[layer])
         # The heads that share a key head act as its queries, so keys are never copied per head.
         grouped = query[0].transpose(0, 1).reshape(rows, key.shape[1], -1, head_size)
-        output = self._attend(layer, grouped, keys, values, self._masks[window], scale)
+        output = self._attend(layer, grouped, keys, values, self._masks[window], options)
         return output.reshape(1, rows, heads, -1)
 
     def _attend(
@@ -218,9 +238,9 @@ class SlotCache:
         keys: Tensor,
         values: Tensor,
         mask: Tensor,
-        scale: float | None,
+        options: AttentionOptions,
     ) -> Tensor:
-        return scaled_dot_product_attention(query, keys, values, mask, scale=scale)
+        return masked_attention(query, keys, values, mask, options)
 
 
 class ContinuationAttention:
@@ -232,32 +252,30 @@ class ContinuationAttention:
     def __init__(
         self, cache: SlotCache, slots: Sequence[int], starts: Sequence[int], counts: Sequence[int]
     ) -> None:
-        self.cache = cache
-        self.slots, first, added = torch.tensor([slots, starts, counts], device=cache.device)
-        offsets = torch.arange(max(counts), device=cache.device)
-        # [slots, most new tokens]. Padding attends like a real token, and is then dropped.
-        self.is_real, self.grid = offsets < added[:, None], first[:, None] + offsets
-        self.positions = self.grid[self.is_real]
-        self.span = int(self.positions.max()) + 1
+        # All indices are worked out on the host, which would have to wait to learn them from a GPU.
+        on_device = partial(upload, device=cache.device)
+        self.cache, self.most_new = cache, max(counts)
+        self.span = int(np.add(starts, counts).max())
         cache.reserve(self.span)
+        # [slots, most new tokens]. Padding attends like a real token, and is then dropped.
+        grid = np.add.outer(starts, np.arange(self.most_new))
+        is_real = np.greater.outer(counts, np.arange(self.most_new))
+        self.slots, self.grid = on_device(slots), on_device(grid.clip(max=self.span - 1))
+        # Each is [tokens]: its slot, its position there, and its place in the flattened grid.
+        found = np.repeat(slots, counts), grid[is_real], np.flatnonzero(is_real)
+        self.owners, self.positions, self.places = map(on_device, found)
+        self.masks: dict[int | None, Tensor] = {}  # by window
 
     def attend(
-        self,
-        layer: nn.Module,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float | None,
-        window: int | None,
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        owners = self.slots[:, None].expand_as(self.grid)[self.is_real]
-        self.cache.write(layer, owners, self.positions, key, value)
+        self.cache.write(layer, self.owners, self.positions, key, value)
         keys, values = (stored[self.slots, :, : self.span] for stored in self.cache.layers[layer])
+        if (window := options.window) not in self.masks:
+            age = self.grid[..., None] - torch.arange(self.span, device=self.cache.device)
+            visible = (age >= 0) & (age < (window or self.span))
+            self.masks[window] = additive_mask(visible, query)[:, None]
         padded = query.new_zeros(*self.grid.shape, query.shape[1], query.shape[3])
-        padded[self.is_real] = query[0].transpose(0, 1)
-        age = self.grid[..., None].clamp(max=self.span - 1) - torch.arange(self.span).to(self.grid)
-        mask = additive_mask((age >= 0) & (age < (window or self.span)), query)[:, None]
-        output = scaled_dot_product_attention(
-            padded.transpose(1, 2), keys, values, mask, scale=scale, enable_gqa=True
-        )
-        return output.transpose(1, 2)[self.is_real][None]
+        padded.flatten(0, 1)[self.places] = query[0].transpose(0, 1)
+        output = masked_attention(padded.transpose(1, 2), keys, values, self.masks[window], options)
+        return output.transpose(1, 2).flatten(0, 1)[self.places][None]

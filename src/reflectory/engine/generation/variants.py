@@ -17,6 +17,7 @@ from reflectory.engine.generation.generator import DecodingHook, Replies
 from reflectory.engine.generation.reasoning_steps import just_wrote
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import Tokens
+from reflectory.engine.transfer import upload
 from reflectory.errors import ReflectoryError
 from reflectory.storage import read_json, write_json
 from reflectory.tasks.grading.candidates import candidates
@@ -36,6 +37,8 @@ class WhileThinking(DecodingHook):
 
     def thinking(self, replies: Replies) -> list[bool]:
         chat = self.model.chat
+        # A reply starts over if memory runs out.
+        self.finished -= {n for n, reply in replies.items() if not reply}
         self.finished |= {n for n, reply in replies.items() if just_wrote(chat, reply, [END_THINK])}
         return [index not in self.finished for index in replies]
 
@@ -55,8 +58,9 @@ class Wave(WhileThinking):
 
     def adjust(self, logits: Tensor, replies: Replies) -> Tensor:
         shifts = [triangle(len(reply), self.amplitude, self.period) for reply in replies.values()]
-        shifted = logits.new_tensor(shifts) * logits.new_tensor(self.thinking(replies))
-        logits[:, list(self.tokens)] += shifted[:, None]
+        shifts = [shift * on for shift, on in zip(shifts, self.thinking(replies), strict=True)]
+        columns = upload(self.tokens, logits.device, torch.long)
+        logits[:, columns] += upload(shifts, logits.device, logits.dtype)[:, None]
         return logits
 
 
@@ -77,13 +81,17 @@ class Steer(WhileThinking):
         waiting = [end and on for end, on in zip(ends, self.thinking(replies), strict=True)]
 
         def steer(_layer: object, _inputs: object, output: Any) -> None:
-            # [rows, hidden size]. The plain path comes here once for each row.
-            hidden = (output[0] if isinstance(output, tuple) else output)[0]
-            if len(hidden) > 1 and not self.model.shares_prefixes:
+            # [1, rows, hidden size] with shared prefixes, and otherwise [rows, 1, hidden size].
+            # A model that decodes its rows one by one comes here once for each.
+            hidden = output[0] if isinstance(output, tuple) else output
+            if hidden.shape[1] > 1 and not self.model.shares_prefixes:
                 raise ReflectoryError(f"{self.model.name} keeps no cache, so it cannot be steered.")
-            rows = [row for row, steered in enumerate(waiting[: len(hidden)]) if steered]
-            hidden[rows] += hidden.new_tensor(self.shift)
-            del waiting[: len(hidden)]
+            rows, on_device = hidden.shape[:2].numel(), partial(upload, device=hidden.device)
+            if any(steered := waiting[:rows]):
+                steered += [False] * (rows - len(steered))  # rows of padding
+                shift = on_device(self.shift, dtype=hidden.dtype)
+                hidden += on_device(steered).view(*hidden.shape[:2], 1) * shift
+            del waiting[:rows]
 
         with self.model.layers()[self.layer - 1].register_forward_hook(steer):
             yield
@@ -101,6 +109,9 @@ class StopEarly(WhileThinking):
     def adjust(self, logits: Tensor, replies: Replies) -> Tensor:
         chat, thinking = self.model.chat, self.thinking(replies)
         for row, (index, reply) in enumerate(replies.items()):
+            if not reply:  # it starts, or starts over
+                self.found[index] = self.read[index] = 0
+                self.forced.pop(index, None)
             is_searched = thinking[row] and index not in self.forced
             if is_searched and self._ends_sentence(reply, logits[row]):
                 self.found[index] += len(candidates(chat.decode(reply[self.read[index] :])))

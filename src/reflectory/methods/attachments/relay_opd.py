@@ -9,8 +9,10 @@ p is the student and q is the teacher, which decode side by side. W is the set o
 a reconsideration, such as "wait". A stretch is a run of tokens that the teacher writes.
 """
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -25,10 +27,12 @@ from reflectory.engine.chat.encoding import Chat
 from reflectory.engine.generation.decoders import remove_by_swap
 from reflectory.engine.generation.episodes import encode_prompts
 from reflectory.engine.generation.generator import Sampling
+from reflectory.engine.generation.memory import within_memory
 from reflectory.engine.generation.sampler import choose_tokens, decoding
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
 from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import Author, Ending, Request, Trajectory
+from reflectory.engine.transfer import upload
 from reflectory.engine.vocabulary import UNKNOWN
 from reflectory.errors import ReflectoryError
 from reflectory.methods.attachment import SAMPLED_OPD, Attachment
@@ -74,9 +78,10 @@ class RelayOpd(Attachment):
 
 def triggered(student: Tensor, teacher: Tensor, trigger_tokens: Collection[int], k: int) -> Tensor:
     """[rows, vocabulary] logits -> [rows]: whether the teacher takes over at this token."""
-    wanted = torch.tensor([*trigger_tokens], dtype=torch.long, device=student.device)
+    wanted = upload([*trigger_tokens], student.device, torch.long)
     top = student.topk(min(k, student.shape[-1])).indices
-    return torch.isin(teacher.argmax(-1), wanted) & ~torch.isin(top, wanted).any(-1)
+    is_in_top = (top[..., None] == wanted).flatten(1).any(-1)
+    return (teacher.argmax(-1, keepdim=True) == wanted).any(-1) & ~is_in_top
 
 
 @dataclass
@@ -109,15 +114,22 @@ class Relay:
         teachers = [self.teacher_of(request.problem) for request in requests]
         starts = encode_prompts(student, requests, sampling.max_new_tokens)
         on_this_rank = distributed.rank_range(len(requests))
-        rows = {n: _Row(starts[n], random_stream(seed, n)) for n in on_this_rank}
-        for teacher in dict.fromkeys(teachers):
-            taught = [row for n, row in rows.items() if teachers[n] == teacher]
-            for first in range(0, len(taught), sampling.batch_rows):
-                live = taught[first : first + sampling.batch_rows]
-                self._decode(student, teacher, live, sampling)
-        replies = list(
-            chain(*distributed.all_gather_object([row.written for row in rows.values()]))
-        )
+        written: dict[int, Trajectory] = {}
+
+        def decode(teacher: View, slots: int) -> None:
+            """A batch that runs out of memory starts over, with the same draws."""
+            waiting = [n for n in on_this_rank if teachers[n] == teacher and n not in written]
+            for first in range(0, len(waiting), slots):
+                chosen = waiting[first : first + slots]
+                rows = {n: _Row(starts[n], random_stream(seed, n)) for n in chosen}
+                self._decode(student, teacher, list(rows.values()), sampling)
+                written.update({n: row.written for n, row in rows.items()})
+
+        longest = max((len(start.tokens) for start in starts), default=0) + sampling.max_new_tokens
+        for teacher, count in Counter(teachers[n] for n in on_this_rank).items():
+            slots = min(count, sampling.batch_rows)
+            within_memory(student, slots, longest, partial(decode, teacher))
+        replies = list(chain(*distributed.all_gather_object([written[n] for n in on_this_rank])))
         tokens = sum(len(reply.trained_positions) for reply in replies)
         TOKENS_SPENT.update(sampled=tokens, scored=tokens)
         step.log("relayed", *(Author.DEMONSTRATION in reply.authors for reply in replies))
@@ -163,18 +175,18 @@ class Relay:
     ) -> None:
         """Add one token to each live row, from both models' [rows, vocabulary] logits."""
         settings = self.settings
-        in_stretch = student.new_tensor([row.in_stretch for row in live], dtype=torch.bool)
+        in_stretch = upload([row.in_stretch for row in live], student.device)
         takes_over = triggered(student, teacher, self.trigger_tokens, settings.trigger_top_k)
         takes_over &= ~in_stretch
         logits = torch.where(in_stretch[:, None], teacher, student)
         sampled, _ = choose_tokens(logits, [row.stream.random() for row in live], sampling)
-        sampled_tokens = student.new_tensor(sampled, dtype=torch.long)
-        tokens = torch.where(takes_over, teacher.argmax(-1), sampled_tokens)
+        tokens = torch.where(takes_over, teacher.argmax(-1), upload(sampled, student.device))
         logprobs = (student / sampling.temperature).log_softmax(-1).gather(-1, tokens[:, None])
-        found = tokens.tolist(), logprobs.tolist(), takes_over.tolist()
-        for row, token, logprob, is_first in zip(live, *found, strict=True):
+        found = torch.stack([tokens.float(), logprobs[:, 0], takes_over.float()], dim=1).tolist()
+        for row, (number, logprob, is_first) in zip(live, found, strict=True):
+            token = int(number)
             author = Author.DEMONSTRATION if is_first or row.in_stretch else Author.POLICY
-            row.written = row.written.extended([token], author, logprob)
+            row.written = row.written.extended([token], author, [logprob])
             if is_first:
                 row.stretches += 1
                 row.tokens_left, row.paragraphs_left = settings.stretch_tokens, settings.paragraphs
