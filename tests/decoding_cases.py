@@ -20,6 +20,8 @@ OPTIONS = {
     | {f"linear_num_{part}_heads": 2 for part in ("key", "value")},
     "granitemoehybrid": {**tiny.SHAPE, **_EXPERTS, **_HYBRID, "shared_intermediate_size": 48}
     | {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
+    "nemotron_h": {**_HEADS, "layers_block_type": ["mamba", "mlp", "attention"], "n_groups": 1}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 8, "chunk_size": 8},
     "llama4_text": {**_HEADS, **_EXPERTS, "intermediate_size_mlp": 48, "no_rope_layers": [1, 0]}
     | {"floor_scale": 24, "attn_scale": 1.0},
 }

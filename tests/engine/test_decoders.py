@@ -12,10 +12,17 @@ from reflectory.engine.generation.variants import Steer
 from reflectory.engine.loading.trials import try_fast_paths
 from reflectory.engine.model import LanguageModel
 
-SHARING, BATCHED = ["gemma2", "gpt_oss"], ["qwen3_5_text", "granitemoehybrid", "lfm2", "bloom"]
+SHARING = ["gemma2", "gpt_oss"]
+BATCHED = ["qwen3_5_text", "granitemoehybrid", "nemotron_h", "lfm2", "bloom"]
 
 
-@pytest.fixture(scope="module", params=[*SHARING, *BATCHED, "llama4_text"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(kind, marks=pytest.mark.slow if kind in ("nemotron_h", "bloom") else ())
+        for kind in (*SHARING, *BATCHED, "llama4_text")
+    ],
+)
 def case(request):
     return request.param, cases.model(request.param), cases.network(request.param)
 

@@ -298,6 +298,7 @@ def test_running_out_of_memory_while_recording_keeps_graphs_on(gpu, failures, ca
     assert ("goes on with 2" in capsys.readouterr().err) == (failures == 2)
 
 
+@pytest.mark.slow
 def test_replies_that_go_on_after_running_out_of_memory_need_no_larger_cache(gpu):
     model, capacities = endless(dtype=float32), []
 

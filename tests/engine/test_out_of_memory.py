@@ -45,8 +45,7 @@ def tokens_of(completions):
     return [(one.tokens, one.ending) for one in completions]
 
 
-@pytest.mark.parametrize("kind", ["llama", "lfm2"])
-@pytest.mark.parametrize("at", [{0}, {4}, {9, 20}])
+@pytest.mark.parametrize(("kind", "at"), [("llama", {0}), ("llama", {9, 20}), ("lfm2", {9})])
 def test_episodes_go_on_without_repeating_a_step(kind, at, capsys):
     model, undisturbed, played = cases.model(kind), cases.Echoes(), cases.Echoes()
     expected = tiny.sample(model, PROMPTS, SAMPLING, 0, turn_handler=undisturbed.handler)

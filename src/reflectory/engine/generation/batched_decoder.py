@@ -65,21 +65,25 @@ class BatchedDecoder:
         in_order = list(range(len(tokens)))
         sizes = [len(batch.lengths) for batch in self.batches]
         if sizes != [len(tokens)] or self.places != in_order:
-            self.batches, self.places = [self._gathered(self.places)], in_order
+            self.batches, self.places = [self._gathered(self.batches, self.places)], in_order
         return self.model.logits(self._feed(self.batches[0], [[token] for token in tokens]))
 
     def read(self, tokens: Mapping[int, Tokens]) -> None:
         # Padding must not come between a row's tokens. So all read as many as the shortest has,
         # and then the others go on without it.
         for chosen in passes(tokens, self.model):
-            done = 0
-            for end in sorted({*map(len, chosen.values())}):
-                rows = [row for row in chosen if len(chosen[row]) >= end]
-                batch = self._gathered([self.places[row] for row in rows])
+            rows, done = list(chosen), 0  # the longest first
+            batch = self._gathered(self.batches, [self.places[row] for row in rows])
+            while rows:
+                end = len(chosen[rows[-1]])
                 self._feed(batch, [chosen[row][done:end] for row in rows])
-                for row, place in zip(rows, self._add(batch), strict=True):
+                left, finished = sum(len(chosen[row]) > end for row in rows), batch
+                if left:
+                    finished = self._gathered([batch], range(left, len(rows)))
+                    batch = self._gathered([batch], range(left))
+                for row, place in zip(rows[left:], self._add(finished), strict=True):
                     self.places[row] = place
-                done = end
+                rows, done = rows[:left], end
 
     def remove(self, row: int) -> None:
         remove_by_swap(self.places, row)
@@ -112,9 +116,8 @@ class BatchedDecoder:
         hidden: Tensor = output[0][:, -1]
         return hidden
 
-    def _gathered(self, places: list[int]) -> _Batch:
+    def _gathered(self, batches: list[_Batch], places: Sequence[int]) -> _Batch:
         """A new batch of the rows at these places."""
-        batches = self.batches
         owners = [(n, row) for n, batch in enumerate(batches) for row in range(len(batch.lengths))]
         wanted = [owners[place] for place in places]
         lengths = [batches[n].lengths[row] for n, row in wanted]
@@ -155,7 +158,7 @@ def _gathered_layer(layers: Sequence[Any], moves: list[Tensor], lengths: list[in
 
     layer, width = copy.copy(layers[0]), max(lengths)
     vars(layer).update({name: dict(v) for name, v in vars(layer).items() if isinstance(v, dict)})
-    if hasattr(layer, "keys"):
+    if getattr(layer, "keys", None) is not None:
         kept = min(width, layer.sliding_window - 1) if layer.is_sliding else width
         layer.keys = gathered([one.keys for one in layers], kept)
         layer.values = gathered([one.values for one in layers], kept)
