@@ -124,6 +124,8 @@ class StandIn(TorchFunctionMode):
             return self.make(name, function, args, kwargs, is_there)
         if is_there:
             self.check(name, args, kwargs, [t for t in given if not is_on_gpu(t) and t.dim()])
+        if is_there and name == "histc":  # only CUDA's takes integers, as expert routing gives
+            return put_on_gpu(function(args[0].float(), *args[1:], **kwargs).to(args[0].dtype))
         result = function(*args, **kwargs)
         return put_on_gpu(result) if is_there and name not in MAY_MIX_DEVICES else result
 

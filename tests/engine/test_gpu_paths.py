@@ -257,7 +257,8 @@ def test_a_graph_is_not_replayed_on_tensors_that_have_moved(gpu):
     model, prompts = cases.model("qwen3", GPU, bfloat16), tiny.inputs(PROMPTS)
     tiny.sample(model, PROMPTS, SAMPLING, 0)
     with decoding(cases.model("qwen3", GPU, bfloat16, seed=1), prompts, 5, 14) as other:
-        other.admit(prompts[:5])  # its cache and its cast weights take the places of the model's
+        other.admit(prompts[:5])
+        other.advance([5] * 5)  # its cache and its cast weights lie where the model's did
         found = tiny.sample(model, PROMPTS, SAMPLING, 0)
     cases.assert_sampled_from(cases.network("qwen3"), found, 0.1)
 
