@@ -6,11 +6,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_type_hints
 
-import polars as pl
-
 from reflectory.storage import FORMAT, atomic_write, require_known_format
 
 if TYPE_CHECKING:
+    import polars as pl
     from _typeshed import DataclassInstance
 
 Record = TypeVar("Record", bound="DataclassInstance")
@@ -19,6 +18,8 @@ FORMAT_KEY = "reflectory_format"
 
 
 def write_table(path: Path, kind: type[Record], records: Sequence[Record]) -> None:
+    import polars as pl  # here, so that training without tables does not need it
+
     # The schema comes from the annotations, so an empty table or an all-null column keeps its type.
     hints = get_type_hints(kind)
     table = pl.DataFrame([_column(f.name, hints[f.name], records) for f in fields(kind)])
@@ -26,7 +27,9 @@ def write_table(path: Path, kind: type[Record], records: Sequence[Record]) -> No
         table.write_parquet(scratch, metadata={FORMAT_KEY: str(FORMAT)})
 
 
-def _column(name: str, hint: Any, records: Sequence[object]) -> pl.Series:
+def _column(name: str, hint: Any, records: Sequence[object]) -> "pl.Series":
+    import polars as pl
+
     values = [getattr(record, name) for record in records]
     if hint == tuple[str, ...]:  # polars takes a hundred times longer over a Python list for each
         as_text = pl.Series(
@@ -37,6 +40,8 @@ def _column(name: str, hint: Any, records: Sequence[object]) -> pl.Series:
 
 
 def read_table(path: Path, kind: type[Record]) -> list[Record]:
+    import polars as pl
+
     # Polars would read brackets in a path as a glob pattern, so it gets the bytes.
     content = path.read_bytes()
     version = pl.read_parquet_metadata(content).get(FORMAT_KEY, "")

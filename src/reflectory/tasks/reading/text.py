@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import BinaryIO
 
-from chardetng_py import EncodingDetector
-
 from reflectory.errors import ReflectoryError
 from reflectory.progress import note
 
@@ -37,6 +35,8 @@ def too_long(place: str) -> ReflectoryError:
 
 
 def detect_encoding(file: io.BufferedReader, name: str) -> str:
+    from chardetng_py import EncodingDetector  # here, so that only reading a file needs it
+
     start = file.peek(4)
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if start.startswith(mark):
