@@ -1,12 +1,15 @@
 """Time whole training steps, ours and TRL's, on the same model, prompts, precision and threads."""
 
 import argparse
+import faulthandler
 import json
 import multiprocessing
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+import time
+import traceback
+from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 from statistics import fmean
@@ -14,41 +17,84 @@ from typing import Any
 
 import torch
 from contenders import Job, run_ours, run_trl
-from workloads import QUESTIONS, SHAPES, WORKLOADS, model_folder
+from workloads import SHAPES, WORKLOADS, model_folder
 
 from reflectory.errors import ReflectoryError
 from reflectory.progress import note
 from reflectory.workspace.commands import user_errors
 
+OUT_OF_TIME = "ran out of time"
 
-def in_own_process(measure: Callable[..., dict[str, float]], *arguments: Any) -> dict[str, float]:
+
+def in_own_process(
+    measure: Callable[..., dict[str, float]], *arguments: Any, deadline: float | None = None
+) -> dict[str, float]:
     """So that peak memory is the contender's own. Whatever it prints goes to standard error."""
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, initializer=os.dup2, initargs=(2, 1)) as pool:
+    with ProcessPoolExecutor(1, context, initializer=_start, initargs=(deadline,)) as pool:
         return pool.submit(measure, *arguments).result()
+
+
+def _start(deadline: float | None) -> None:
+    os.dup2(2, 1)
+    if deadline:  # this ends even a process that hangs in a kernel, and shows where it was
+        faulthandler.dump_traceback_later(max(deadline - time.time(), 0.01), exit=True)
+
+
+def result_or_error(
+    measure: Callable[..., dict[str, float]], *arguments: Any, deadline: float | None = None
+) -> dict[str, Any]:
+    try:
+        return in_own_process(measure, *arguments, deadline=deadline)
+    except BrokenExecutor:
+        is_late = deadline and time.time() >= deadline
+        return {"error": OUT_OF_TIME if is_late else "was killed, perhaps for its memory"}
+    except torch.OutOfMemoryError:
+        return {"error": "ran out of memory"}
+    except Exception as error:
+        traceback.print_exception(error.__cause__ or error)  # the cause has the other's frames
+        return {"error": f"failed with {type(error).__name__}"}
+
+
+def see_one_gpu() -> None:
+    """TRL refuses to run in one process that can see several GPUs."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
 
 def per_token(result: dict[str, float]) -> float:
     return result["seconds"] / result["tokens"]
 
 
-def compare(name: str, job: Job, micro_batches: list[int]) -> dict[str, Any]:
+def fastest(tries: list[dict[str, Any]]) -> dict[str, Any] | None:
+    return min((one for one in tries if "error" not in one), key=per_token, default=None)
+
+
+def trl_settings(result: dict[str, Any]) -> str:
+    generation = "continuous batching" if result["continuous_batching"] else "`generate`"
+    return f"{generation} and micro-batches of {result['micro_batch']}"
+
+
+def compare(name: str, job: Job, micro_batches: Sequence[int]) -> dict[str, Any]:
     """Ours runs before each of TRL's tries, so that both meet the same load on the machine."""
     own, tried = [], []
-    replies = len(QUESTIONS) * job.workload.rollouts
-    for size in sorted({min(size, replies) for size in micro_batches}):
+
+    def run_both(size: int, continuous_batching: bool) -> None:
         own.append(in_own_process(run_ours, job))
         note(f"{name}: ours, {own[-1]['seconds']:.1f} s")
-        try:
-            tried.append(in_own_process(run_trl, job, size))
-            note(f"{name}: TRL with micro-batches of {size}, {tried[-1]['seconds']:.1f} s")
-        except (BrokenExecutor, torch.OutOfMemoryError):
-            note(f"{name}: TRL with micro-batches of {size} ran out of memory, or was killed")
-    if not tried:
-        raise ReflectoryError("TRL finished no run. Try smaller --micro-batches.")
+        found = result_or_error(run_trl, job, size, continuous_batching)
+        tried.append(found | {"micro_batch": size, "continuous_batching": continuous_batching})
+        outcome = found.get("error") or f"took {found['seconds']:.1f} s"
+        note(f"{name}: TRL with {trl_settings(tried[-1])} {outcome}")
+
+    for size in sorted({min(size, job.workload.replies) for size in micro_batches}):
+        run_both(size, continuous_batching=False)
+    if not (best := fastest(tried)):
+        raise ReflectoryError("TRL finished no run. If memory ran out, lower --micro-batches.")
+    if job.workload.method == "grpo":  # the size matters only to the update, so one try will do
+        run_both(best["micro_batch"], continuous_batching=True)
+        best = fastest(tried)
     ours = {key: fmean(run[key] for run in own) for key in own[0]}
     ours["tokens"] = round(ours["tokens"])
-    best = min(tried, key=per_token)
     return {
         "workload": name,
         "ours": ours,
@@ -69,7 +115,7 @@ def describe(result: dict[str, Any]) -> str:
     return (
         f"{result['workload']}: {result['speedup']:.2f} times TRL (target {result['target']}). "
         f"Ours {ours}, {result['share_of_floor']:.0%} of the floor's speed. "
-        f"TRL {trl}, with micro-batches of {result['trl']['micro_batch']}."
+        f"TRL {trl}, with {trl_settings(result['trl'])}."
     )
 
 
@@ -87,13 +133,11 @@ def main() -> None:
         nargs="+",
         type=int,
         choices=[1, 2, 4, 8, 16, 32],
-        default=[4, 8],
-        help="TRL runs once with each, and its best counts",
+        help="TRL runs with each, and then with continuous batching. Its best counts",
     )
     parser.add_argument("--json", action="store_true")
     given = parser.parse_args()
-    # TRL refuses to run in one process that can see several GPUs.
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    see_one_gpu()
     if given.device == "cuda" and not torch.cuda.is_available():
         raise ReflectoryError("There is no CUDA GPU.")
 
@@ -106,7 +150,7 @@ def main() -> None:
             if workload.method == "opd":
                 teacher = model_folder(given.teacher or usual_teacher, Path(scratch))
             job = Job(workload, student, teacher, given.device, given.precision, given.steps)
-            results.append(compare(name, job, given.micro_batches))
+            results.append(compare(name, job, given.micro_batches or workload.micro_batches))
             print(describe(results[-1]), file=sys.stderr if given.json else sys.stdout, flush=True)
     if given.json:
         print(json.dumps(results, indent=2))

@@ -1,5 +1,6 @@
 """Timing whole training steps, ours and TRL's. Each is run in a process of its own."""
 
+import math
 import os
 import resource
 import sys
@@ -12,18 +13,20 @@ from typing import Any
 import torch
 from workloads import (
     LEARNING_RATE,
-    NEW_TOKENS,
     QUESTIONS,
+    WARM_UP_TOKENS,
     Workload,
     alternating_rewards,
 )
 
 from reflectory.engine.loading.precision import Precision
 
+GPU_MICRO_BATCH_TOKENS = 4608  # 32 replies of 64 tokens with their prompts, or 2 of 2,048
+
 
 @dataclass(frozen=True)
 class Job:
-    """A step on the bare questions pays the one-off costs, and then `steps` are timed."""
+    """A short step on the bare questions pays the one-off costs, and then `steps` are timed."""
 
     workload: Workload
     student: Path
@@ -60,7 +63,7 @@ def matrix_flops(job: Job) -> float:
     return 2 * size**3 / min(seconds)
 
 
-def run_ours(job: Job) -> dict[str, float]:
+def run_ours(job: Job, with_floor: bool = True) -> dict[str, float]:
     from reflectory.engine.attention.prefix_tree import PrefixTree
     from reflectory.engine.chat.encoding import ChatSettings
     from reflectory.engine.cpu.allocation import keep_freed_memory
@@ -86,8 +89,8 @@ def run_ours(job: Job) -> dict[str, float]:
         steps=1 + job.steps,
         prompts_per_step=len(QUESTIONS),
         learning_rate=LEARNING_RATE,
-        max_new_tokens=NEW_TOKENS,
-        **({} if job.device == "cpu" else {"micro_batch_tokens": 8192}),
+        max_new_tokens=job.workload.new_tokens,
+        **({} if job.device == "cpu" else {"micro_batch_tokens": GPU_MICRO_BATCH_TOKENS}),
     )
     learner, batches = Learner(policy), []
     learner.begin_phase(training)
@@ -97,21 +100,24 @@ def run_ours(job: Job) -> dict[str, float]:
         rewards = alternating_rewards(len(made))
         return [replace(t, reward=r) for t, r in zip(made, rewards, strict=True)]
 
-    def run(number: int, questions: Any) -> None:
+    def run(number: int, questions: Any, training: Training) -> None:
         objective = method.objective(Setup(policy, [Problem(q, "0") for q in questions], resources))
         with learner.reusing_activations():
             take_step(
                 replace(objective, reviews=(reward,)), Step(number, 0, policy, training), learner
             )
 
-    run(0, QUESTIONS)
+    run(0, QUESTIONS, training.model_copy(update={"max_new_tokens": WARM_UP_TOKENS}))
     batches.clear()
     prompts, started = job.workload.prompts(policy.chat.tokenizer), now()
     for number in range(1, 1 + job.steps):
-        run(number, prompts)
+        run(number, prompts, training)
     seconds, memory = now() - started, peak_memory_gb()
 
     sampled = sum(len(t.trained_positions) for batch in batches for t in batch)
+    result = {"seconds": seconds, "tokens": sampled, "peak_memory_gb": memory}
+    if not with_floor:
+        return result
     distinct = sum(len(PrefixTree([t.model_input for t in batch]).tokens) for batch in batches)
 
     def products(network: Any) -> int:
@@ -122,28 +128,45 @@ def run_ours(job: Job) -> dict[str, float]:
     # FLOP for each product: 2 to sample, 6 to train, and 2 for a teacher to score.
     flops = 8 * products(policy.network)
     flops += 2 * products(resources.model("teacher").network) if distilling else 0
+    return result | {"floor_seconds": flops / matrix_flops(job)}
+
+
+def paged_cache(job: Job, tokenizer: Any) -> dict[str, Any]:
+    """Continuous batching's settings. By default it would zero half the free memory each step."""
+    from transformers import ContinuousBatchingConfig
+
+    # In small pages, a group's later replies find their prompt cached. FlashAttention needs 256.
+    page = 32 if job.device == "cpu" else 256
+    page_key = "page_size" if hasattr(ContinuousBatchingConfig, "page_size") else "block_size"
+    chats = [[{"role": "user", "content": text}] for text in job.workload.prompts(tokenizer)]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    longest = max(map(len, prompts)) + max(job.workload.new_tokens, WARM_UP_TOKENS)
     return {
-        "seconds": seconds,
-        "tokens": sampled,
-        "peak_memory_gb": memory,
-        "floor_seconds": flops / matrix_flops(job),
+        page_key: page,
+        "num_blocks": job.workload.replies * (math.ceil(longest / page) + 1),
+        "safety_margin": 0.0,  # since every reply fits
+        "max_batch_tokens": 512,  # without FlashAttention, a pass costs the square of its tokens
     }
 
 
-def run_trl(job: Job, micro_batch: int) -> dict[str, float]:
+def run_trl(job: Job, micro_batch: int, continuous_batching: bool = False) -> dict[str, float]:
+    """Of the two trainers here, only GRPO's has continuous batching."""
     import trl
     from datasets import Dataset
     from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 
     from reflectory.engine.loading.precision import DTYPES
 
+    # cuDNN's attention builds a plan for each new length, and so for each token that is sampled.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     tokenizer = AutoTokenizer.from_pretrained(job.student)
     questions = [*QUESTIONS, *job.workload.prompts(tokenizer) * job.steps]
-    rollouts = job.workload.rollouts
+    rollouts, new_tokens = job.workload.rollouts, job.workload.new_tokens
+    renamed = hasattr(trl.GRPOConfig, "activation_checkpointing")  # in transformers 5.23
     settings = {
         # Its defaults, bf16 and activation checkpointing, would handicap it on a CPU.
         "bf16": job.precision == "bf16",
-        "activation_checkpointing": False,
+        "activation_checkpointing" if renamed else "gradient_checkpointing": False,
         "use_cpu": job.device == "cpu",
         "pad_to_multiple_of": None,  # on recent GPUs it would pad 64 tokens to 128
         "disable_dropout": True,
@@ -151,9 +174,9 @@ def run_trl(job: Job, micro_batch: int) -> dict[str, float]:
         "lr_scheduler_type": "constant",
         "learning_rate": LEARNING_RATE,
         "max_steps": 1 + job.steps,
-        "max_completion_length": NEW_TOKENS,
+        "max_completion_length": new_tokens,
         "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": len(QUESTIONS) * rollouts // micro_batch,
+        "gradient_accumulation_steps": job.workload.replies // micro_batch,
         "save_strategy": "no",
         "logging_strategy": "no",
         "report_to": "none",
@@ -164,7 +187,15 @@ def run_trl(job: Job, micro_batch: int) -> dict[str, float]:
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
+            trainer.generation_config.max_new_tokens = new_tokens
             step_ends.append(now())
+
+    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        # Continuous batching only logs its errors, and returns the tokens that it had by then.
+        limit, stops = trainer.generation_config.max_new_tokens, trainer.eos_token_ids
+        if not all(ids and (len(ids) == limit or ids[-1] in stops) for ids in completion_ids):
+            raise RuntimeError("generation broke off")
+        return alternating_rewards(len(completion_ids))
 
     with tempfile.TemporaryDirectory() as scratch:
         if job.workload.method == "opd":
@@ -173,9 +204,11 @@ def run_trl(job: Job, micro_batch: int) -> dict[str, float]:
             teacher = AutoModelForCausalLM.from_pretrained(job.teacher, dtype=DTYPES[job.precision])
             extra = {"teacher_model": teacher}
         else:
-            kind = trl.GRPOTrainer
+            kind, extra = trl.GRPOTrainer, {"reward_funcs": reward}
+            if continuous_batching:
+                settings["use_transformers_continuous_batching"] = True
+                settings["transformers_continuous_batching_config"] = paged_cache(job, tokenizer)
             config = trl.GRPOConfig(scratch, **settings, num_generations=rollouts)
-            extra = {"reward_funcs": lambda completions, **_: alternating_rewards(len(completions))}
 
         class Counted(kind):
             def compute_loss(self, model: Any, inputs: Any, **options: Any) -> Any:
@@ -192,10 +225,10 @@ def run_trl(job: Job, micro_batch: int) -> dict[str, float]:
             **extra,
         )
         trainer.remove_callback(PrinterCallback)
+        trainer.generation_config.max_new_tokens = WARM_UP_TOKENS
         trainer.train()
     return {
         "seconds": step_ends[-1] - step_ends[0],
         "tokens": sum(sampled),
         "peak_memory_gb": peak_memory_gb(),
-        "micro_batch": micro_batch,
     }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-NEW_TOKENS = 64
+WARM_UP_TOKENS = 64
 LEARNING_RATE = 1e-6
 NEGATIVE_TOKENS = 400
 
@@ -32,6 +32,12 @@ class Workload:
     rollouts: int
     target: float  # times TRL's speed
     with_negative: bool = False
+    new_tokens: int = 64
+    micro_batches: tuple[int, ...] = (4, 8)  # the sizes that TRL tries
+
+    @property
+    def replies(self) -> int:
+        return len(QUESTIONS) * self.rollouts
 
     def prompts(self, tokenizer: Any) -> list[str]:
         if not self.with_negative:
@@ -44,9 +50,12 @@ class Workload:
 
 
 WORKLOADS = {
-    "grpo": Workload("grpo", rollouts=8, target=3),
-    "opd": Workload("opd", rollouts=4, target=2),
-    "grpo_long_prompt": Workload("grpo", rollouts=8, target=6, with_negative=True),
+    "grpo": Workload("grpo", rollouts=8, target=3.5),
+    "opd": Workload("opd", rollouts=4, target=3),
+    # TRL is slower on these prompts with micro-batches of 8, and each try takes eight minutes.
+    "grpo_long_prompt": Workload(
+        "grpo", rollouts=8, target=8, with_negative=True, micro_batches=(4,)
+    ),
 }
 
 
