@@ -1,5 +1,6 @@
 PYTHON ?= python3
 RECIPE ?= default
+GPU_PYTHON_VERSION ?= 3.12
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 # The default recipe runs here. Any other gets a workspace of its own under runs/.
@@ -7,7 +8,7 @@ WORKSPACE := $(if $(filter default,$(RECIPE)),.,runs/$(RECIPE))
 
 LABS := $(basename $(notdir $(wildcard recipes/lab*.yaml)))
 
-.PHONY: install run $(LABS) lint docs site test test-all gpu
+.PHONY: install run $(LABS) lint docs site test test-all test-vllm gpu gpu-wheels
 
 install: .venv/.installed
 
@@ -55,8 +56,18 @@ test: lint
 test-all: lint
 	.venv/bin/pytest --numprocesses 2 --dist loadgroup
 
-# Checks and times the CUDA paths on one GPU. Once installed, it needs no network.
-gpu: install
-	.venv/bin/pytest -m gpu
-	.venv/bin/python benchmarks/against_trl.py --device cuda --precision bf16 --model qwen3-1.7b \
-		--steps 5 --micro-batches 8 16 32
+# Tests against a real vLLM server, which it installs in an environment of its own.
+test-vllm: install
+	sh tools/test_vllm.sh
+
+# Tests and times the CUDA paths on one GPU, in ten minutes. It needs .venv, or else gpu-wheels.
+gpu:
+	PYTHON=$(PYTHON) sh tools/gpu_check.sh $(GPU_OPTIONS)
+
+# Downloads what `make gpu` needs beyond a usual PyTorch image, for a machine with no network.
+gpu-wheels:
+	rm -rf .wheels
+	$(PYTHON) -m pip download --quiet --dest .wheels --constraint constraints.txt --no-deps \
+		--only-binary :all: --python-version $(GPU_PYTHON_VERSION) --platform manylinux2014_x86_64 \
+		pydantic pydantic-core annotated-types typing-extensions typing-inspection \
+		trl datasets dill multiprocess
