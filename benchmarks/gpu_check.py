@@ -5,10 +5,12 @@ With REFLECTORY_STAND_IN=1 it is a rehearsal on the CPU, which measures nothing.
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,7 +33,7 @@ SHORT_REPLY = 256  # up to so many new tokens, a step is quick and noisy, so thr
 
 # The most that one part may take, as a share of the whole time. One that hangs then leaves time
 # for the others. At 2,048 tokens and 40 ms for each, `generate` needs a fifth of ten minutes.
-TESTS_SHARE, SHORT_SHARE, LONG_SHARE = 0.25, 0.2, 0.45
+TESTS_SHARE, SHORT_SHARE, LONG_SHARE = 0.35, 0.2, 0.45
 # Continuous batching cannot be TRL's best once it has taken this much longer than `generate`.
 GRACE_SHARE = 0.05
 
@@ -56,6 +58,9 @@ def outcome_of(tests: subprocess.Popen[bytes], report: Path, deadline: float) ->
     try:
         status = tests.wait(max(deadline - time.time(), 0))
     except subprocess.TimeoutExpired:
+        tests.send_signal(signal.SIGINT)  # so that it prints the failures that it has seen
+        with suppress(subprocess.TimeoutExpired):
+            tests.wait(10)
         tests.kill()
         return False, f"The GPU tests {OUT_OF_TIME}."
     if not report.exists():
