@@ -52,4 +52,6 @@ def table(results: Results, rehearsal: bool) -> str:
     lines = [f"| New tokens | {trainer} | A step | A sampled token | Peak memory |"]
     lines += ["|---|---|---|---|---|"]
     lines += [row(length, *run) for length, runs in results.items() for run in runs.items()]
-    return "\n".join([*lines, "", *(verdict(*case) for case in results.items())])
+    if not rehearsal:
+        lines += ["", *(verdict(*case) for case in results.items())]
+    return "\n".join(lines)
