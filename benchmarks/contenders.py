@@ -162,10 +162,13 @@ def run_trl(job: Job, micro_batch: int, continuous_batching: bool = False) -> di
     tokenizer = AutoTokenizer.from_pretrained(job.student)
     questions = [*QUESTIONS, *job.workload.prompts(tokenizer) * job.steps]
     rollouts, new_tokens = job.workload.rollouts, job.workload.new_tokens
+    # For continuous batching, TRL rounds the trained weights to bf16 for good. They are loaded so,
+    # because its mixed precision then adds nothing, and fails on transformers 5.27's paged cache.
+    weights = DTYPES[job.precision] if continuous_batching else torch.float32
     renamed = hasattr(trl.GRPOConfig, "activation_checkpointing")  # in transformers 5.23
     settings = {
         # Its defaults, bf16 and activation checkpointing, would handicap it on a CPU.
-        "bf16": job.precision == "bf16",
+        "bf16": job.precision == "bf16" and not continuous_batching,
         "activation_checkpointing" if renamed else "gradient_checkpointing": False,
         "use_cpu": job.device == "cpu",
         "pad_to_multiple_of": None,  # on recent GPUs it would pad 64 tokens to 128
@@ -217,7 +220,7 @@ def run_trl(job: Job, micro_batch: int, continuous_batching: bool = False) -> di
 
         prompts = [{"prompt": [{"role": "user", "content": text}]} for text in questions]
         trainer = Counted(
-            model=AutoModelForCausalLM.from_pretrained(job.student, dtype=torch.float32),
+            model=AutoModelForCausalLM.from_pretrained(job.student, dtype=weights),
             args=config,
             train_dataset=Dataset.from_list(prompts),
             processing_class=tokenizer,
