@@ -10,9 +10,9 @@ from pathlib import Path
 from prefect import get_run_logger
 
 from reflectory.errors import ReflectoryError
+from reflectory.supervisor import supervised
 from reflectory.workspace.commands import tool, tool_environment
 from reflectory.workspace.scheduling.devices import reserved_gpus
-from reflectory.workspace.scheduling.supervisor import supervised
 
 DVC_HINTS = ("To track the", "git add", "To enable auto", "dvc config core", "Use `dvc push`")
 

@@ -12,9 +12,9 @@ from typing import NoReturn
 from urllib.request import ProxyHandler, build_opener
 
 from reflectory.errors import ReflectoryError
+from reflectory.supervisor import supervised
 from reflectory.workspace import layout
 from reflectory.workspace.commands import exit_when_terminated, tool, tool_environment
-from reflectory.workspace.scheduling.supervisor import supervised
 from reflectory.workspace.secrets import scrubbed
 from reflectory.workspace.template import SCRIPTS, require_current_pipeline
 

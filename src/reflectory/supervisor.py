@@ -21,9 +21,11 @@ GRACE_SECONDS = 300  # for a training stage to finish its step and save
 
 
 @contextmanager
-def supervised(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
+def supervised(
+    command: Sequence[str], grace_seconds: int = GRACE_SECONDS, **options: Any
+) -> Iterator["subprocess.Popen[bytes]"]:
     """Leaving the block ends the command and all that it started, and waits until they are gone."""
-    supervisor = [sys.executable, "-m", "reflectory.workspace.scheduling.supervisor", *command]
+    supervisor = [sys.executable, "-m", __name__, str(grace_seconds), *command]
     process = subprocess.Popen(supervisor, stdin=subprocess.PIPE, start_new_session=True, **options)
     try:
         yield process
@@ -31,7 +33,7 @@ def supervised(command: Sequence[str], **options: Any) -> Iterator["subprocess.P
         process.communicate()
 
 
-def _supervise(command: list[str]) -> int:
+def _supervise(grace_seconds: int, command: list[str]) -> int:
     # Prefect also signals a cancelled run's descendants. This process must outlive the command.
     asked: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: asked.append(number))
@@ -40,7 +42,7 @@ def _supervise(command: list[str]) -> int:
         pass
     with suppress(ProcessLookupError):
         os.killpg(child.pid, signal.SIGTERM)
-        deadline = time.monotonic() + GRACE_SECONDS
+        deadline = time.monotonic() + grace_seconds
         while _group_is_alive(child.pid) and time.monotonic() < deadline:
             time.sleep(0.1)
         os.killpg(child.pid, signal.SIGKILL)
@@ -56,4 +58,4 @@ def _group_is_alive(group: int) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(_supervise(sys.argv[1:]))
+    sys.exit(_supervise(int(sys.argv[1]), sys.argv[2:]))
