@@ -1,8 +1,10 @@
-# Direct-OPD (arXiv:2607.05394) at the paper's scale, for eight 80 GB GPUs, beside plain OPD from the
+# Direct-OPD (arXiv:2607.05394) at the paper's scale, for eight H100 GPUs, beside plain OPD from the
 # same teacher. It has not run at this size. docs/how-to/papers.md says which choices are ours.
 format: 1
 seeds: [0]
 precision: bf16
+gpu: h100
+backend: {name: vllm, evaluation_gpus: 8}
 
 chat:
   system: 'Work the problem out. End with a line that has only "Answer:" and your answer.'
@@ -62,4 +64,4 @@ students:
 
 probe: {max_new_tokens: 2048}
 
-evaluation: {temperature: 0.7, top_p: 0.95, samples: 32, max_new_tokens: 32768, batch_rows: 16}
+evaluation: {temperature: 0.7, top_p: 0.95, samples: 32, max_new_tokens: 32768}

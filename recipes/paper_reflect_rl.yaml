@@ -1,8 +1,10 @@
-# ReflectRL (arXiv:2608.03972) at the paper's scale, for eight 80 GB GPUs: on GRPO and on OPD, each
+# ReflectRL (arXiv:2608.03972) at the paper's scale, for eight H100 GPUs: on GRPO and on OPD, each
 # beside its host. It has not run at this size. docs/how-to/papers.md says which choices are ours.
 format: 1
 seeds: [0]
 precision: bf16
+gpu: h100
+backend: {name: vllm, evaluation_gpus: 8}
 
 chat:
   system: Work the problem out, and put the final answer in \boxed{}.
@@ -17,7 +19,6 @@ shared:
     learning_rate: 1.0e-6
     max_new_tokens: 2048
     micro_batch_tokens: 8192
-    batch_rows: 128
   arm: &arm
     start: student
     negatives: failures  # every arm trains on the problems that have a failure
@@ -74,4 +75,4 @@ students:
 
 probe: {max_new_tokens: 2048}
 
-evaluation: {temperature: 0.6, samples: 8, max_new_tokens: 4096, batch_rows: 128}
+evaluation: {temperature: 0.6, samples: 8, max_new_tokens: 4096}

@@ -1,8 +1,10 @@
-# SEED (arXiv:2607.14777) on question answering with search, at the paper's scale, for eight 80 GB GPUs,
+# SEED (arXiv:2607.14777) on question answering with search, at the paper's scale, for eight H100 GPUs,
 # beside GRPO. It has not run at this size. docs/how-to/papers.md says which choices are ours.
 format: 1
 seeds: [0]
 precision: bf16
+gpu: h100
+backend: {name: vllm, evaluation_gpus: 8}
 
 chat:
   system: Search until you know. Then give the answer alone, between <answer> and </answer>.
@@ -29,7 +31,6 @@ shared:
       weight_decay: 0.01
       max_new_tokens: 512
       micro_batch_tokens: 8192
-      batch_rows: 128
     compute: {processes: 8, strategy: fsdp2, activation_checkpointing: true}
   grpo: &grpo
     rollouts: 8
@@ -94,4 +95,4 @@ students:
 
 probe: {max_new_tokens: 512}
 
-evaluation: {temperature: 0.4, max_new_tokens: 512, batch_rows: 128}
+evaluation: {temperature: 0.4, max_new_tokens: 512}

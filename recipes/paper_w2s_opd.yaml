@@ -1,8 +1,10 @@
-# W2S-OPD (arXiv:2607.26246) at the paper's scale, for eight 80 GB GPUs: its three contrasts, beside
+# W2S-OPD (arXiv:2607.26246) at the paper's scale, for eight H100 GPUs: its three contrasts, beside
 # plain OPD. It has not run at this size. docs/how-to/papers.md says which choices are ours.
 format: 1
 seeds: [0]
 precision: bf16
+gpu: h100
+backend: {name: vllm, evaluation_gpus: 8}
 
 chat:
   system: Work the problem out, and put the final answer in \boxed{}.
@@ -24,7 +26,6 @@ shared:
     learning_rate: 1.0e-6
     max_new_tokens: 4096
     micro_batch_tokens: 8192
-    batch_rows: 16
   compute: &compute {processes: 8, strategy: fsdp2, activation_checkpointing: true}
   arm: &arm
     start: student
@@ -61,7 +62,7 @@ teachers:
   expert:
     start: medium
     method: {name: grpo, rollouts: 8}
-    training: {<<: *training, steps: 300, batch_rows: 32}
+    training: {<<: *training, steps: 300}
     compute: {<<: *compute}
   scale: {before: small, after: medium}
 
@@ -73,4 +74,4 @@ students:
 
 probe: {max_new_tokens: 4096, batch_rows: 16}
 
-evaluation: {temperature: 1.0, samples: 32, max_new_tokens: 30720, batch_rows: 8}
+evaluation: {temperature: 1.0, samples: 32, max_new_tokens: 30720}

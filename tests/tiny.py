@@ -45,9 +45,9 @@ SHARING = {
     "mistral": {**SHAPE, "sliding_window": 7},
     "granite": {**SHAPE, "logits_scaling": 4.0},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2},
+    "gemma2": {**SHAPE, "head_dim": 8, "sliding_window": 7, "attn_logit_softcapping": 1.0},
 }
 PLAIN = {
-    "gemma2": {**SHAPE, "head_dim": 8, "sliding_window": 7, "attn_logit_softcapping": 1.0},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2},
     "lfm2": {**SHAPE, "layer_types": ["conv", "full_attention"]},
     "mamba": {"hidden_size": 16, "state_size": 4, "num_hidden_layers": 1},

@@ -36,6 +36,7 @@ ARGUMENT_TYPES = {
     "RewardLike": grading,
     "MethodLike": arguments,
     "Teachers": models,
+    "BackendLike": models,
 }
 INTRODUCTION = """\
 # Python API

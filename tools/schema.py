@@ -54,6 +54,7 @@ def params_schema() -> Json:
         if options.model_fields
     ]
     top = defined.pop("Recipe")
+    top["properties"]["backend"]["anyOf"].append({"enum": ["local", "vllm"]})
     return {"$schema": "http://json-schema.org/draft-07/schema#", **top, "$defs": defined}
 
 

@@ -38,7 +38,7 @@ def case(request):
 
 def test_prefixes_are_shared_where_that_is_exact(case):
     name, model, *_ = case
-    assert model.shares_prefixes == (name not in ("bloom", "lfm2", "mamba"))
+    assert model.shares_prefixes == (name in tiny.SHARING)
 
 
 def test_sampler_agrees_with_transformers(case):

@@ -88,7 +88,7 @@ def run_out_of_memory():
 
 @pytest.mark.gpu
 @PRECISIONS
-@pytest.mark.parametrize("kind", [*tiny.SHARING, "gemma2"])
+@pytest.mark.parametrize("kind", tiny.SHARING)
 def test_graphs_and_fused_attention_agree_with_the_cpu(kind, dtype, capsys):
     model, reference = cases.model(kind, GPU, dtype), cases.model(kind)
     is_fused = dtype == bfloat16 and kind != "gemma2"
@@ -124,7 +124,7 @@ def test_replayed_steps_sample_what_the_cpu_does(kind, is_fused, stand_in, monke
     assert stand_in.replays > stand_in.recordings > 1 and len(recorder_for(GPU).graphs) <= 3
 
 
-@pytest.mark.parametrize("kind", tiny.SHARING)
+@pytest.mark.parametrize("kind", [kind for kind in tiny.SHARING if kind != "gemma2"])
 def test_attending_by_paths_equals_attending_by_masks(kind):
     plain, fused = cases.model(kind), cases.model(kind)
     fused.fuses_attention, expected = True, rollouts(plain)

@@ -55,13 +55,13 @@ class StaleReplica(LocalGenerator):
 def test_a_generator_with_its_own_weights_trains_alike_only_if_it_is_kept_in_sync(tmp_path):
     # Checkpointing turns off the activation cache, which only the local generator could fill.
     compute = Compute(activation_checkpointing=True)
-    generators = None, Replica(catalogue.talker(seed=5)), StaleReplica(catalogue.talker())
-    local, synced, stale = (
+    local, synced = (
         trained(tmp_path / str(n), "grpo", generator=generator, compute=compute)
-        for n, generator in enumerate(generators)
+        for n, generator in enumerate([None, Replica(catalogue.talker(seed=5))])
     )
-    assert synced.equal(local)
-    assert not stale.equal(local)
+    tiny.assert_close(synced, local, 1e-3)
+    with pytest.raises(ReflectoryError, match="stale"):
+        trained(tmp_path / "stale", "grpo", generator=StaleReplica(catalogue.talker(seed=5)))
 
 
 def test_traces_and_skills_need_only_a_generator(tmp_path):

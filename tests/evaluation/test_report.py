@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import tiny
 
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.evaluation.benchmarks import Evaluation, read_responses
 from reflectory.evaluation.report.page import write_report
 from reflectory.evaluation.report.summary import EvaluatedModel, result_rows
@@ -135,7 +136,9 @@ def test_in_a_browser_fifty_arms_open_quickly_and_replies_stay_text(tmp_path, pa
 def test_evaluation_keeps_every_response(tmp_path):
     evaluation = Evaluation(samples=6, temperature=1, max_new_tokens=2)
     problems = [Problem(f"b {n}", "a") for n in range(200)]
-    metrics = evaluation.run(tiny.constant_model([0.5, 0.0001, 0.5]), {"exam": problems}, tmp_path)
+    metrics = evaluation.run(
+        LocalGenerator(tiny.constant_model([0.5, 0.0001, 0.5])), {"exam": problems}, tmp_path
+    )
     assert len(read_responses(tmp_path)["exam"]) == 1200
     expected = {
         "accuracy": 0.25,

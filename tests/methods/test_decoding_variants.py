@@ -55,7 +55,9 @@ def replies(thinker, mined, tmp_path):
                 tmp_path, thinker, PROBLEMS, mined[1]
             )
         variant = variant_beside(tmp_path) if name else None
-        Evaluation(**ROOM).run(thinker, {"test": PROBLEMS}, tmp_path, variant=variant)
+        Evaluation(**ROOM).run(
+            LocalGenerator(thinker), {"test": PROBLEMS}, tmp_path, variant=variant
+        )
         return read_responses(tmp_path)["test"]
 
     return under

@@ -8,6 +8,7 @@ import torch
 from catalogue import SETTINGS, TRAINING, method, trainer, weights
 
 from reflectory.engine.generation import sampler
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.pretrained import save_model
 from reflectory.evaluation.benchmarks import Evaluation
 from reflectory.methods.agents import pats
@@ -94,7 +95,9 @@ def test_no_private_context_reaches_validation_or_evaluation(name, material, tmp
     trained.run()
     save_model(trained.policy, folder := tmp_path / "model")
     evaluation = Evaluation(max_new_tokens=12)
-    evaluation.run(trained.policy, {"test": tested}, tmp_path, Heuristics.beside(folder))
+    evaluation.run(
+        LocalGenerator(trained.policy), {"test": tested}, tmp_path, Heuristics.beside(folder)
+    )
     chat = trained.policy.chat
     shown = [chat.tokenizer.decode(prompt) for prompt in seen[-8:]]
     assert shown == [f"<|user|>{game.question}<|end|><|assistant|>" for game in tested] * 2

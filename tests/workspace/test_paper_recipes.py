@@ -10,7 +10,9 @@ from ruamel.yaml import YAML
 from stand_in import completion, serving
 from workspaces import Workspace, params_of
 
-from reflectory.workspace.cli.estimates import Demands, describe_demands
+from reflectory.workspace.cli.demands import Demands
+from reflectory.workspace.cli.durations import Durations
+from reflectory.workspace.cli.estimates import describe_demands
 from reflectory.workspace.config.checks import check_recipe
 from reflectory.workspace.config.recipe import load_recipe
 from reflectory.workspace.scaffold import recipes
@@ -51,7 +53,11 @@ def test_it_is_checked_offline_and_estimated_to_fit_its_gpus(name, checked):
     demands = Demands(recipe := checked(name))
     needs = [*map(demands.training_memory, recipe.arms().values()), demands.evaluation_memory()]
     assert max(needs) < 80e9
-    assert "on each of 8 devices" in describe_demands(recipe)
+    described = describe_demands(recipe)
+    assert (
+        recipe.backend and "on each of 8 devices; about" in described and "hours a run" in described
+    )
+    assert "more than" not in described and "Raise" not in described
     for model in recipe.models.values():
         [size] = (size for part, size in SIZES.items() if part in model.hub)
         assert model.parameter_count() / 1e9 == pytest.approx(size, abs=0.01)
@@ -74,7 +80,9 @@ def test_it_is_checked_offline_and_estimated_to_fit_its_gpus(name, checked):
 def test_the_estimate_covers_the_weights_and_the_cache(
     name, arm, weights, rows, tokens, cached, checked
 ):
-    demands, least = Demands(recipe := checked(name)), weights + 2 * rows * tokens * cached / 1e9
+    sizes = {f"students.{arm}.training.batch_rows" if arm else "evaluation.batch_rows": rows}
+    demands = Demands(recipe := checked(name, backend="local", **sizes))
+    least = weights + 2 * rows * tokens * cached / 1e9
     estimate = demands.training_memory(recipe.students[arm]) if arm else demands.evaluation_memory()
     assert least < estimate / 1e9 < 1.5 * least
 
@@ -82,9 +90,36 @@ def test_the_estimate_covers_the_weights_and_the_cache(
 def test_a_layout_that_cannot_fit_is_estimated_not_to(checked):
     """Unsharded, an 8B model's weights, gradients and moments take 131 GB."""
     changes = {"students.by_scale.compute.strategy": "ddp", "evaluation.batch_rows": 16}
-    demands = Demands(recipe := checked("paper_w2s_opd", **changes))
+    demands = Demands(recipe := checked("paper_w2s_opd", backend="local", **changes))
     assert demands.training_memory(recipe.students["by_scale"]) > 131e9
     assert demands.evaluation_memory() > 80e9
+    [line] = (line for line in describe_demands(recipe).splitlines() if "by_scale" in line)
+    assert "which is more than the h100 has" in line
+
+
+def test_a_server_counts_where_it_runs(checked):
+    def estimated(**backend):
+        changes = {f"backend.{key}": value for key, value in backend.items()}
+        recipe = checked("paper_w2s_opd", **changes)
+        return Demands(recipe).training_memory(recipe.students["copied"]), describe_demands(recipe)
+
+    (shared, _), (apart, _) = estimated(shared_memory_share=0.5), estimated(gpus=2)
+    assert shared / 1e9 == pytest.approx(2.5 + 4 * 8.19 + 40, abs=0.1) and apart < shared - 20e9
+    assert "needs 19.6 GB and gets 16.0 GB" in estimated(shared_memory_share=0.2)[1]
+
+
+def test_a_steps_time_is_what_the_hardware_allows(checked):
+    """On one H100: 52 s to read the cache, 18 s for the weights, and about 115 s to learn."""
+    changes = {"students.direct.compute": {"activation_checkpointing": True}}
+
+    def seconds(**more):
+        demands = Demands(recipe := checked("paper_direct_opd", **changes, **more))
+        return Durations(demands, demands.gpu).training(recipe.students["direct"]) / 300
+
+    assert 150 < (served := seconds()) < 230
+    assert seconds(backend="local") > served > seconds(gpu="h200")
+    ahead = {"backend.gpus": 1, "students.direct.training.rollouts_ahead": True}
+    assert seconds(**ahead) < 0.75 * served
 
 
 @pytest.mark.parametrize(
@@ -174,7 +209,7 @@ def test_the_authors_training_set_is_read_in_its_layout(name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "arm", "curve"), PAPERS)
 def test_a_shrunken_copy_runs(name, arm, curve, tmp_path):
-    params = shrunken(params_of(name))
+    params = shrunken(params_of(name)) | {"backend": "local"}  # tests/served has the server
     params["probe"] |= {"problems": 2, "total_rollouts": 8}
     with serving(hub_and_annotator) as url:
         for entry in params["mined"].values():

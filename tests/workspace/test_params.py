@@ -15,7 +15,8 @@ from workspaces import CHECKOUT, Workspace, smoke_params
 from reflectory.engine.loading.pretrained import save_folder
 from reflectory.errors import ReflectoryError
 from reflectory.methods.base import all_methods
-from reflectory.workspace.cli.estimates import Demands, disk_need
+from reflectory.workspace.cli.demands import Demands
+from reflectory.workspace.cli.estimates import disk_need
 from reflectory.workspace.cli.main import main
 from reflectory.workspace.config.checks import check_recipe
 from reflectory.workspace.config.params import OPTIONAL_BLOCKS, OPTIONAL_LAYERS, read_params

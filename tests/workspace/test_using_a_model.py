@@ -7,6 +7,7 @@ import pytest
 import tiny
 
 from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.pretrained import save_model, wrap
 from reflectory.engine.loading.resources import Resources
 from reflectory.evaluation.benchmarks import Evaluation, read_responses
@@ -28,7 +29,9 @@ def test_it_gives_the_replies_of_the_evaluation(chat, tmp_path, monkeypatch):
     network.generation_config.update(do_sample=True, repetition_penalty=1.3)  # as publishers do
     save_model(wrap(network, tokenizer, chat, "start"), folder := Path("models/students/ARM-SEED"))
     tested = Resources({"student": folder}, chat).model("student")
-    Evaluation(max_new_tokens=12).run(tested, {"exam": tiny.PROBLEMS[:4]}, Path("responses"))
+    Evaluation(max_new_tokens=12).run(
+        LocalGenerator(tested), {"exam": tiny.PROBLEMS[:4]}, Path("responses")
+    )
 
     attempts = read_responses(Path("responses"))["exam"]
     assert len({attempt.response for attempt in attempts}) > 1

@@ -36,6 +36,7 @@ _SLURM_NAMES = {
 }
 
 _NO_COLLECTIVES = ContextVar("no_collectives", default=False)
+_ALONE = ContextVar("alone", default=False)
 _writer: int | None = None  # the rank that writes this one's files, if machines may share a disk
 
 
@@ -113,7 +114,8 @@ def _first_rank_that_sees(folder: Path) -> int:
 
 
 def world_size() -> int:
-    return torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+    has_joined = torch.distributed.is_initialized() and not _ALONE.get()
+    return torch.distributed.get_world_size() if has_joined else 1
 
 
 def rank() -> int:
@@ -127,6 +129,16 @@ def local_rank() -> int:
 def rank_range(count: int) -> range:
     """This process's consecutive part of `count` items. The parts are in order of rank."""
     return range(count * rank() // world_size(), count * (rank() + 1) // world_size())
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Act as the only process. A second thread must, or its messages would mix with the first's."""
+    token = _ALONE.set(True)
+    try:
+        yield
+    finally:
+        _ALONE.reset(token)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Scoring a student's tokens again under a view. Start reading at `score`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -12,7 +12,8 @@ from torch import Tensor
 
 from reflectory.engine.attention.prefix_tree import cut_by_tokens
 from reflectory.engine.chat.alignment import Alignment, unscored_positions
-from reflectory.engine.distributed import RankShard
+from reflectory.engine.distributed import RankShard, chunks
+from reflectory.engine.micro_batching import shrinking_to_fit
 from reflectory.engine.model import TOKENS_SPENT, LanguageModel
 from reflectory.engine.model_input import ModelInput
 from reflectory.engine.trajectory import Trajectory
@@ -71,8 +72,8 @@ class Detail(Enum):
 class Scores(ABC):
     """One view of every trained position of some trajectories, in their order.
 
-    All of it is in the student's token ids and on the student's device. `top_k` and `at` take only
-    positions in this process's `share`.
+    All of it is in the student's token ids and on the student's device. Distributions are
+    to be had only at the positions in this process's `share`.
     """
 
     known: Tensor | None = None  # [vocabulary]: the tokens that this view has; None if all
@@ -90,8 +91,14 @@ class Scores(ABC):
     def sampled(self) -> Tensor:
         """[positions]: the log-probability of each token that the student wrote."""
 
-    def top_k(self, positions: Tensor | slice, k: int) -> tuple[Tensor, Tensor]:
-        """The log-probabilities and the ids of the likeliest tokens, each [these positions, k]."""
+    def near_top(
+        self, k: int, candidates: Callable[[], Tensor] | None = None
+    ) -> Callable[[Tensor], Distribution]:
+        """Like `at`, but sure to be exact only for the sampled token, the top k and `candidates`.
+
+        That gives [positions, any number] of ids, and is called only if they have to be known.
+        Every process must make the same call.
+        """
         raise self._lacking(Detail.TOP_K)
 
     def at(self, positions: Tensor | slice) -> Distribution:
@@ -108,7 +115,7 @@ class Scores(ABC):
         return ReflectoryError(
             f"This method needs {wanted.value} from '{self.view.model.name}', but its scorer "
             f"gives only {self.view.scorer.detail.value}. Score that model locally, or choose a "
-            "method that needs less, such as `opd` with `tokens: sampled`."
+            "method that needs less, such as `opd` with `tokens: sampled` or `top_k`."
         )
 
 
@@ -140,7 +147,71 @@ def score(
     return view.scorer(view, trajectories, student, temperature, micro_batch_tokens)
 
 
-class LocalScores(Scores):
+class AlignedScores(Scores):
+    """What local and served scores share: what the view reads, and the way to the student's ids."""
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        view: View,
+        trajectories: Sequence[Trajectory],
+        student: LanguageModel,
+        temperature: float,
+        micro_batch_tokens: int,
+    ) -> None:
+        super().__init__(view, trajectories, student)
+        self._student, self._temperature = student, temperature
+        self._token_map = view.model.token_map(student)
+        self.known = self._token_map.known if self._token_map else None
+        self._inputs = [
+            input_under(view, t, student)
+            if view.reads(t)
+            else ForwardInput.dummy(len(t.trained_positions))
+            for t in map(trajectories.__getitem__, self.share.rows)
+        ]
+
+        # A view cannot score a token that its own prompt writes, such as a student's <think> under
+        # a template that opens the block itself. There the student's own distribution stands in,
+        # which teaches nothing.
+        unscored = [unscored_positions(t, student, view.model) for t in trajectories]
+        pairs = zip(trajectories, unscored, strict=True)
+        flags = [p in skipped for t, skipped in pairs for p in t.trained_positions]
+        self._unscored = torch.tensor(flags, dtype=torch.bool, device=student.device)
+        self._student_hidden = torch.empty(0)
+        if inputs := [
+            ForwardInput(
+                trajectories[row].model_input.prefix(skipped[-1]), [p - 1 for p in skipped]
+            )
+            for row in self.share.rows
+            if (skipped := unscored[row])
+        ]:
+            self._student_hidden = _all_hidden(student, inputs, micro_batch_tokens)
+        # [this share's positions]: the row of each unscored one in `_student_hidden`
+        self._student_rows = self._unscored[self.share.positions].cumsum(0) - 1
+
+    @property
+    def knows_token(self) -> Tensor:
+        return super().knows_token & ~self._unscored
+
+    @torch.no_grad()
+    def _distribution(
+        self, logits_at: Callable[[Tensor], Tensor], positions: Tensor | slice
+    ) -> Distribution:
+        """`logits_at` takes places among this share's positions, and answers in the view's ids."""
+        places = self.share.places_of(positions)
+        logits = logits_at(places).to(self.tokens.device)
+        if self._temperature != 1:
+            logits = logits / self._temperature
+        if self._token_map:
+            logits = self._token_map.to_student(logits)
+        if len(self._student_hidden):
+            unscored = self._unscored[positions]
+            stand_in = self._student_hidden[self._student_rows[places[unscored]]]
+            logits[unscored] = self._student.logits(stand_in) / self._temperature
+        return Distribution(logits.log_softmax(-1), self.tokens[positions], self.known)
+
+
+class LocalScores(AlignedScores):
     """Runs the view's own network, and keeps only its hidden states.
 
     They are projected to the vocabulary when some positions are asked for, since all of a batch's
@@ -158,67 +229,25 @@ class LocalScores(Scores):
         temperature: float,
         micro_batch_tokens: int,
     ) -> None:
-        super().__init__(view, trajectories, student)
-        self._student, self._temperature = student, temperature
-        self._token_map = view.model.token_map(student)
-        self.known = self._token_map.known if self._token_map else None
-
-        inputs = [
-            input_under(view, t, student)
-            if view.reads(t)
-            else ForwardInput.dummy(len(t.trained_positions))
-            for t in map(trajectories.__getitem__, self.share.rows)
-        ]
+        super().__init__(view, trajectories, student, temperature, micro_batch_tokens)
         # [this share's positions, hidden size], which has a width even if the share is empty
-        self._hidden = _all_hidden(
-            view.model, inputs or [ForwardInput.dummy(0)], micro_batch_tokens
-        )
+        inputs = self._inputs or [ForwardInput.dummy(0)]
+        self._hidden = _all_hidden(view.model, inputs, micro_batch_tokens)
 
-        # A view cannot score a token that its own prompt writes, such as a student's <think> under
-        # a template that opens the block itself. There the student's own distribution stands in,
-        # which teaches nothing.
-        unscored = [unscored_positions(t, student, view.model) for t in trajectories]
-        pairs = zip(trajectories, unscored, strict=True)
-        flags = [p in skipped for t, skipped in pairs for p in t.trained_positions]
-        self._unscored = torch.tensor(flags, dtype=torch.bool, device=student.device)
-        self._student_hidden = self._hidden[:0]
-        if inputs := [
-            ForwardInput(
-                trajectories[row].model_input.prefix(skipped[-1]), [p - 1 for p in skipped]
-            )
-            for row in self.share.rows
-            if (skipped := unscored[row])
-        ]:
-            self._student_hidden = _all_hidden(student, inputs, micro_batch_tokens)
-        # [this share's positions]: the row of each unscored one in `_student_hidden`
-        self._student_rows = self._unscored[self.share.positions].cumsum(0) - 1
-
-    @torch.no_grad()
     def at(self, positions: Tensor | slice) -> Distribution:
-        places = self.share.places_of(positions)
-        hidden = self._hidden[places.to(self._hidden.device)]
-        logits = self.view.model.logits(hidden).to(self.tokens.device)
-        if self._temperature != 1:
-            logits = logits / self._temperature
-        if self._token_map:
-            logits = self._token_map.to_student(logits)
-        if len(self._student_hidden):
-            unscored = self._unscored[positions]
-            stand_in = self._student_hidden[self._student_rows[places[unscored]]]
-            logits[unscored] = self._student.logits(stand_in) / self._temperature
-        return Distribution(logits.log_softmax(-1), self.tokens[positions], self.known)
+        return self._distribution(self._logits, positions)
 
-    def top_k(self, positions: Tensor | slice, k: int) -> tuple[Tensor, Tensor]:
-        logprobs, ids = self.at(positions).logprobs.topk(min(k, self.vocabulary_size))
-        return logprobs, ids
+    def near_top(
+        self, k: int, candidates: Callable[[], Tensor] | None = None
+    ) -> Callable[[Tensor], Distribution]:
+        return self.at
 
     @cached_property
     def sampled(self) -> Tensor:
         return self.share.map(lambda at: [self.at(at).sampled], self.vocabulary_size)[0]
 
-    @property
-    def knows_token(self) -> Tensor:
-        return super().knows_token & ~self._unscored
+    def _logits(self, places: Tensor) -> Tensor:
+        return self.view.model.logits(self._hidden[places.to(self._hidden.device)])
 
 
 def input_under(view: View, trajectory: Trajectory, student: LanguageModel) -> "ForwardInput":
@@ -251,6 +280,10 @@ class ForwardInput:
         """Gives so many hidden states, which mean nothing, for the cost of one token."""
         return cls(ModelInput((0,)), [0] * positions)
 
+    @property
+    def is_dummy(self) -> bool:
+        return self.input.ids == (0,)
+
 
 def micro_batches(
     model: LanguageModel, inputs: Sequence[ForwardInput], budget: int
@@ -267,9 +300,46 @@ def forward_hidden(model: LanguageModel, inputs: Sequence[ForwardInput]) -> Tens
 
 def _all_hidden(model: LanguageModel, inputs: Sequence[ForwardInput], budget: int) -> Tensor:
     """As `forward_hidden`, but in micro-batches."""
-    hidden: dict[int, Tensor] = {}
-    for chosen in micro_batches(model, inputs, budget):
-        found = forward_hidden(model, [inputs[index] for index in chosen])
-        counts = [len(inputs[index].logit_positions) for index in chosen]
-        hidden.update(zip(chosen, found.split(counts), strict=True))
-    return torch.cat([hidden[index] for index in range(len(inputs))])
+    return torch.cat(_of_each_input(model, inputs, budget, lambda hidden, _: hidden))
+
+
+@torch.no_grad()
+def own_logprobs(
+    model: LanguageModel,
+    sequences: Sequence[tuple[ModelInput, Sequence[int]]],
+    temperature: float,
+    budget: int,
+) -> list[list[float]]:
+    """The log-probabilities of the tokens at these positions of each sequence, as it stands."""
+    inputs = [ForwardInput(whole, [p - 1 for p in positions]) for whole, positions in sequences]
+
+    def of_next_tokens(hidden: Tensor, read: Sequence[ForwardInput]) -> Tensor:
+        following = [one.input.ids[p + 1] for one in read for p in one.logit_positions]
+        tokens = torch.tensor(following, dtype=torch.long, device=hidden.device)
+        found = []
+        for chunk in chunks(tokens, model.chat.vocabulary_size):
+            logprobs = (model.logits(hidden[chunk]) / temperature).log_softmax(-1)
+            found.append(Distribution(logprobs, tokens[chunk]).sampled)
+        return torch.cat(found).cpu()
+
+    return [own.tolist() for own in _of_each_input(model, inputs, budget, of_next_tokens)]
+
+
+def _of_each_input(
+    model: LanguageModel,
+    inputs: Sequence[ForwardInput],
+    budget: int,
+    compute: Callable[[Tensor, Sequence[ForwardInput]], Tensor],
+) -> list[Tensor]:
+    """`compute` takes a micro-batch's hidden states and inputs, and keeps a row for each state."""
+
+    def run(tokens: int) -> list[Tensor]:
+        results: dict[int, Tensor] = {}
+        for chosen in micro_batches(model, inputs, tokens):
+            read = [inputs[index] for index in chosen]
+            found = compute(forward_hidden(model, read), read)
+            counts = [len(one.logit_positions) for one in read]
+            results.update(zip(chosen, found.split(counts), strict=True))
+        return [results[index] for index in range(len(inputs))]
+
+    return shrinking_to_fit(model, budget, run)

@@ -64,7 +64,7 @@ class Trajectory:
     tokens: tuple[int, ...] = ()
     authors: tuple[Author, ...] = ()
     turns: tuple[int, ...] = ()
-    sampler_logprobs: tuple[float, ...] = ()  # NaN for tokens that were not sampled
+    sampler_logprobs: tuple[float, ...] = ()  # the policy's when it sampled, or NaN if it did not
     ending: Ending = Ending.STOPPED
     text: str = ""  # for graders and people; never encoded again
     reward: float | None = None
@@ -75,6 +75,8 @@ class Trajectory:
     reward_parts: Mapping[str, float] = field(default_factory=dict)  # by name, if it has several
     verdict: bool | None = None  # on whether it is correct, where the reward gave one
     media: tuple[Media, ...] = ()  # of its prompt
+    sampler_gaps: tuple[float, ...] = ()  # the trainer's log-probabilities less the sampler's own
+    policy_version: int | None = None  # how many of the phase's steps its policy had taken
 
     def extended(
         self,
@@ -82,6 +84,7 @@ class Trajectory:
         author: Author,
         logprobs: Sequence[float] | None = None,
         turn: int = 0,
+        gaps: Sequence[float] = (),
     ) -> Self:
         return replace(
             self,
@@ -89,6 +92,7 @@ class Trajectory:
             authors=self.authors + (author,) * len(tokens),
             turns=self.turns + (turn,) * len(tokens),
             sampler_logprobs=(*self.sampler_logprobs, *(logprobs or [nan] * len(tokens))),
+            sampler_gaps=(*self.gaps, *gaps),
         )
 
     def history(self, turns: int) -> Self:
@@ -104,15 +108,15 @@ class Trajectory:
             self.sampler_logprobs[:end],
             dialogue=self.dialogue[: 2 * turns],
             media=self.media,
+            sampler_gaps=self.gaps[:end],
         )
 
     def only_turn(self, turn: int) -> Self:
         """As far as this turn's action, which is all that is trained on."""
         own = [p for p in self.trained_positions if self.turns[p] == turn]
         action = slice(own[0], own[-1] + 1)
-        return self.history(turn).extended(
-            self.tokens[action], self.authors[own[0]], self.sampler_logprobs[action], turn
-        )
+        written = self.tokens[action], self.authors[own[0]], self.sampler_logprobs[action]
+        return self.history(turn).extended(*written, turn, self.gaps[action])
 
     def paused_after(self, count: int) -> Self:
         """A single answer's first tokens. No stop token is added."""
@@ -122,10 +126,21 @@ class Trajectory:
         ):
             return replace(self, reward=None, reward_parts={}, verdict=None)
         arrays = self.tokens[:end], self.authors[:end], self.turns[:end]
-        logprobs = self.sampler_logprobs[:end]
         return type(self)(
-            self.request, *arrays, logprobs, Ending.PAUSED, notes=self.notes, media=self.media
+            self.request,
+            *arrays,
+            self.sampler_logprobs[:end],
+            Ending.PAUSED,
+            notes=self.notes,
+            media=self.media,
+            sampler_gaps=self.gaps[:end],
+            policy_version=self.policy_version,
         )
+
+    @property
+    def gaps(self) -> tuple[float, ...]:
+        """`sampler_gaps` for every token. It is 0 where the trainer has recomputed nothing."""
+        return (*self.sampler_gaps, *[0.0] * len(self.tokens))[: len(self.tokens)]
 
     @property
     def model_input(self) -> ModelInput:

@@ -8,11 +8,11 @@ from typing import Self
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
 from reflectory.engine.attempts import as_attempt, roll_out
-from reflectory.engine.generation.generator import Sampling
+from reflectory.engine.generation.generator import Generator, Sampling
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.generation.variants import Variant
-from reflectory.engine.model import LanguageModel
 from reflectory.engine.trajectory import Request
+from reflectory.errors import ReflectoryError
 from reflectory.evaluation.reflections import with_reflections
 from reflectory.evaluation.statistics import pass_at_k
 from reflectory.mining.heuristics import Heuristics
@@ -42,7 +42,7 @@ class Evaluation(Sampling):
 
     def run(
         self,
-        model: LanguageModel,
+        generator: Generator,
         benchmarks: Mapping[str, Sequence[Problem]],
         out: Path,
         heuristics: Heuristics | None = None,
@@ -51,17 +51,17 @@ class Evaluation(Sampling):
         """Test the model on each benchmark, store its replies in `out`, and return the metrics."""
         metrics: dict[str, float] = {}
         for name, problems in benchmarks.items():
-            label = f"Evaluating {model.name} on {name}"
-            attempts = self.attempts(model, problems, label, heuristics, variant)
+            label = f"Evaluating {out.name} on {name}"
+            attempts = self.attempts(generator, problems, label, heuristics, variant)
             asked = [problem for problem in problems for _ in range(self.samples)]
-            attempts = with_reflections(attempts, asked, model.chat)
+            attempts = with_reflections(attempts, asked, generator.chat)
             write_table(out / f"{name}.parquet", Attempt, attempts)
             metrics |= {f"test/{name}/{key}": value for key, value in metrics_of(attempts).items()}
         return metrics
 
     def attempts(
         self,
-        model: LanguageModel,
+        generator: Generator,
         problems: Sequence[Problem],
         label: str | None = None,
         heuristics: Heuristics | None = None,
@@ -72,8 +72,12 @@ class Evaluation(Sampling):
         if heuristics:
             requests = list(map(heuristics.shown_with, requests))
         repeated = [request for request in requests for _ in range(self.samples)]
-        hook = variant(model) if variant else None
-        made = roll_out(LocalGenerator(model), repeated, self, self.seed, label, hook)
+        hook = None
+        if variant:
+            if not isinstance(generator, LocalGenerator):
+                raise ReflectoryError("A decoding variant needs `backend: local`.")
+            hook = variant(generator.model)
+        made = roll_out(generator, repeated, self, self.seed, label, hook)
         return list(map(as_attempt, made))
 
 

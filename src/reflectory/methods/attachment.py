@@ -65,6 +65,10 @@ class Attachment(Method):
     def hooks(self) -> frozenset[Hook]:
         return self.host.hooks - {*self.removes}
 
+    @property
+    def takes_served_teachers(self) -> bool:
+        return Hook.TEACHER not in self.needs or super().takes_served_teachers
+
     def objective(self, setup: Setup) -> Objective:
         return self._attach_to(self.host.objective, setup)
 

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, SerializeAsAny, model_validator
 
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
+from reflectory.engine.scorer import Detail
 from reflectory.errors import suggest
 from reflectory.plugins import load_class
 from reflectory.settings import Settings
@@ -56,6 +57,9 @@ class Method(Settings):
     paper: ClassVar[str] = ""
     offers: ClassVar[frozenset[Hook]] = BASIC
     plays_episodes: ClassVar[bool] = True
+    steers_decoding: ClassVar[bool] = False  # token by token, which no server allows
+    has_own_plan: ClassVar[bool] = False  # its objective sets `plan`, so it cannot sample ahead
+    teacher_detail: ClassVar[Detail] = Detail.FULL  # the most that it asks of a model it names
 
     @model_validator(mode="before")
     @classmethod
@@ -79,6 +83,11 @@ class Method(Settings):
     def hooks(self) -> frozenset[Hook]:
         """The capabilities that it offers to attachments, given these settings."""
         return self.offers
+
+    @property
+    def takes_served_teachers(self) -> bool:
+        """Whether the models that it names may be among the `scorers` of a `backend`."""
+        return self.teacher_detail is not Detail.FULL
 
     @abstractmethod
     def objective(self, setup: Setup) -> Objective:

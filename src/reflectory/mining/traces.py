@@ -47,8 +47,8 @@ class Trace(Settings):
         chosen = of_domains(problems, self.domains)[: self.problems]
         asked = [problem for problem in chosen for _ in range(self.samples)]
         if isinstance(self.model, str):
-            generator = resources.generator(self.model)
-            attempts = attempt_problems(generator, asked, self.sampling, self.seed, "Tracing")
+            with resources.generating(self.model) as generator:
+                attempts = attempt_problems(generator, asked, self.sampling, self.seed, "Tracing")
         elif any(problem.environment for problem in asked):
             raise ReflectoryError(
                 "An endpoint cannot play in an environment. Trace a model instead."

@@ -48,6 +48,7 @@ _INSTEAD = {
     "mask_truncated_completions": "`ignore_truncated`",
     "gradient_accumulation_steps": "`prompts_per_step`, since gradients are accumulated for you",
     "generation_batch_size": "`prompts_per_step`, which counts prompts and not replies",
+    "use_vllm": 'backend="vllm"',
     "bf16": 'precision="bf16"',
     "gradient_checkpointing": 'compute={"activation_checkpointing": True}',
     "save_steps": 'checkpoints={"every_steps": 50}, or `keep_every_steps` to keep the models',
@@ -86,6 +87,8 @@ class TrainingKeys(TypedDict, total=False):
     updates_per_step: int
     max_new_tokens: int
     temperature: float
+    importance_cap: float
+    rollouts_ahead: bool
     ignore_truncated: bool
     micro_batch_tokens: int
     batch_rows: int

@@ -16,7 +16,13 @@ from reflectory.evaluation.scores import Scores
 from reflectory.mining.heuristics import Heuristics
 from reflectory.runs.grading import Grading, RewardLike
 from reflectory.runs.hashing import value_hash
-from reflectory.runs.models import ModelLike, model_folder, name_of, resources_of
+from reflectory.runs.models import (
+    BackendLike,
+    ModelLike,
+    model_folder,
+    name_of,
+    resources_of,
+)
 from reflectory.runs.problems import Problems, left_out
 from reflectory.settings import parse
 from reflectory.tasks.problems import Attempt, Problem
@@ -97,7 +103,8 @@ def evaluate(
     reward: RewardLike = None,
     *,
     chat: Mapping[str, Any] | None = None,
-    precision: Precision = "fp32",
+    precision: Precision | None = None,
+    backend: BackendLike = None,
     **evaluation: Unpack[EvaluationKeys],
 ) -> EvaluationResult:
     """Measure a model's accuracy, with its interval. No file is left behind.
@@ -107,7 +114,8 @@ def evaluate(
         problems: The test problems. A question that is repeated is asked once.
         reward: What decides whether a reply is correct, as in `train`.
         chat: How the model is prompted, as in `{"system": "Be brief."}`.
-        precision: The floating-point type to compute in.
+        precision: The floating-point type to compute in, as in `train`.
+        backend: What writes the replies, as in `train`.
         **evaluation: The keys of `Evaluation`, such as `max_new_tokens`, `temperature` and
             `samples`. By default, each problem gets one greedy reply of up to 512 tokens.
     """
@@ -116,16 +124,17 @@ def evaluate(
     settings: Evaluation = parse(Evaluation, evaluation, "", "The call of `evaluate`")
     asked = _distinct(grading.read(problems, "problems", need_answers=True))
     folder = model_folder(name)
-    resources = resources_of({name: folder}, chat, precision)
+    resources = resources_of({name: folder}, chat, precision, backend)
     label = None if distributed.rank() else f"Evaluating {name}"
     with tempfile.TemporaryDirectory() as scratch, grading.in_force(Path(scratch)):
         conditions = settings.model_dump(exclude={"seed", "batch_rows"}) | {
             "problems": _hash_of(asked, grading),
             "reward": grading.hash(asked),
-            "precision": precision,
+            "precision": resources.precision,
         }
         aids = Heuristics.beside(folder), variant_beside(folder)
-        replies = settings.attempts(resources.model(name), asked, label, *aids)
+        with resources.generating(name) as generator:
+            replies = settings.attempts(generator, asked, label, *aids)
     metrics, accuracy = metrics_of(replies), Scores.of(replies).accuracy()
     return EvaluationResult(
         model=name,
@@ -147,7 +156,8 @@ def compare(
     reward: RewardLike = None,
     *,
     chat: Mapping[str, Any] | None = None,
-    precision: Precision = "fp32",
+    precision: Precision | None = None,
+    backend: BackendLike = None,
     **evaluation: Unpack[EvaluationKeys],
 ) -> Comparison:
     """How much more accurate a model is than a baseline, with the paired 95% interval.
@@ -176,7 +186,9 @@ def compare(
         if isinstance(one, EvaluationResult):
             return one
         assert rows is not None
-        return evaluate(one, rows, reward, chat=chat, precision=precision, **evaluation)
+        return evaluate(
+            one, rows, reward, chat=chat, precision=precision, backend=backend, **evaluation
+        )
 
     ours, theirs = ([result_of(one) for one in side] for side in sides)
     for other in [*ours[1:], *theirs]:

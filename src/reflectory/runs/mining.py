@@ -15,7 +15,14 @@ from reflectory.mining.traces import PROBLEMS, write_counts
 from reflectory.progress import note
 from reflectory.runs.grading import Grading, RewardLike
 from reflectory.runs.hashing import file_hash, folder_hash, problems_hash, value_hash
-from reflectory.runs.models import ModelLike, folders_named_by, name_of, resources_of
+from reflectory.runs.models import (
+    BackendLike,
+    ModelLike,
+    backend_hash,
+    folders_named_by,
+    name_of,
+    resources_of,
+)
 from reflectory.runs.output import OutputDir
 from reflectory.runs.problems import Problems
 from reflectory.settings import Settings, parse
@@ -31,7 +38,8 @@ def trace(
     *,
     output_dir: str | os.PathLike[str],
     chat: Mapping[str, Any] | None = None,
-    precision: Precision = "fp32",
+    precision: Precision | None = None,
+    backend: BackendLike = None,
     overwrite: bool = False,
     **keys: Any,
 ) -> Path:
@@ -51,8 +59,9 @@ def trace(
         keys["model"] = model if isinstance(model, Mapping) else name_of(model)
     settings, grading = parse(Traces, keys, "", "The call of `trace`"), Grading(reward)
     asked = grading.read(problems, "problems")
-    resources = resources_of(folders_named_by(settings), chat, precision)
+    resources = resources_of(folders_named_by(settings), chat, precision, backend)
     inputs = _inputs(settings, resources) | {
+        **backend_hash(resources),
         "problems": problems_hash(asked),
         "reward": grading.hash(asked),
     }
@@ -73,7 +82,7 @@ def mine(
     *,
     output_dir: str | os.PathLike[str],
     chat: Mapping[str, Any] | None = None,
-    precision: Precision = "fp32",
+    precision: Precision | None = None,
     overwrite: bool = False,
     **keys: Any,
 ) -> Path:

@@ -10,9 +10,10 @@ from reflectory.engine.loading.lora import adapter_base
 from reflectory.engine.loading.precision import Precision
 from reflectory.engine.loading.resources import Resources, before
 from reflectory.engine.loading.sources import ModelSource
+from reflectory.engine.vllm.settings import Backend, Vllm
 from reflectory.errors import ReflectoryError
 from reflectory.progress import note
-from reflectory.runs.hashing import folder_hash
+from reflectory.runs.hashing import folder_hash, value_hash
 from reflectory.runs.output import read_record
 from reflectory.settings import EntryKind, Reference, Settings, parse
 
@@ -21,6 +22,9 @@ ModelLike: TypeAlias = str | os.PathLike[str]
 
 Teachers: TypeAlias = Mapping[str, ModelLike | Mapping[str, ModelLike]]
 """Names for models, or for pairs that are each given as `{"before": ..., "after": ...}`."""
+
+BackendLike: TypeAlias = str | Mapping[str, Any] | None
+"""`"local"`, `"vllm"`, or a map with `"name": "vllm"` and further keys, as in params."""
 
 # The file by which a folder is known to hold data of each kind, and the call that writes it.
 _DATA: dict[EntryKind, tuple[str, str]] = {
@@ -73,10 +77,24 @@ def _require_same_base(name: str, folder: Path) -> None:
 
 
 def resources_of(
-    folders: Mapping[str, Path], chat: Mapping[str, Any] | None, precision: Precision
+    folders: Mapping[str, Path],
+    chat: Mapping[str, Any] | None,
+    precision: Precision | None,
+    backend: BackendLike = None,
 ) -> Resources:
     settings = parse(ChatSettings, chat or {}, "", "`chat`")
-    return Resources(folders, settings, parse(Precision, precision, "", "`precision`"))
+    precision = parse(Precision | None, precision, "", "`precision`")
+    served: Vllm | None = parse(Backend, backend, "", "`backend`")
+    for name in (name for name in (served.scorers if served else ()) if name not in folders):
+        raise ReflectoryError(f"`backend` has the scorer '{name}', which this call does not name.")
+    return Resources(folders, settings, precision, served)
+
+
+def backend_hash(resources: Resources) -> dict[str, str]:
+    """Of those of its keys that can change a result."""
+    if not (backend := resources.backend):
+        return {"backend": "local"}
+    return {"backend": value_hash([backend.scorers, backend.arguments])}
 
 
 def folders_named_by(settings: Settings, teachers: Teachers | None = None) -> dict[str, Path]:

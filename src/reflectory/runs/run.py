@@ -5,8 +5,10 @@ from pathlib import Path
 
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
+from reflectory.errors import ReflectoryError
 from reflectory.methods.arms import Arm
 from reflectory.methods.base import Untrained
+from reflectory.methods.serving import objections_to_serving
 from reflectory.tasks.problems import Problem, of_domains
 from reflectory.training.checkpoints import Checkpoints
 from reflectory.training.settings import Checkpointing, Logging
@@ -32,6 +34,8 @@ def run_training(
     The caller names that folder after all of the run's other inputs.
     `policy` is the starting model, if that is in memory and not among the `resources`.
     """
+    for objection in objections_to_serving(arm, resources.backend):
+        raise ReflectoryError(objection)
     chosen = arm.chosen_from(problems, resources)
     policy = policy or resources.trainable(arm.start)
     if arm.adapter:
@@ -51,7 +55,8 @@ def run_training(
         left_out=frozenset(p.id for p in problems) - {p.id for p in chosen},
         logging=logging or Logging(),
     )
-    result = train_and_save(trainer, output_dir, merge=not arm.adapter or arm.adapter.merge)
+    with resources.serving(policy, checkpoint_dir / "served") as trainer.generator:
+        result = train_and_save(trainer, output_dir, merge=not arm.adapter or arm.adapter.merge)
     if isinstance(method := arm.method, Untrained):
         del policy, trainer  # to make room for the frozen start
         method.write_decoding_assets(output_dir, resources.model(arm.start), chosen, resources)

@@ -21,8 +21,10 @@ from reflectory.runs.arguments import MethodLike, TrainingKeys, arm_of, refuse_u
 from reflectory.runs.grading import Grading, RewardLike
 from reflectory.runs.hashing import folder_hash, hash_kept, problems_hash, value_hash
 from reflectory.runs.models import (
+    BackendLike,
     ModelLike,
     Teachers,
+    backend_hash,
     folders_named_by,
     name_of,
     pinned_name,
@@ -94,7 +96,8 @@ def train(
     negatives: str | os.PathLike[str] | None = None,
     seed: int = 0,
     chat: Mapping[str, Any] | None = None,
-    precision: Precision = "fp32",
+    precision: Precision | None = None,
+    backend: BackendLike = None,
     compute: Compute | Mapping[str, Any] | None = None,
     checkpoints: Checkpointing | Mapping[str, Any] | None = None,
     logging: Logging | Mapping[str, Any] | None = None,
@@ -127,7 +130,9 @@ def train(
         negatives: Train only on the problems that have a golden negative in this mined folder.
         seed: The random seed of the run.
         chat: How the model is prompted, as in `{"system": "Be brief."}`.
-        precision: The floating-point type to compute in. Trained weights stay in float32.
+        precision: The floating-point type to compute in. By default, it is bf16 on a GPU that
+            supports that, and fp32 elsewhere. Trained weights stay in float32.
+        backend: What writes the replies. Give `"vllm"`, or a map as in params, to use a server.
         compute: How to use the devices, as in `{"activation_checkpointing": True}`. To train on
             several, start your script with `torchrun`.
         checkpoints: When to save unfinished training, as in `{"every_steps": 50}`.
@@ -162,7 +167,7 @@ def train(
     train_set, validation_set = grading.read(problems, "problems"), []
     if validation_problems is not None:
         validation_set = grading.read(validation_problems, "validation_problems", need_answers=True)
-    resources = resources_of(folders_named_by(arm, teachers), chat, precision)
+    resources = resources_of(folders_named_by(arm, teachers), chat, precision, backend)
     if adapter_base(resources.folder(arm.start)):
         raise ReflectoryError(
             f"'{arm.start}' holds only an adapter, and training starts from a whole model. Use "
@@ -254,6 +259,7 @@ def _inputs(arm: Student, code: str, resources: Resources, seed: int) -> dict[st
         "chat": value_hash(resources.chat.model_dump()),
         "precision": str(resources.dtype),
         "seed": seed,
+        **backend_hash(resources),
     }
 
 

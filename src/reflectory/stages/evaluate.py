@@ -28,9 +28,9 @@ def evaluate_model(stage: Stage, folder: Path) -> None:
         benchmarks, scores = read_benchmarks(layout.CURATED), list[dict[str, float]]()
         while (run := layout.repeat_of(folder, len(scores))).is_dir():
             responses = layout.repeat_of(out, len(scores))
-            model = resources.frozen(run, folder.name)
             decoding = Heuristics.beside(run), variant_beside(run)
-            scores.append(evaluation.run(model, benchmarks, responses, *decoding))
-            del model  # to make room for the next
+            with resources.generating(folder.name.partition("-")[0], run) as generator:
+                scores.append(evaluation.run(generator, benchmarks, responses, *decoding))
+            del generator  # to make room for the next
     stage.record.metrics |= {name: fmean(run[name] for run in scores) for name in scores[0]}
     save_conditions(stage.record, benchmarks, out)

@@ -1,7 +1,9 @@
 """What the parts of a method are given: the step, and its trajectories as flat tensors."""
 
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +18,7 @@ from reflectory.engine.model import LanguageModel
 from reflectory.engine.scorer import Scores, View, score
 from reflectory.engine.trajectory import POLICY, Author, Ending, Trajectory
 from reflectory.seeding import derive_seed, random_stream
+from reflectory.training.importance import Recomputing, importance_weights
 from reflectory.training.settings import Training
 
 
@@ -34,7 +37,13 @@ class Step:
 
     @property
     def generator(self) -> Generator:
-        return self.own_generator or LocalGenerator(self.policy, self.policy.activation_cache)
+        sampler = self.own_generator or LocalGenerator(self.policy, self.policy.activation_cache)
+        # In bf16, sampling and training round differently. With one update, a loss's own ratio
+        # corrects for that. With more, its clip would take the rounding for a change of policy.
+        is_rounded = self.policy.dtype != torch.float32 and self.training.updates_per_step > 1
+        if not (self.own_generator or is_rounded):
+            return sampler
+        return Recomputing(sampler, self.policy, self.training, self.log, bool(self.own_generator))
 
     def seed(self, *purpose: int | str) -> int:
         return derive_seed(self.phase_seed, self.number, *purpose)
@@ -50,6 +59,12 @@ class Step:
     def log(self, name: str, *values: float) -> None:
         """The step reports the mean of all values logged under a name."""
         self.logged[name] += map(float, values)
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self.log(name, time.monotonic() - started)
 
     def metrics(self) -> dict[str, float]:
         return {name: sum(values) / len(values) for name, values in self.logged.items() if values}
@@ -85,6 +100,11 @@ class Batch:
         self.tokens = torch.tensor([trajectories[r].tokens[p] for r, p in places], device=device)
         self.sampler_logprobs = torch.tensor(
             [trajectories[row].sampler_logprobs[p] for row, p in places], device=device
+        )
+        gaps = [t.gaps for t in trajectories]
+        self.importance = importance_weights(
+            torch.tensor([gaps[row][p] for row, p in places], device=device),
+            step.training.importance_cap,
         )
         ignoring = step.training.ignore_truncated
         self.mask = self.spread(

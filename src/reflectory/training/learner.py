@@ -1,6 +1,6 @@
 """What owns the trained weights: their gradients, their optimizer and their saved state."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from reflectory.engine import distributed
 from reflectory.engine.cpu.training import CpuShortcuts
+from reflectory.engine.micro_batching import shrinking_to_fit
 from reflectory.engine.model import LanguageModel, replacing_forwards
 from reflectory.errors import ReflectoryError
 from reflectory.training.settings import Training
@@ -50,6 +51,18 @@ class Learner:
         with replacing_forwards(wrapped), self._cpu.adding_gradients_in_place():
             yield
             self._combine_gradients(idle_passes)
+
+    def within_memory(self, tokens: int, passes: Callable[[int], None]) -> None:
+        """Run an update's passes on micro-batches of this size, or anew on smaller ones."""
+
+        def from_the_start(tokens: int) -> None:
+            try:
+                passes(tokens)
+            except torch.OutOfMemoryError:
+                self.model.network.zero_grad()
+                raise
+
+        shrinking_to_fit(self.model, tokens, from_the_start)
 
     def _combine_gradients(self, idle_passes: int) -> None:
         # DistributedDataParallel expects one backward per forward, and the head has one per chunk.

@@ -20,7 +20,8 @@ Generate = Callable[[Step, list[Request], int], list[Trajectory]]  # the last is
 
 
 def generate_with_policy(step: Step, requests: list[Request], seed: int) -> list[Trajectory]:
-    return generate(step.generator, requests, step.training.sampling, seed)
+    made = generate(step.generator, requests, step.training.sampling, seed)
+    return [replace(trajectory, policy_version=step.number) for trajectory in made]
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ def log_and_drop_faults(step: Step, trajectories: list[Trajectory]) -> list[Traj
     step.log("length", *(len(t.trained_positions) for t in trajectories))
     step.log("truncated", *(t.ending is Ending.TRUNCATED for t in trajectories))
     step.log("grading_faults", *(t.grading_fault is not None for t in trajectories))
+    if step.training.rollouts_ahead:
+        step.log("policy_lag", *(step.number - (t.policy_version or 0) for t in trajectories))
     episodes = [t for t in trajectories if t.dialogue]
     step.log("turns", *(len(t.trained_turns) for t in episodes))
     step.log("invalid_actions", *(len(t.invalid_turns) for t in episodes))

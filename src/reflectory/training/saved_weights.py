@@ -1,12 +1,15 @@
 """Weights that a run sets aside by name: for phases that take turns, as its best, or to resume."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from reflectory.training.checkpoints import Checkpoints, Progress
 from reflectory.training.learner import Learner
 from reflectory.training.objective import WeightSlots
+
+ROLLOUTS = "rollouts"
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,20 @@ class SavedWeights:
             means = {name: torch.stack([p[name] for p in parts]).mean(0) for name in parts[0]}
             self.learner.load_weights(means)
 
-    def save_checkpoint(self, with_optimizer: bool) -> None:
+    def save_checkpoint(self, with_optimizer: bool, rollouts: dict[str, Any] | None) -> None:
+        """`rollouts` are those that were made ahead for the next step."""
+        self.state.tensors.pop(ROLLOUTS, None)
+        if rollouts:
+            self.checkpoints.store(self.state, ROLLOUTS, rollouts)
         self.checkpoints.store(self.state, "weights", self.learner.weights())
         self.state.tensors.pop("optimiser", None)
         if with_optimizer:
             self.checkpoints.store(self.state, "optimiser", self.learner.optimizer_state())
         self.checkpoints.commit(self.state)
+
+    def rollouts(self) -> dict[str, Any] | None:
+        is_stored = ROLLOUTS in self.state.tensors
+        return self.checkpoints.load(self.state, ROLLOUTS) if is_stored else None
 
     def load_checkpoint(self) -> None:
         self.restore("weights")

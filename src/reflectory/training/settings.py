@@ -58,6 +58,12 @@ class Training(Settings):
     temperature: PositiveFloat = 1.0
     """The temperature for sampling, and for every model that scores the samples. There is no
     top-p, because it would bias the loss."""
+    importance_cap: float = Field(default=2.0, ge=1)
+    """The largest weight with which a token's loss is corrected for a sampler whose probabilities
+    differ from the trainer's, as a server's do."""
+    rollouts_ahead: bool = False
+    """Let a server write the next step's replies while this step updates. Each step then learns
+    from replies that are one step old. It needs a `backend` with GPUs of its own."""
     ignore_truncated: bool = False
     """Leave replies that were cut off out of the loss and of its denominator."""
     micro_batch_tokens: PositiveInt = 1024

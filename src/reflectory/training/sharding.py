@@ -13,8 +13,10 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from reflectory.engine import distributed
 from reflectory.engine.loading.precision import lower_weights
+from reflectory.engine.micro_batching import ADVICE
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import ModelInput
+from reflectory.errors import ReflectoryError
 from reflectory.training.learner import Learner
 
 
@@ -50,6 +52,13 @@ class ShardedLearner(Learner):
         model.hidden_states = partial(root, model.hidden_states)  # type: ignore[method-assign]
         super().__init__(model, activation_checkpointing)
         lower_weights(policy.network, policy.dtype, trainable_too=True)
+
+    def within_memory(self, tokens: int, passes: Callable[[int], None]) -> None:
+        """One process cannot start again, because the others are waiting in the same pass."""
+        try:
+            passes(tokens)
+        except torch.OutOfMemoryError:
+            raise ReflectoryError(f"The GPU ran out of memory in an update. {ADVICE}") from None
 
     def _combine_gradients(self, idle_passes: int) -> None:
         # Every pass gathers weights from all processes, so those with fewer make idle ones.

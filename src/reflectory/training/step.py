@@ -1,7 +1,7 @@
 """One step of training, whatever the method. Start reading at `take_step`."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -21,7 +21,6 @@ def take_step(objective: Objective, step: Step, learner: Learner) -> None:
     """Choose prompts, generate, reward, score views, compute advantages, take the loss, update."""
     learning_rate = step.training.learning_rate_at(step.number)
     step.log("learning_rate", learning_rate)
-    step.generator.sync_weights(step.policy)
 
     if objective.source or objective.plan:
         # A few methods have their own way to the loss: sft reads solutions, dapo samples again.
@@ -57,10 +56,15 @@ def accumulate_gradients(learner: Learner, loss_batches: Sequence[LossBatch]) ->
     Memory does not grow with the batch, because it goes through the model in micro-batches.
     """
     passes = [_ForwardBackward(learner.model, loss_batch) for loss_batch in loss_batches]
-    micro_batch_count = sum(len(each.micro_batches) for each in passes)
-    with learner.accumulating(micro_batch_count), distributed.no_collectives():
+    budget = loss_batches[0].batch.step.training.micro_batch_tokens
+
+    def run(tokens: int) -> None:
         for each in passes:
-            each.run()
+            each.run(tokens)
+
+    micro_batch_count = sum(len(each.micro_batches(budget)) for each in passes)
+    with learner.accumulating(micro_batch_count), distributed.no_collectives():
+        learner.within_memory(budget, run)
     metrics = [each.metrics() for each in passes]
     # The loss is that of all the loss batches. The other metrics are those of the first.
     loss = sum(b.weight * m["loss"] for b, m in zip(loss_batches, metrics, strict=True))
@@ -78,7 +82,7 @@ class _ForwardBackward:
 
     def __init__(self, model: LanguageModel, loss_batch: LossBatch) -> None:
         self.model, self.loss_batch, batch = model, loss_batch, loss_batch.batch
-        in_update = torch.isin(batch.rows, batch.rows.new_tensor(loss_batch.rows))
+        self.in_update = in_update = torch.isin(batch.rows, batch.rows.new_tensor(loss_batch.rows))
         # Denominators are fixed here, for the whole update, so neither micro-batches nor the
         # number of processes can change it.
         self.terms = [(signal, self._weights(signal, in_update)) for signal in loss_batch.signals]
@@ -91,16 +95,14 @@ class _ForwardBackward:
 
         self.rows = [row for row in batch.share.rows if row in needed]
         self.inputs = [ForwardInput.as_written(batch.trajectories[row]) for row in self.rows]
-        self.micro_batches = micro_batches(
-            model, self.inputs, batch.step.training.micro_batch_tokens
-        )
-        self.totals = torch.zeros(len(self.terms), device=model.device)
-        self.update_metrics = UpdateMetrics(loss_batch, in_update)
+        self.micro_batches = cache(partial(micro_batches, model, self.inputs))  # by their size
 
-    def run(self) -> None:
+    def run(self, tokens: int) -> None:
+        self.totals = torch.zeros(len(self.terms), device=self.model.device)
+        self.update_metrics = UpdateMetrics(self.loss_batch, self.in_update)
         rows = self.loss_batch.batch.rows
         positions_of_row = torch.arange(len(rows)).split(rows.bincount().tolist())
-        for chosen in self.micro_batches:
+        for chosen in self.micro_batches(tokens):
             positions = torch.cat([positions_of_row[self.rows[index]] for index in chosen])
             hidden = forward_hidden(self.model, [self.inputs[index] for index in chosen])
             self._backward(positions.to(self.model.device), hidden)
@@ -141,4 +143,4 @@ class _ForwardBackward:
         weights, denominator = signal.aggregation(signal.mask & in_update, batch.rows, limit)
         if signal.zero_gradient is not None:
             weights = weights * ~signal.zero_gradient
-        return weights / max(denominator, 1)
+        return weights * batch.importance / max(denominator, 1)

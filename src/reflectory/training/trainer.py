@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from reflectory.storage import write_json
 from reflectory.tasks.grading.faults import WATCHES, require_most_graded
 from reflectory.tasks.problems import Problem
 from reflectory.training import schedule
+from reflectory.training.ahead import Ahead, Waiting
 from reflectory.training.batch import Step
 from reflectory.training.checkpoints import CHECKPOINT_BYTES, Checkpoints
 from reflectory.training.console import showing_steps
@@ -101,6 +102,7 @@ class Trainer:
     def _train_phase(self, index: int, phase: Phase, first: int, stop_request: StopRequest) -> None:
         """`first` is the number of steps in earlier phases."""
         state, objective = self._state, self._begin_phase(phase, first)
+        self._ahead = self._begin_ahead(objective, phase, is_midway=state.step > first)
         record, length_watch = state.phases[index], schedule.LengthWatch()
         training = length_watch.over(phase.training.in_steps(record["problems"]))
         seed, total = derive_seed(self.seed, phase.stream or index), self._expected_steps()
@@ -136,7 +138,9 @@ class Trainer:
                 objective.snapshot.renew()
                 self._saved.store("snapshot")
             if not step.training.has_spent_budget(state.history[first:]):
-                with self._learner.reusing_activations():
+                step.generator.sync_weights(self.policy)
+                overlapping = self._ahead.during(step) if self._ahead else nullcontext(objective)
+                with self._learner.reusing_activations(), overlapping as objective:
                     take_step(objective, step, self._learner)
                 require_steady_loss(step, state.history[first:])
             if is_last_step(step.training, step.number):
@@ -205,6 +209,14 @@ class Trainer:
         saved.load_checkpoint()
         return objective
 
+    def _begin_ahead(self, objective: Objective, phase: Phase, is_midway: bool) -> Ahead | None:
+        if not phase.training.rollouts_ahead:
+            return None
+        ahead = Ahead.of(objective, phase.method, self.generator)
+        if ahead and is_midway and (stored := self._saved.rollouts()):
+            ahead.waiting = Waiting.from_stored(stored)
+        return ahead
+
     def _finish(self) -> int:
         """Leave the result's weights in the policy, and return their step."""
         state, phase = self._state, self.phases[-1]
@@ -226,7 +238,8 @@ class Trainer:
             distributed.run_on_every_rank(require_most_graded)
             record["tied_by"] = record["tied_by"] or self._lack_of_room()
             may_go_on = not schedule.why_not_extendable(record, self.phases[-1])
-        self._saved.save_checkpoint(with_optimizer=may_go_on)
+        waiting = self._ahead.waiting if self._ahead else None
+        self._saved.save_checkpoint(may_go_on, waiting.stored() if waiting else None)
         self._saved_at = time.monotonic()
 
     def _lack_of_room(self) -> str | None:
@@ -261,9 +274,9 @@ class Trainer:
 
 @contextmanager
 def _logging_cost(step: Step) -> Iterator[None]:
-    started, spent = time.monotonic(), TOKENS_SPENT.copy()
-    yield
-    step.log("seconds", time.monotonic() - started)
+    spent = TOKENS_SPENT.copy()
+    with step.timing("seconds"):
+        yield
     for kind, count in (TOKENS_SPENT - spent).items():
         step.log(f"tokens/{kind}", count)
 
@@ -278,7 +291,10 @@ def train_and_save(trainer: Trainer, folder: Path, merge: bool = True) -> Traini
         "resumed_from": result.resumed_from,
         "kept_step": result.kept_step,
         # Timings stay out of the folder, so that equal training gives equal files.
-        "history": [{k: v for k, v in row.items() if k != "seconds"} for row in result.history],
+        "history": [
+            {name: value for name, value in row.items() if not name.startswith("seconds")}
+            for row in result.history
+        ],
     }
 
     def write() -> dict[int, Path]:

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, groupby
+from itertools import chain, groupby, repeat
 
 from reflectory.engine import distributed
 from reflectory.engine.chat.encoding import Chat
@@ -67,6 +67,7 @@ def with_prompt(
     [start] = encode_prompts(model, [request], len(written.tokens) - skipped + reserved)
     arrays = ("tokens", "authors", "turns", "sampler_logprobs")
     joined = {name: getattr(start, name) + getattr(written, name)[skipped:] for name in arrays}
+    joined["sampler_gaps"] = start.gaps + written.gaps[skipped:]
     return replace(written, request=request, media=start.media, **joined)
 
 
@@ -218,9 +219,10 @@ def _record_faults(episodes: Sequence[_EpisodeState]) -> None:
 
 def _completed(start: Trajectory, completion: Completion, chat: Chat) -> Trajectory:
     """The start, followed by the completion. Its `text` is that of the last turn."""
-    turn, pairs = len(start.dialogue) // 2, zip(completion.tokens, completion.logprobs, strict=True)
-    for is_observation, run in groupby(pairs, key=lambda pair: math.isnan(pair[1])):
-        tokens, logprobs = zip(*run, strict=True)
+    turn, all_gaps = len(start.dialogue) // 2, completion.sampler_gaps or repeat(0.0)
+    written = zip(completion.tokens, completion.logprobs, all_gaps, strict=False)
+    for is_observation, run in groupby(written, key=lambda one: math.isnan(one[1])):
+        tokens, logprobs, gaps = zip(*run, strict=True)
         author = Author.ENVIRONMENT if is_observation else Author.POLICY
-        start, turn = start.extended(tokens, author, logprobs, turn), turn + is_observation
+        start, turn = start.extended(tokens, author, logprobs, turn, gaps), turn + is_observation
     return replace(start, ending=completion.ending, text=chat.text_of_reply(tokens))

@@ -20,7 +20,8 @@ Replies = Mapping[int, Tokens]  # so far, by the index of their prompts, in the 
 class DecodingHook:
     """Lets a method take part in decoding. This base class changes nothing.
 
-    A hook serves a single call of `generate`, so it may keep state.
+    A hook serves a single call of `generate`, so it may keep state. If memory runs out, a reply
+    starts over, and the hook sees it empty again.
     """
 
     def around_forward(self, replies: Replies) -> AbstractContextManager[None]:
@@ -54,6 +55,7 @@ class Completion:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # NaN for the tokens of observations
     ending: Ending = Ending.TRUNCATED
+    sampler_gaps: list[float] = field(default_factory=list)  # if the trainer recomputed `logprobs`
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class TurnHandler:
 
 
 class Generator(Protocol):
-    """Writes a model's replies. `LocalGenerator` does so in this process."""
+    """Writes a model's replies. `LocalGenerator` does so here, and `ServedGenerator` on vLLM."""
 
     @property
     def chat(self) -> Chat: ...

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from reflectory.engine.chat.encoding import Chat, ChatSettings
 from reflectory.engine.loading.lora import adapter_base, merged
 from reflectory.engine.loading.multimodal import copy_processor_files, network_class
-from reflectory.engine.loading.precision import lower_weights
+from reflectory.engine.loading.precision import Precision, lower_weights
 from reflectory.engine.loading.trials import try_fast_paths
 from reflectory.engine.model import LanguageModel
 from reflectory.errors import ReflectoryError
@@ -27,6 +27,12 @@ def pick_device() -> torch.device:
 
     device: torch.device = PartialState().device
     return device
+
+
+def usual_precision() -> Precision:
+    """bf16 on a GPU that computes it natively. Elsewhere it would be slower than fp32."""
+    is_gpu = pick_device().type == "cuda"
+    return "bf16" if is_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
 
 
 @contextmanager
@@ -65,6 +71,31 @@ def load_network(folder: Path, dtype: torch.dtype | str) -> Any:
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{len(missing)} of its weights are missing, such as {missing[0]}")
         return network
+
+
+def without_weights(
+    folder: Path, chat: ChatSettings, name: str, dtype: torch.dtype
+) -> LanguageModel:
+    """A model that a server runs. Here it has only its config and its tokenizer."""
+    with _loading("a causal language model", folder) as transformers:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("meta"):
+            network = network_class(config).from_config(config)
+        if (folder / transformers.utils.GENERATION_CONFIG_NAME).exists():
+            network.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return LanguageModel(network, chat_of(network, load_tokenizer(folder), chat), name, dtype)
+
+
+def architecture_of(model: str | Path) -> dict[str, Any]:
+    """What the config of a folder or a Hub model says of how it computes."""
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
+    except (OSError, ValueError) as error:
+        raise ReflectoryError(f"Cannot read the config of {model} on this machine.") from error
+    incidental = ("_token_id", "_name_or_path", "_version", "dtype", "use_cache", "architectures")
+    return {key: value for key, value in config.to_dict().items() if not key.endswith(incidental)}
 
 
 def wrap(
@@ -124,14 +155,20 @@ def save_as_tested(network: Any, chat: Chat, folder: Path) -> None:
 
 
 def save_folder(network: Any, tokenizer: Any, folder: Path, *others: Any) -> None:
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    try:
+    with writing_to(folder):
         network.save_pretrained(folder)
         copy_processor_files(network, folder)
         for part in (tokenizer, *others):
             part.save_pretrained(folder)
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
     except (OSError, SafetensorError) as error:
         raise ReflectoryError(
             f"Cannot write the model to {folder}: {error}. If the disk is full, free some space "

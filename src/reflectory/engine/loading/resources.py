@@ -1,6 +1,7 @@
 """The models and mined data that a piece of work may read, by name."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -10,8 +11,10 @@ from reflectory.engine.generation.generator import Generator
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.placement import Placement, home, place
 from reflectory.engine.loading.precision import DTYPES, Precision, lower_weights
-from reflectory.engine.loading.pretrained import load_network, load_tokenizer, wrap
+from reflectory.engine.loading.pretrained import load_network, load_tokenizer, usual_precision, wrap
 from reflectory.engine.model import LanguageModel
+from reflectory.engine.vllm.servers import Servers
+from reflectory.engine.vllm.settings import Vllm
 from reflectory.errors import ReflectoryError, suggest
 
 
@@ -22,9 +25,15 @@ def before(pair: str) -> str:
 
 class Resources:
     def __init__(
-        self, folders: Mapping[str, Path], chat: ChatSettings, precision: Precision = "fp32"
+        self,
+        folders: Mapping[str, Path],
+        chat: ChatSettings,
+        precision: Precision | None = None,
+        backend: Vllm | None = None,
     ) -> None:
-        self.folders, self.chat, self.dtype = folders, chat, DTYPES[precision]
+        self.precision, self.backend = precision or usual_precision(), backend
+        self.folders, self.chat, self.dtype = folders, chat, DTYPES[self.precision]
+        self.servers = Servers(backend, chat, self.dtype) if backend else None
         self.placement: Placement = "with_policy"  # of frozen models
         self._models: dict[Path, LanguageModel] = {}
 
@@ -36,13 +45,32 @@ class Resources:
     def model(self, name: str) -> LanguageModel:
         """A frozen model, loaded once however many roles it plays."""
         folder = self.folder(name)
+        if self.servers and name in self.servers.settings.scorers:
+            return self.servers.scorer(name, folder)
         if folder not in self._models:
             self._models[folder] = self.frozen(folder, name)
         return self._models[folder]
 
     def generator(self, name: str) -> Generator:
-        """What writes a frozen model's replies."""
+        """What writes a frozen model's replies in this process."""
         return LocalGenerator(self.model(name))
+
+    @contextmanager
+    def generating(self, name: str, folder: Path | None = None) -> Iterator[Generator]:
+        """What writes a frozen model's replies on the back end, for work that runs no other."""
+        if self.servers:
+            with self.servers.generating(name, folder or self.folder(name)) as generator:
+                yield generator
+        else:
+            yield LocalGenerator(self.frozen(folder, name)) if folder else self.generator(name)
+
+    def serving(
+        self, policy: LanguageModel, exchange: Path
+    ) -> AbstractContextManager[Generator | None]:
+        """Around training. It gives None if the policy is to write its own replies."""
+        if not self.servers:
+            return nullcontext()
+        return self.servers.training(policy, self.folder(policy.name), exchange)
 
     def frozen(self, folder: Path, name: str) -> LanguageModel:
         network, tokenizer = load_network(folder, self.dtype), load_tokenizer(folder)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from reflectory.engine.scorer import View
+from reflectory.engine.scorer import Detail, View
 from reflectory.engine.trajectory import POLICY, TEACHER
 from reflectory.evaluation.probes.findings import Finding, Leaning, side_of
 from reflectory.evaluation.statistics import accuracy, mean_of
@@ -25,7 +25,8 @@ def check_signals(batch: Batch, signals: Sequence[Signal]) -> Iterator[Finding]:
     if any(trajectory.reward is not None for trajectory in batch.trajectories):
         yield from (ranking(batch, s) for s in signals if s.rewards and not s.from_grader)
     for view in batch.views:
-        if view.model is not batch.step.policy or view.reader not in (None, POLICY):
+        is_other = view.model is not batch.step.policy or view.reader not in (None, POLICY)
+        if is_other and view.scorer.detail is Detail.FULL:
             yield from closeness(batch, view)
 
 

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from pydantic import Field, PositiveInt
 
 from reflectory.engine.generation.episodes import append_turns, encode_prompts, propose
-from reflectory.engine.scorer import View
+from reflectory.engine.scorer import Detail, View
 from reflectory.engine.trajectory import TEACHER, Author, Request, Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.methods.base import BASIC, ON_WRITTEN_TOKENS, Hook, Method
@@ -35,6 +35,7 @@ class ReOpd(Method):
     """ReOPD distils on single turns after a teacher's stored history, with no environment."""
 
     paper: ClassVar[str] = "arXiv:2607.04763"
+    teacher_detail: ClassVar[Detail] = Detail.SAMPLED
     offers: ClassVar[frozenset[Hook]] = BASIC - {Hook.PROMPTS} | ON_WRITTEN_TOKENS | {Hook.TEACHER}
 
     name: str = "re_opd"

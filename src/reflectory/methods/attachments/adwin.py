@@ -31,6 +31,7 @@ class Adwin(Attachment):
     """ADWIN samples only as long a prefix as gives nearly the whole reply's gradient."""
 
     paper: ClassVar[str] = "arXiv:2605.28396"
+    has_own_plan: ClassVar[bool] = True
     usual_host: ClassVar[dict[str, Any]] = SAMPLED_OPD
     needs: ClassVar[tuple[Hook, ...]] = (Hook.UNFINISHED,)
     removes: ClassVar[tuple[Hook, ...]] = (Hook.GRADES,)

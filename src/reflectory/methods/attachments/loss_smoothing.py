@@ -25,6 +25,7 @@ class LossSmoothing(Attachment):
     """Loss smoothing moves gradually from the previous phase's objective to the new one."""
 
     paper: ClassVar[str] = "arXiv:2607.00634"
+    has_own_plan: ClassVar[bool] = True
     removes: ClassVar[tuple[Hook, ...]] = (Hook.SNAPSHOT,)
 
     name: str = "loss_smoothing"

@@ -47,6 +47,7 @@ class RelayOpd(Attachment):
     """In Relay-OPD, the teacher takes over where it would reconsider and the student would not."""
 
     paper: ClassVar[str] = "arXiv:2607.26057"
+    steers_decoding: ClassVar[bool] = True
     usual_host: ClassVar[dict[str, Any]] = SAMPLED_OPD | {"rollouts": 1}
     needs: ClassVar[tuple[Hook, ...]] = (Hook.TEACHER, Hook.UNFINISHED)
     removes: ClassVar[tuple[Hook, ...]] = (Hook.GRADES,)

@@ -25,6 +25,7 @@ class CyclicReflex(Untrained):
     """CyclicReflex trains nothing, and makes reflection words likelier and rarer in turn."""
 
     paper: ClassVar[str] = "arXiv:2506.11077"
+    steers_decoding: ClassVar[bool] = True
     plays_episodes: ClassVar[bool] = False
 
     name: str = "cyclic_reflex"

@@ -23,6 +23,7 @@ class EarlyStop(Untrained):
     """Early stopping trains nothing, and ends the reasoning after a few candidate answers."""
 
     paper: ClassVar[str] = "arXiv:2510.08308"
+    steers_decoding: ClassVar[bool] = True
     plays_episodes: ClassVar[bool] = False
 
     name: str = "early_stop"

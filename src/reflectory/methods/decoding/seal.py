@@ -26,6 +26,7 @@ class Seal(Untrained):
     """SEAL trains nothing, and steers a hidden state away from reflection between two steps."""
 
     paper: ClassVar[str] = "arXiv:2504.07986"
+    steers_decoding: ClassVar[bool] = True
     plays_episodes: ClassVar[bool] = False
 
     name: str = "seal"

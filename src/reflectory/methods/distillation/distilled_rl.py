@@ -17,7 +17,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from reflectory.engine.scorer import View
+from reflectory.engine.scorer import Detail, View
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.settings import ScorerName
 from reflectory.training.batch import Batch, mean_within
@@ -30,6 +30,7 @@ class DistilledRl(Grpo):
     """Distilled RL is GRPO with a good reply's credit moved to the tokens a teacher prefers."""
 
     paper: ClassVar[str] = "arXiv:2607.17247"
+    teacher_detail: ClassVar[Detail] = Detail.SAMPLED
 
     name: str = "distilled_rl"
     teacher: ScorerName

@@ -15,7 +15,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from reflectory.engine.scorer import Distribution, View
+from reflectory.engine.scorer import Detail, Distribution, View
 from reflectory.engine.trajectory import TEACHER
 from reflectory.errors import ReflectoryError
 from reflectory.methods.base import DISTILLING, FROM_A_TEACHER, ON_WRITTEN_TOKENS, Hook, Method
@@ -37,6 +37,7 @@ class Mopd(Method):
     """MOPD distils each domain from its own teacher."""
 
     paper: ClassVar[str] = "arXiv:2601.02780"
+    teacher_detail: ClassVar[Detail] = Detail.SAMPLED
     offers: ClassVar[frozenset[Hook]] = DISTILLING | FROM_A_TEACHER | ON_WRITTEN_TOKENS
 
     name: str = "mopd"

@@ -121,6 +121,10 @@ class Opd(Method):
             return self.offers - {Hook.GROUPS, Hook.GRADES, Hook.UNFINISHED, Hook.PROMPTS}
         return self.offers | ON_WRITTEN_TOKENS if self.tokens == "sampled" else self.offers
 
+    @property
+    def takes_served_teachers(self) -> bool:
+        return self.tokens != "full" and type(self).token_loss is Opd.token_loss
+
     def token_loss(self, student: Distribution, teacher: Distribution) -> Tensor:
         """[positions]: the divergence, unless `tokens` is sampled. Override it to use another."""
         beta = {"reverse_kl": 1.0, "forward_kl": 0.0, "jsd": self.jsd_beta}[self.divergence]
@@ -132,12 +136,13 @@ class Opd(Method):
 
     def loss_term(self, batch: Batch, teacher: View) -> Signal:
         """The whole distillation term. Override it to change its mask, weight or form."""
-        teacher_at, aggregation = batch.scores(teacher).at, AGGREGATIONS[self.aggregation]
+        scores, aggregation = batch.scores(teacher), AGGREGATIONS[self.aggregation]
         if self.tokens != "sampled":
+            teacher_at = self.support().lookup(batch, scores)
             return divergence_term(batch, teacher_at, self.token_loss, aggregation)
         advantages, clip = self.advantage(batch, teacher), (self.clip_low, self.clip_high)
         signal = policy_gradient_term(batch, advantages, *clip, aggregation, from_grader=False)
-        return replace(signal, teacher=teacher_at)
+        return replace(signal, teacher=scores.at)
 
     def objective(self, setup: Setup) -> Objective:
         teacher = View(setup.resources.model(self.teacher), TEACHER)

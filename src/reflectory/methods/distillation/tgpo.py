@@ -15,7 +15,7 @@ from typing import ClassVar
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from reflectory.engine.scorer import Distribution, View
+from reflectory.engine.scorer import Detail, Distribution, View
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.settings import ScorerName
 from reflectory.training.batch import Batch
@@ -27,6 +27,7 @@ class Tgpo(Grpo):
     """TGPO adds to GRPO a fading pull towards the teacher's likeliest token at each position."""
 
     paper: ClassVar[str] = "arXiv:2605.13230"
+    teacher_detail: ClassVar[Detail] = Detail.TOP_K
 
     name: str = "tgpo"
     teacher: ScorerName
@@ -49,8 +50,9 @@ class Tgpo(Grpo):
         if not (weight := self.weight_at(batch.step.number)):  # the teacher is not even run
             return Signal("guidance", lambda policy, _: 0 * policy.sampled, batch.mask, weight=0)
         scores = batch.scores(teacher)
+        teacher_at = scores.near_top(1)
         # [positions, 1]
-        [best] = batch.share.map(lambda at: [scores.top_k(at, 1)[1]], scores.vocabulary_size)
+        [best] = batch.share.map(lambda at: [teacher_at(at).top(1)], scores.vocabulary_size)
 
         def loss(policy: Distribution, at: Tensor) -> Tensor:
             return -policy.logprobs.gather(-1, best[at])[:, 0]

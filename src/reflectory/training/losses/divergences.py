@@ -1,14 +1,17 @@
 """Divergences between next-token distributions, given as [positions, vocabulary] log-probs."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from reflectory.engine.scorer import Distribution
+from reflectory.engine.scorer import Distribution, Scores, View
+from reflectory.engine.trajectory import POLICY
 from reflectory.engine.vocabulary import IMPOSSIBLE
+from reflectory.training.batch import Batch
 
 SupportName = Literal["student", "teacher", "union", "intersection"]
 
@@ -46,6 +49,25 @@ class Support:
                 "on one renormalised token the loss is always 0, so `top_k: 1` trains nothing. "
                 "Raise it"
             )
+
+    def lookup(self, batch: Batch, teacher: Scores) -> Callable[[Tensor], Distribution]:
+        """The teacher's distributions, as far as `restrict` needs them. A server tells no more."""
+        if (k := self.top_k) is None:
+            return teacher.at
+
+        def students_top() -> Tensor:
+            student, known = batch.scores(View(batch.step.policy, POLICY)), teacher.known
+
+            def top(at: Tensor) -> list[Tensor]:
+                logprobs = student.at(at).logprobs
+                logprobs = logprobs if known is None else logprobs.masked_fill(~known, IMPOSSIBLE)
+                # Twice as many as are compared, since the step's updates reorder them.
+                return [logprobs.topk(min(2 * k, logprobs.shape[-1])).indices]
+
+            return batch.share.map(top, student.vocabulary_size)[0]
+
+        candidates = students_top if self.of in ("student", "union") else None
+        return teacher.near_top(0 if self.of == "student" else k, candidates)
 
     def restrict(self, student: Distribution, teacher: Distribution) -> tuple[Tensor, Tensor]:
         """Both log-probabilities on the support. A token that the teacher lacks is outside it."""

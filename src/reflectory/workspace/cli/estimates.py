@@ -1,145 +1,23 @@
-"""How many tokens and how much memory a recipe needs, from its settings and its models' shapes."""
+"""What `reflectory check` says of a recipe's needs: tokens, memory, time and disk."""
 
+import math
 import shutil
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
-from reflectory.engine.generation.generator import Sampling
-from reflectory.engine.loading.precision import DTYPES
-from reflectory.engine.loading.sources import ModelSource
-from reflectory.methods.arms import TYPICAL_PROBLEMS, Arm, PhaseSettings, Student
-from reflectory.methods.attachment import Attachment
-from reflectory.methods.base import Method
-from reflectory.tasks.data.sources import Source
+from reflectory.methods.arms import TYPICAL_PROBLEMS
 from reflectory.training.checkpoints import CHECKPOINT_BYTES, KEPT
-from reflectory.training.schedule import plan_phases
 from reflectory.training.settings import Training
 from reflectory.workspace import layout
+from reflectory.workspace.cli.demands import Demands
+from reflectory.workspace.cli.durations import Durations
 from reflectory.workspace.config.recipe import Recipe
 
-TRAINED_BYTES = 16  # in float32: a weight, its gradient and Adam's two moments
-# The libraries, and the chunks of the vocabulary on a GPU or the tape on a CPU.
-OVERHEAD_BYTES = 2_500_000_000
-LONGEST_PROMPT = 1024  # the problems are not read, so a prompt is taken to be as long as a reply
-
-
-@dataclass(frozen=True)
-class Shape:
-    parameters: int
-    layers: int
-    width: int
-    feed_forward: int
-    cached: int  # numbers in one token's keys and values, over all layers
-
-    @classmethod
-    def of(cls, model: ModelSource) -> "Shape":
-        config: Any = model.architecture().get_text_config()
-
-        def size(name: str, otherwise: int) -> int:
-            value = getattr(config, name, None)
-            return value if isinstance(value, int) else otherwise
-
-        width, layers = size("hidden_size", 0), size("num_hidden_layers", 1)
-        heads = size("num_attention_heads", 1)
-        keys = size("num_key_value_heads", heads) * size("head_dim", width // heads)
-        feed_forward = size("intermediate_size", 4 * width)
-        return cls(model.parameter_count(), layers, width, feed_forward, 2 * layers * keys)
-
-
-class Demands:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.number_bytes = recipe, DTYPES[recipe.precision].itemsize
-        self._shape = cache(lambda name: Shape.of(recipe.models[recipe.origin(name)]))
-
-    def sampled_tokens(self, arm: Arm) -> int:
-        """In one run, if every rollout reaches its limit."""
-        total = 0
-        for part in arm.schedule:
-            longest = _longest_reply(part.training.sampling, *self.recipe.data.train.values())
-            for phase in plan_phases(part.method.phases, part.training, TYPICAL_PROBLEMS):
-                training = phase.training.in_steps(TYPICAL_PROBLEMS)
-                a_step = training.prompts_per_step * _rollouts(part.method) * longest
-                steps = 0 if phase.method == "sft" else training.steps
-                total += min(steps * a_step, (training.token_budget or 2**63) + a_step)
-        return total
-
-    def training_memory(self, arm: Arm) -> int:
-        """Bytes in each process."""
-        shape, compute = self._shape(arm.start), arm.compute
-        team = compute.processes * compute.machines
-        trained = 0 if arm.adapter else TRAINED_BYTES * shape.parameters
-        trained //= team if compute.strategy == "fsdp2" else 1
-        views = [self._shape(name) for name in self._frozen_models(arm)]
-        held = views if compute.frozen_views == "with_policy" else []
-        weights = sum(one.parameters for one in (shape, *held))  # the first is sampled from
-        passing = max(self._passing_numbers(arm, part, views, team) for part in arm.schedule)
-        return OVERHEAD_BYTES + trained + self.number_bytes * (weights + passing)
-
-    def evaluation_memory(self) -> int:
-        sampling = self.recipe.evaluation
-        length = _with_prompt(_longest_reply(sampling, *self.recipe.data.test.values()))
-        copies = 2 if self.recipe.precision == "fp32" else 1  # a CPU packs the weights anew
-        return OVERHEAD_BYTES + self.number_bytes * max(
-            copies * shape.parameters + sampling.batch_rows * length * shape.cached
-            for shape in map(self._shape, self.recipe.models)
-        )
-
-    def evaluation_tokens(self) -> int:
-        """For each test problem, over all models."""
-        recipe = self.recipe
-        runs = len(recipe.models) + sum(self.runs(arm) for arm in recipe.arms().values())
-        longest = _longest_reply(recipe.evaluation, *recipe.data.test.values())
-        return runs * recipe.evaluation.samples * longest
-
-    def runs(self, arm: Arm) -> int:
-        return len(self.recipe.seeds) * arm.repeats if isinstance(arm, Student) else 1
-
-    def _frozen_models(self, arm: Arm) -> set[str]:
-        """The start is counted whether or not the method keeps a copy of it."""
-        names = set[str]()
-        for reference in arm.references():
-            if reference.target.kind == "pair":
-                names |= {*self.recipe.pair(reference.name)}
-            elif reference.target.kind == "model":
-                names.add(reference.name)
-        return names - {arm.start} if arm.adapter else names
-
-    def _passing_numbers(self, arm: Arm, part: PhaseSettings, views: list[Shape], team: int) -> int:
-        """A step holds the sampler's cache, and then the views' states and the activations."""
-        shape, training = self._shape(arm.start), part.training
-        reply = _longest_reply(training.sampling, *self.recipe.data.train.values())
-        replies = -(-training.prompts_per_step * _rollouts(part.method) // team)
-        sampling = min(training.batch_rows, replies) * _with_prompt(reply) * shape.cached
-        states = replies * reply * sum(view.width for view in views)
-        a_layer = 10 * shape.width + 4 * shape.feed_forward
-        a_token = shape.layers * a_layer
-        if arm.compute.activation_checkpointing:
-            a_token = 2 * shape.layers * shape.width + a_layer
-        return max(
-            sampling, states + a_token * max(training.micro_batch_tokens, _with_prompt(reply))
-        )
-
-
-def _rollouts(method: Method) -> int:
-    if isinstance(method, Attachment):
-        return _rollouts(method.host)
-    return getattr(method, "rollouts", 0)
-
-
-def _longest_reply(sampling: Sampling, *sources: Source) -> int:
-    turn, worlds = sampling.max_new_tokens, (source.environment for source in sources)
-    return max(
-        (min(w.max_turns * turn, w.max_episode_tokens) if w else turn for w in worlds), default=turn
-    )
-
-
-def _with_prompt(reply: int) -> int:
-    return reply + min(reply, LONGEST_PROMPT)
+TEST_PROBLEMS = 100  # the real number is not known before curation
 
 
 def describe_demands(recipe: Recipe) -> str:
     demands = Demands(recipe)
+    durations = Durations(demands, demands.gpu) if demands.gpu else None
     lines = ["Estimates, if every reply runs to its limit. Traces and mining are not counted."]
     for key, arm in recipe.arms().items():
         if arm.schedule:
@@ -149,14 +27,38 @@ def describe_demands(recipe: Recipe) -> str:
                 f"  {key}: {demands.sampled_tokens(arm):,} tokens of rollouts"
                 + f" for {TYPICAL_PROBLEMS:,} problems" * in_epochs
                 + f" in each of {runs} runs" * (runs > 1)
-                + f"; about {readable(demands.training_memory(arm))} of memory"
+                + f"; about {readable(memory := demands.training_memory(arm))} of memory"
                 + f" on each of {team} devices" * (team > 1)
+                + _unless_it_fits(memory, demands)
+                + (f"; about {_hours(durations.training(arm))} a run" if durations else "")
             )
+            for key, needed, granted in demands.cramped_servers(arm):
+                lines.append(
+                    f"    Its server needs {readable(needed)} and gets {readable(granted)}. "
+                    f"Raise `backend.{key}`."
+                )
     lines.append(
         f"  evaluation: {demands.evaluation_tokens():,} tokens for each test problem; "
-        f"about {readable(demands.evaluation_memory())} of memory"
+        + ("at least" if recipe.backend else "about")
+        + f" {readable(memory := demands.evaluation_memory())} of memory"
+        + _unless_it_fits(memory, demands)
     )
+    if durations:
+        lines[-1] += f"; about {_hours(durations.evaluation(TEST_PROBLEMS))} for {TEST_PROBLEMS}"
+        lines[-1] += " problems"
+        lines.append(
+            f"  Times are worked out for the {recipe.gpu}, and were never measured on one."
+        )
     return "\n".join(lines)
+
+
+def _unless_it_fits(memory: int, demands: Demands) -> str:
+    is_too_much = demands.gpu and memory > demands.gpu.memory
+    return f", which is more than the {demands.recipe.gpu} has" if is_too_much else ""
+
+
+def _hours(seconds: float) -> str:
+    return f"{seconds / 3600:.1f} hours" if seconds > 3600 else f"{math.ceil(seconds / 60)} min"
 
 
 WEIGHT_BYTES = 4

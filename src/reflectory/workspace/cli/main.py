@@ -63,6 +63,14 @@ def check() -> None:
 
 
 @app.command()
+def install_vllm() -> None:
+    """Install vLLM in an environment of its own, for `backend: vllm`."""
+    from reflectory.engine.vllm.installation import install
+
+    print(f"vLLM is ready in {install()}.")
+
+
+@app.command()
 def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """List the training methods."""
     from reflectory.methods.base import all_methods

@@ -10,6 +10,7 @@ from reflectory.engine.chat.context_length import context_length
 from reflectory.engine.chat.encoding import Chat
 from reflectory.engine.loading.new_tokenizers import learn_tokenizer
 from reflectory.engine.loading.pretrained import declared_stops, load_tokenizer
+from reflectory.engine.vllm.installation import executable
 from reflectory.engine.vocabulary import require_same_ordinary_tokens
 from reflectory.errors import ReflectoryError
 from reflectory.mining.importing import CONTAMINATED, ImportedTraces
@@ -35,6 +36,11 @@ def check_recipe() -> Recipe:
             raise mistakes(found)
     for reminder in dict.fromkeys(_missing_keys(recipe)):
         note(reminder)
+    if (backend := recipe.backend) and recipe.models.keys() - backend.urls.keys():
+        try:
+            executable()
+        except ReflectoryError as error:  # no mistake yet, since the stages may run elsewhere
+            note(str(error))
     return recipe
 
 

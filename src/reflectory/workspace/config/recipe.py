@@ -9,11 +9,13 @@ from pydantic import BeforeValidator, Field, field_validator
 from reflectory.engine.chat.encoding import ChatSettings
 from reflectory.engine.loading.precision import Precision
 from reflectory.engine.loading.resources import before
+from reflectory.engine.vllm.settings import Backend, Vllm
 from reflectory.errors import suggest
 from reflectory.evaluation.benchmarks import Evaluation
 from reflectory.evaluation.probes.probe import Probe
 from reflectory.evaluation.report.claims import Claim
 from reflectory.methods.arms import Arm, NamedTeacher, Student, Teacher
+from reflectory.methods.serving import objections_to_serving
 from reflectory.mining.importing import ImportedTraces
 from reflectory.mining.kinds import Miner, Traces
 from reflectory.mining.traces import Trace
@@ -24,6 +26,7 @@ from reflectory.tasks.data.splits import HELD_OUT, RESERVED
 from reflectory.tasks.reading.files import DataFiles
 from reflectory.training.settings import Checkpointing, Logging
 from reflectory.workspace import layout
+from reflectory.workspace.config.gpus import GpuName
 from reflectory.workspace.config.params import mistakes, parse, read_params
 from reflectory.workspace.config.schedule import Schedule
 from reflectory.workspace.config.starting_models import StartingModel
@@ -75,9 +78,15 @@ class Recipe(Settings):
     the probes off."""
     evaluation: Evaluation = Field(default_factory=Evaluation)
     """How replies are sampled when a model is tested. It is the same for every model."""
-    precision: Precision = "fp32"
-    """The floating-point type that every stage computes in. Trained weights stay in float32."""
+    precision: Precision | None = None
+    """The floating-point type that every stage computes in. By default, it is `bf16` on a GPU that
+    supports that, and `fp32` elsewhere. Trained weights stay in float32."""
+    backend: Backend = None
+    """What writes the replies in training, traces and evaluation: Reflectory's own sampler
+    (`local`, the default), or `vllm`. For further keys, give a map with `name: vllm`."""
     # No stage depends on these.
+    gpu: GpuName | None = None
+    """The kind of GPU that `reflectory check` estimates time and memory for. No stage reads it."""
     checkpoints: Checkpointing = Field(default_factory=Checkpointing)
     """When unfinished training is saved, so that it can resume."""
     logging: Logging = Field(default_factory=Logging)
@@ -174,7 +183,23 @@ class Recipe(Settings):
             if self.data.train and all(source.environment for source in self.data.train.values()):
                 for name in arm.single_turn_methods:
                     yield f"{key}: {name} is for single answers, and cannot play episodes."
+        yield from self._backend_mistakes()
         yield from self._claim_mistakes()
+
+    def resolved_backend(self) -> Vllm | None:
+        """With an address for each teacher whose start has one."""
+        parents = {name: self.origin(name) for name in self.teachers}
+        return self.backend and self.backend.with_descendants(parents)
+
+    def _backend_mistakes(self) -> Iterator[str]:
+        known = self._names_of("model")
+        for key in ("scorers", "urls") if self.backend else ():
+            for name in (name for name in getattr(self.backend, key) if name not in known):
+                advice = suggest(name, known)
+                yield f"backend.{key}: there is no model or teacher named '{name}'. {advice}"
+        for key, arm in self.arms().items():
+            for objection in objections_to_serving(arm, self.resolved_backend()):
+                yield f"{key}: {objection}"
 
     def _claim_mistakes(self) -> Iterator[str]:
         tested = [*self.models, *self.teachers, *self.students]

@@ -24,17 +24,38 @@ def visible_gpus() -> list[str]:
 
 
 def gpus_wanted(stage: str, declared: int, params: dict[str, Any]) -> int:
-    """As many as dvc.yaml declares for the stage, or more if its `compute` block asks for more."""
+    """As many as dvc.yaml declares for the stage, or more if its `compute` block asks for more.
+
+    Servers that have GPUs of their own add to that.
+    """
     kind, _, key = stage.partition("@")
     if kind == "probe" and params["probe"] is False:
         return 0
+    backend = given if isinstance(given := params.get("backend"), dict) else {}
     try:
-        layer = {"teach": "teachers", "distill": "students"}[kind]
-        compute = params[layer][key.partition("-")[0]]["compute"]
+        generating = int(backend.get("gpus", 0))
+        if kind == "trace" or kind.startswith("evaluate"):
+            return max(declared, int(backend.get("evaluation_gpus") or generating))
+        layer = {"teach": "teachers", "distill": "students", "probe": "students"}[kind]
+        arm = params[layer][key.partition("-")[0]]
+        served = {*backend.get("scorers", ())} - {*(backend.get("urls") or ())}
+        scoring = len(served & {*_texts_in(arm)}) * int(backend.get("scorer_gpus", 1))
+        if kind == "probe":
+            return declared + scoring
+        compute = arm.get("compute") or {}
         each = 2 if compute.get("frozen_views") == "own_gpu" else 1
-        return max(declared, each * int(compute.get("processes", 1)))
+        training = max(declared, each * int(compute.get("processes", 1)))
+        return training + generating + scoring if "start" in arm else declared
     except (KeyError, TypeError, ValueError, AttributeError):
         return declared  # if the block is wrong, the `inputs` stage says so
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
 
 
 @contextmanager

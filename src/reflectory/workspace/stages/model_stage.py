@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,9 @@ import torch
 from reflectory.endpoints import PAID_FOR, REPLIES
 from reflectory.engine.chat.encoding import ChatSettings
 from reflectory.engine.cpu.allocation import keep_freed_memory
-from reflectory.engine.loading.precision import Precision
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import TOKEN_COSTS, TOKENS_SPENT, LanguageModel
+from reflectory.engine.vllm.settings import Backend, Vllm
 from reflectory.tasks.grading.faults import GRADING_FAULTS, watching_faults
 from reflectory.tasks.grading.graders import IN_USE, AnyGrader
 from reflectory.workspace import layout
@@ -50,10 +50,10 @@ def model_resources(stage: Stage) -> Iterator[Resources]:
     if gpus := os.environ.get("CUDA_VISIBLE_DEVICES"):
         stage.record.tags["gpus"] = gpus
     folders = {name: Path(folder) for name, folder in stage.inputs.folders.items()}
-    precision: Precision = stage.inputs.params["precision"] or "fp32"
-    stage.record.params["precision"] = precision
-    resources = _TimedResources(folders, stage.settings(ChatSettings, "chat"), precision)
-    with watching_faults():
+    chat, precision = stage.settings(ChatSettings, "chat"), stage.inputs.params["precision"]
+    resources = _TimedResources(folders, chat, precision, _backend(stage))
+    stage.record.params["precision"] = resources.precision
+    with watching_faults(), closing(resources.servers) if resources.servers else nullcontext():
         yield resources
     metrics = stage.record.metrics
     metrics[LOADING] = resources.loading_seconds
@@ -63,6 +63,16 @@ def model_resources(stage: Stage) -> Iterator[Resources]:
     metrics |= {f"grading_faults/{name}": count for name, count in GRADING_FAULTS.items()}
     if torch.cuda.is_initialized():
         metrics["cost/peak_gpu_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9
+
+
+def _backend(stage: Stage) -> Vllm | None:
+    """Mining and warm starts do not depend on it, and always run here."""
+    if "backend" not in stage.inputs.params:
+        return None
+    backend: Vllm | None = parse(Backend, stage.inputs.live("backend"), "backend")
+    entries = stage.inputs.recipe["teachers"] | stage.inputs.recipe["students"]
+    parents = {name: entry.get("start") or entry["after"] for name, entry in entries.items()}
+    return backend and backend.with_descendants(parents)
 
 
 def use_recipes_judges(params: dict[str, Any]) -> None:

@@ -1,0 +1,107 @@
+"""How long a recipe takes on a kind of GPU, by arithmetic. None of it has been measured.
+
+Decoding reads the weights once for each step and a reply's cache once for each token. Scoring and
+training are matrix products, and passes over the vocabulary in float32.
+"""
+
+import math
+from dataclasses import dataclass
+
+from reflectory.engine.generation.generator import Sampling
+from reflectory.engine.vllm.client import CONCURRENCY
+from reflectory.methods.arms import TYPICAL_PROBLEMS, Arm
+from reflectory.training.schedule import plan_phases
+from reflectory.training.settings import Training
+from reflectory.workspace.cli.demands import OVERHEAD_BYTES, Demands, Shape, rollouts_of
+from reflectory.workspace.config.gpus import Gpu
+
+# Assumed shares of the makers' peak figures
+BANDWIDTH_SHARE, FLOPS_SHARE = 0.8, 0.33
+# Assumed seconds for each decoding step's small kernels and waits
+SERVER_STEP, OWN_STEP = 1.2e-3, 4e-3
+VOCABULARY_BYTES = 32  # that are read or written for each logit of one model
+PROMPT_TOKENS = 200
+
+
+@dataclass(frozen=True)
+class Durations:
+    demands: Demands
+    gpu: Gpu
+
+    def training(self, arm: Arm) -> float:
+        """Seconds for one run."""
+        total = 0.0
+        for part in arm.schedule:
+            for phase in plan_phases(part.method.phases, part.training, TYPICAL_PROBLEMS):
+                training = phase.training.in_steps(TYPICAL_PROBLEMS)
+                rollouts = 0 if phase.method == "sft" else rollouts_of(part.method)
+                total += training.steps * self.step(arm, training, rollouts)
+        return total
+
+    def step(self, arm: Arm, training: Training, rollouts: int) -> float:
+        demands, compute, backend = self.demands, arm.compute, self.demands.backend
+        shape, length = demands.shape(arm.start), demands.reply(training.sampling, "train")
+        replies = training.prompts_per_step * max(rollouts, 1)
+        tokens = replies * length / (team := compute.processes * compute.machines)
+        passes = 4 if compute.activation_checkpointing else 3  # a backward pass costs two
+        if not rollouts:
+            return tokens * passes * self._forward(shape, length)
+        forward = (passes + bool(backend)) * self._forward(shape, length)
+        forward += sum(self._forward(demands.shape(n), length) for n in demands.frozen_models(arm))
+        own_gpus = backend.gpus * compute.machines if backend else 0
+        sampling = self._decoding(
+            shape, training.sampling, replies, length, own_gpus or team, is_shared=not own_gpus
+        )
+        learning = tokens * forward
+        return max(sampling, learning) if training.rollouts_ahead else sampling + learning
+
+    def evaluation(self, problems: int) -> float:
+        """Seconds to test every model, one after another."""
+        demands, recipe = self.demands, self.demands.recipe
+        tested = [*recipe.models]
+        tested += [arm.start for arm in recipe.arms().values() for _ in range(demands.runs(arm))]
+        replies, length = (
+            problems * recipe.evaluation.samples,
+            demands.reply(recipe.evaluation, "test"),
+        )
+        gpus = demands.backend.frozen_gpus if demands.backend else 1
+        return sum(
+            self._decoding(shape, recipe.evaluation, replies, length, gpus, is_shared=False)
+            for shape in map(demands.shape, tested)
+        )
+
+    def _forward(self, shape: Shape, length: int) -> float:
+        """Seconds for one token of a reply."""
+        attention = 2 * shape.layers * shape.width * (length + 2 * PROMPT_TOKENS)
+        products = (2 * shape.parameters + attention) / self._flops
+        return products + VOCABULARY_BYTES * shape.vocabulary / self._bandwidth
+
+    def _decoding(
+        self,
+        shape: Shape,
+        sampling: Sampling,
+        replies: int,
+        length: int,
+        gpus: int,
+        is_shared: bool,
+    ) -> float:
+        backend, size = self.demands.backend, self.demands.number_bytes
+        together = backend.tensor_parallel if backend else 1  # GPUs that hold one copy
+        own = math.ceil(replies / max(gpus // together, 1))
+        weights, cache = size * shape.parameters, size * shape.cached * (PROMPT_TOKENS + length / 2)
+        rows = float(min(own, sampling.batch_rows))
+        if backend:
+            room = self.demands.server_memory(is_shared) - weights - OVERHEAD_BYTES
+            rows = max(min(own, CONCURRENCY, room / cache), 1)
+        reading = max(weights / self._bandwidth, 2 * shape.parameters * rows / self._flops)
+        a_step = (reading + rows * cache / self._bandwidth) / together
+        return length * own / rows * (a_step + (SERVER_STEP if backend else OWN_STEP))
+
+    @property
+    def _bandwidth(self) -> float:
+        return BANDWIDTH_SHARE * self.gpu.bandwidth
+
+    @property
+    def _flops(self) -> float:
+        is_fp32 = self.demands.precision == "fp32"
+        return FLOPS_SHARE * (self.gpu.fp32_flops if is_fp32 else self.gpu.bf16_flops)
