@@ -6,8 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import httpx2
-
 from reflectory.errors import ReflectoryError
 from reflectory.redaction import ordinary_words
 
@@ -15,7 +13,7 @@ GENERATE = "/inference/v1/generate"  # takes and gives token ids
 CONCURRENCY = 512  # requests of one process. vLLM batches them, and queues what does not fit.
 MOST_TRIES = 5
 # A request waits in vLLM's queue and then for its whole reply, so only a very long limit is safe.
-TIMEOUT = httpx2.Timeout(12 * 3600, connect=30)
+REPLY_SECONDS = 12 * 3600
 PATIENCE_SECONDS = 60  # for a server that somebody else runs to answer again
 
 
@@ -29,6 +27,9 @@ class Client:
     """For a server at a URL, or behind a Unix socket. Threads may share it."""
 
     def __init__(self, address: str | Path) -> None:
+        import httpx2  # here, so that training without a server does not need it
+
+        self._unreachable = httpx2.TransportError
         is_socket, key = isinstance(address, Path), os.environ.get("VLLM_API_KEY", "").strip()
         self.title = "The vLLM server" if is_socket else f"The vLLM server at {address}"
         self._key = "" if is_socket else key
@@ -38,13 +39,13 @@ class Client:
             base_url="http://localhost" if is_socket else str(address),
             headers={"Authorization": f"Bearer {key}"} if self._key else {},
             transport=httpx2.HTTPTransport(uds=str(address) if is_socket else None, limits=limits),
-            timeout=TIMEOUT,
+            timeout=httpx2.Timeout(REPLY_SECONDS, connect=30),
         )
 
     def get(self, path: str) -> Any:
         return self._send("GET", path, None).json()
 
-    def post(self, path: str, body: dict[str, Any] | None = None) -> httpx2.Response:
+    def post(self, path: str, body: dict[str, Any] | None = None) -> Any:
         return self._send("POST", path, body)
 
     def generate(self, body: dict[str, Any]) -> dict[str, Any]:
@@ -56,7 +57,7 @@ class Client:
         raise ReflectoryError(f"{self.title} keeps ending a request with '{reason}'.")
 
     def is_healthy(self) -> bool:
-        with suppress(httpx2.TransportError):
+        with suppress(self._unreachable):
             return self._http.get("/health", timeout=10).is_success
         return False
 
@@ -70,11 +71,11 @@ class Client:
                 )
             time.sleep(1)
 
-    def _send(self, method: str, path: str, body: dict[str, Any] | None) -> httpx2.Response:
+    def _send(self, method: str, path: str, body: dict[str, Any] | None) -> Any:
         for _ in range(MOST_TRIES):
             try:
                 response = self._http.request(method, path, json=body)
-            except httpx2.TransportError as error:
+            except self._unreachable as error:
                 cause = repr(error)
             else:
                 if response.is_success:
