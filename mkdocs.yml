@@ -38,6 +38,7 @@ nav:
       - how-to/scheduling.md
       - how-to/scale.md
       - how-to/papers.md
+      - how-to/vllm.md
       - how-to/training-faults.md
   - Reference:
       - reference/from-trl.md
