@@ -153,6 +153,25 @@ def test_code_that_differs_at_all_has_another_hash():
     assert len(hashes) == len(sources)
 
 
+def test_what_is_remembered_of_code_hides_no_edit_and_may_be_damaged():
+    def in_a_new_process():
+        code = "from reflectory.workspace.dependencies.fingerprints import *\n"
+        code += "print(code_hashes(Path('own.py')))"
+        return subprocess.check_output([sys.executable, "-c", code], text=True)
+
+    write({"own.py": "import reflectory.seeding"})
+    before, first = Path("own.py").stat(), in_a_new_process()
+    assert "seeding.py" in first and in_a_new_process() == first
+    outlines = [*Path(".reflectory/outlines").iterdir()]
+    assert outlines
+    for outline in outlines:
+        outline.write_bytes(outline.read_bytes()[:-5])
+    assert in_a_new_process() == first
+    write({"own.py": "import reflectory.storage"})
+    os.utime("own.py", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert "storage.py" in in_a_new_process()
+
+
 @pytest.mark.parametrize("name", ["rows/test.csv", "rows"])
 def test_an_edit_that_keeps_size_and_time_is_noticed(name, monkeypatch):
     monkeypatch.setattr(file_hashes, "SETTLING_SECONDS", -1)

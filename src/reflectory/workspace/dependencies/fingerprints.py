@@ -3,11 +3,15 @@
 import ast
 import hashlib
 import json
+import sys
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from contextlib import suppress
+from functools import cache, lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import reflectory
+from reflectory.workspace import layout
 
 PACKAGE = Path(reflectory.__file__).parent
 
@@ -22,6 +26,8 @@ IMPORTING = PACKAGE / "mining" / "importing.py"
 OPTIONAL = (SEARCH, GYM, IMPORTING)
 # A tool's docstring is shown to the model.
 TOOLS = (SEARCH, SEARCH.with_name("calculator.py"))
+# What an outline depends on, besides the source that it outlines.
+_OUTLINER = hashlib.sha256(Path(__file__).read_bytes() + sys.version.encode()).hexdigest()
 
 
 def digest(content: object) -> str:
@@ -32,15 +38,18 @@ def digest(content: object) -> str:
 def code_hashes(*files: Path) -> dict[str, str]:
     """These files, and every file of the library that they can reach through imports."""
     hashes: dict[str, str] = {}
-    pending = list(files)
+    pending, seen = list(files), {*files, *OPTIONAL, *FACADES.values()}
     while pending:
         path = pending.pop()
-        inside = path.is_relative_to(PACKAGE)
-        name = (path.relative_to(PACKAGE.parent) if inside else path).as_posix()
-        if name not in hashes:
-            hashes[name], used = _hash_and_imports(path.read_bytes(), path)
-            pending += used - {*OPTIONAL, *FACADES.values()}
+        hashes[_name_of(path)], used = _hash_and_imports(path.read_bytes(), path)
+        pending += used - seen
+        seen |= used
     return dict(sorted(hashes.items()))
+
+
+@cache
+def _name_of(path: Path) -> str:
+    return (path.relative_to(PACKAGE.parent) if path.is_relative_to(PACKAGE) else path).as_posix()
 
 
 def code_path(name: str) -> Path:
@@ -103,19 +112,50 @@ def identifier(node: ast.AST) -> str:
     return ""
 
 
+class _Outline(NamedTuple):
+    """All that is needed of a Python file's syntax tree."""
+
+    syntax_hash: str
+    imported: list[str]
+    identifiers: list[str]
+    pages: list[str]  # the names of HTML files among its constants
+
+
+def _outline(source: bytes, docstrings: bool) -> _Outline | None:
+    """Parsing the library takes a second, in every stage. So an outline is remembered, under a
+    hash of all that it was made from."""
+    key = digest([_OUTLINER, docstrings, hashlib.sha256(source).hexdigest()])
+    remembered = layout.local_state() / "outlines" / key
+    with suppress(OSError, ValueError, TypeError):  # it is missing, or was cut short
+        return _Outline(*json.loads(remembered.read_bytes()))
+    if not (tree := syntax_tree(source)):
+        return None
+    nodes = list(ast.walk(tree))
+    constants = {node.value for node in nodes if isinstance(node, ast.Constant)}
+    outline = _Outline(
+        syntax_hash(tree, docstrings),
+        [name for _, name in imports_in(nodes)],
+        [*set(map(identifier, nodes))],
+        [text for text in constants if isinstance(text, str) and text.endswith(".html")],
+    )
+    with suppress(OSError):  # it only saves time
+        remembered.parent.mkdir(parents=True, exist_ok=True)
+        remembered.write_text(json.dumps(outline), encoding="utf-8")
+    return outline
+
+
 @lru_cache(maxsize=512)
 def _hash_and_imports(source: bytes, path: Path) -> tuple[str, set[Path]]:
     """The file's hash, and the library's files that it uses."""
-    if path.suffix != ".py" or not (tree := syntax_tree(source)):
+    if path.suffix != ".py" or not (outline := _outline(source, docstrings=path in TOOLS)):
         return hashlib.sha256(source).hexdigest()[:32], set()
-    nodes = list(ast.walk(tree))
-    imported = {name for _, name in imports_in(nodes)}
+    imported = set(outline.imported)
     if not path.is_relative_to(PACKAGE):
-        imported |= _through_facades(imported, set(map(identifier, nodes)))
+        imported |= _through_facades(imported, set(outline.identifiers))
     used = {file for name in imported for file in _module_files(name)}
-    constants = {node.value for node in nodes if isinstance(node, ast.Constant)}
-    used |= {page for page in path.parent.glob("*.html") if page.name in constants}
-    return syntax_hash(tree, docstrings=path in TOOLS), used
+    if outline.pages:
+        used |= {page for page in path.parent.glob("*.html") if page.name in outline.pages}
+    return outline.syntax_hash, used
 
 
 def _through_facades(imported: set[str], identifiers: set[str]) -> set[str]:
@@ -135,10 +175,12 @@ def _through_facades(imported: set[str], identifiers: set[str]) -> set[str]:
     return exports if is_whole and ("getattr" in identifiers or not found) else found
 
 
-def _module_files(dotted: str) -> Iterator[Path]:
+@cache
+def _module_files(dotted: str) -> tuple[Path, ...]:
     """The files that importing this name runs: its packages', then its own."""
-    parts = dotted.split(".")
-    if parts[0] == PACKAGE.name:
-        for depth in range(1, len(parts) + 1):
-            stem = PACKAGE.joinpath(*parts[1:depth])
-            yield from filter(Path.is_file, (stem / "__init__.py", stem.with_suffix(".py")))
+    top, *inner = dotted.split(".")
+    if top != PACKAGE.name:
+        return ()
+    stem = PACKAGE.joinpath(*inner)
+    own = filter(Path.is_file, (stem / "__init__.py", stem.with_suffix(".py")))
+    return (*_module_files(dotted.rpartition(".")[0]), *own)
