@@ -1,6 +1,7 @@
 """Estimates with intervals. They are 95% intervals unless a stricter standard is given."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,6 +14,8 @@ ERROR_RATE = 0.05
 POWER = 0.8
 # In pooling, an arm's variance between seeds counts as at most this many times the median one.
 NOISIEST = 9
+# The numbers of problems that may be advised. Two digits are all that such advice is good for.
+_TEST_SIZES = [8, 9, *(digits * 10**power for power in range(7) for digits in range(10, 100))]
 
 
 @dataclass(frozen=True)
@@ -135,11 +138,14 @@ def problems_needed(
         errors = noise.quantile(standard.error_rate) + ndtri(POWER)
         return bool(errors * math.sqrt(noise.variance) <= size)
 
-    problems = 8
-    while problems < 10**8:
+    # A t quantile is above the normal one, so the normal one gives a floor to search from.
+    allowed = (size / (ndtri(1 - standard.error_rate / 2) + ndtri(POWER))) ** 2
+    room = allowed - max(noise.from_seeds for noise in noises)
+    if room <= 0:
+        return None
+    for problems in _TEST_SIZES[bisect_left(_TEST_SIZES, noises[0].spread / room) :]:
         if all(is_enough(replace(noise, problems=problems)) for noise in noises):
             return problems
-        problems += 10 ** max(len(str(problems)) - 2, 0)  # two digits are all that it is good for
     return None
 
 
@@ -175,8 +181,12 @@ class _Noise:
     of_seeds: list[_Seeds]
 
     @property
+    def from_seeds(self) -> float:
+        return sum(seeds.added for seeds in self.of_seeds)
+
+    @property
     def variance(self) -> float:
-        return self.spread / self.problems + sum(seeds.added for seeds in self.of_seeds)
+        return self.spread / self.problems + self.from_seeds
 
     def quantile(self, error_rate: float = ERROR_RATE) -> float:
         """Of the t distribution, with Welch-Satterthwaite degrees of freedom."""
