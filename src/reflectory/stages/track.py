@@ -1,7 +1,7 @@
 """The `track` stage."""
 
-from reflectory.workspace.stages.stage import uploading_to_mlflow
 from reflectory.workspace.tracking.records import are_shown, workspace_records
+from reflectory.workspace.tracking.uploading import uploading_to_mlflow
 
 __all__ = ["update_mlflow"]
 

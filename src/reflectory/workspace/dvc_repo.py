@@ -89,14 +89,21 @@ def restore_missing_outputs(root: Path) -> None:
 
 
 def stage_definitions() -> dict[str, Any]:
-    """dvc.yaml with its loops unrolled. Unlike DVC's own stages, this never reads dvc.lock,
-    which a stage that runs alongside may be halfway through writing."""
+    """dvc.yaml with its loops unrolled."""
+    return dict(_resolver().resolve()["stages"])
+
+
+def stage_definition(name: str) -> dict[str, Any]:
+    """One of those, without unrolling the others."""
+    return dict(_resolver().resolve_one(name)[name])
+
+
+def _resolver() -> Any:
+    """Unlike DVC's own stages, this never reads dvc.lock, which a stage that runs alongside may be
+    halfway through writing."""
     from dvc.dvcfile import ProjectFile
 
-    stages: dict[str, Any] = ProjectFile(_kept_open(Path.cwd()), "dvc.yaml").resolver.resolve()[
-        "stages"
-    ]
-    return stages
+    return ProjectFile(_kept_open(Path.cwd()), "dvc.yaml").resolver
 
 
 def declared_outputs(definition: dict[str, Any]) -> list[str]:
@@ -150,11 +157,12 @@ def clear_stale_path_locks(root: Path) -> None:
             holders = [*readers, *locks.get("write", {}).values()]
         except (OSError, ValueError):
             holders = []
-        if not any(_is_dvc(holder["pid"]) for holder in holders):
+        if not any(is_dvc(holder["pid"]) for holder in holders):
             path.unlink(missing_ok=True)
 
 
-def _is_dvc(pid: int) -> bool:
+def is_dvc(pid: int) -> bool:
+    """Whether this process is a `dvc` command that has not ended."""
     try:
         return any(Path(word).name == "dvc" for word in psutil.Process(pid).cmdline())
     except psutil.Error:

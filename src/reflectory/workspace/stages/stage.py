@@ -16,13 +16,12 @@ from typing import Any, TypeVar, overload
 
 import reflectory
 from reflectory.errors import ReflectoryError
-from reflectory.progress import note
 from reflectory.workspace import layout
 from reflectory.workspace.commands import user_errors
 from reflectory.workspace.config.params import parse
 from reflectory.workspace.dependencies.fingerprints import digest
 from reflectory.workspace.dependencies.stage_inputs import Inputs
-from reflectory.workspace.dvc_repo import declared_outputs, dvc_hash, stage_definitions
+from reflectory.workspace.dvc_repo import declared_outputs, dvc_hash, stage_definition
 from reflectory.workspace.outputs.spares import save_spares
 from reflectory.workspace.secrets import scrubbed
 from reflectory.workspace.stages.checkpoint_cleanup import (
@@ -32,10 +31,8 @@ from reflectory.workspace.stages.checkpoint_cleanup import (
     reopen,
 )
 from reflectory.workspace.tracking.records import Record, alive, outbox, record_path
+from reflectory.workspace.tracking.uploading import uploading_to_mlflow
 
-# Named, not imported: a change to how runs are logged must not make any stage stale.
-UPLOADER = "reflectory.workspace.tracking.mlflow_uploader"
-UPLOADER_PATIENCE_SECONDS = 60
 SECONDS_BETWEEN_UPDATES = 5
 
 Kind = TypeVar("Kind")
@@ -44,7 +41,7 @@ Kind = TypeVar("Kind")
 class Stage:
     def __init__(self, name: str) -> None:
         self.name, self.key = name, name.partition("@")[2]
-        self._definition = stage_definitions()[name]
+        self._definition = stage_definition(name)
         self.inputs = Inputs.declared(self._definition)
         if layout.WORKER_CLONE in os.environ and (changes := self.inputs.changes()):
             raise ReflectoryError(f"This worker's clone lacks the same {', '.join(changes)}.")
@@ -150,23 +147,6 @@ def _tracked(stage: Stage) -> Iterator[None]:
                 raise
             finally:
                 stage.post()
-
-
-@contextmanager
-def uploading_to_mlflow(*attempt: str) -> Iterator[None]:
-    """It follows the attempt while the block runs. Given none, it sends the whole workspace."""
-    # In its own session, the uploader outlives a kill of the stage for long enough to log it.
-    process = subprocess.Popen(
-        [sys.executable, "-m", UPLOADER, *attempt], stdin=subprocess.PIPE, start_new_session=True
-    )
-    try:
-        yield
-    finally:
-        try:
-            process.communicate(timeout=UPLOADER_PATIENCE_SECONDS)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            note("MLflow is slow to answer. `reflectory sync` sends what it missed.")
 
 
 def _end_with_parent(parent: int, ending: signal.Signals) -> None:
