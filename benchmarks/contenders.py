@@ -6,7 +6,8 @@ import resource
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +69,10 @@ def run_ours(job: Job, with_floor: bool = True) -> dict[str, float]:
     from reflectory.engine.chat.encoding import ChatSettings
     from reflectory.engine.cpu.allocation import keep_freed_memory
     from reflectory.engine.loading.resources import Resources
+    from reflectory.engine.rewards import using_reward
     from reflectory.methods.baselines.grpo import Grpo
     from reflectory.methods.distillation.opd import Opd
+    from reflectory.tasks.grading.graders import Grade
     from reflectory.tasks.problems import Problem
     from reflectory.training.batch import Step
     from reflectory.training.learner import Learner
@@ -95,17 +98,15 @@ def run_ours(job: Job, with_floor: bool = True) -> dict[str, float]:
     learner, batches = Learner(policy), []
     learner.begin_phase(training)
 
-    def reward(step: Step, made: list[Any]) -> list[Any]:
+    def reward(made: Sequence[Any]) -> list[Grade]:
+        """As TRL's, it reads no reply. A grader would need packages that a GPU machine may lack."""
         batches.append(made)
-        rewards = alternating_rewards(len(made))
-        return [replace(t, reward=r) for t, r in zip(made, rewards, strict=True)]
+        return [Grade(score) for score in alternating_rewards(len(made))]
 
     def run(number: int, questions: Any, training: Training) -> None:
         objective = method.objective(Setup(policy, [Problem(q, "0") for q in questions], resources))
-        with learner.reusing_activations():
-            take_step(
-                replace(objective, reviews=(reward,)), Step(number, 0, policy, training), learner
-            )
+        with using_reward(reward), learner.reusing_activations():
+            take_step(objective, Step(number, 0, policy, training), learner)
 
     run(0, QUESTIONS, training.model_copy(update={"max_new_tokens": WARM_UP_TOKENS}))
     batches.clear()
