@@ -5,7 +5,6 @@ import subprocess
 from contextlib import contextmanager
 
 import pytest
-import torch
 from serving import ARGUMENTS, save_models
 from workspaces import free_port, wait_until
 
@@ -14,6 +13,7 @@ from reflectory.engine.vllm.installation import executable
 from reflectory.supervisor import supervised
 
 ON_CPU = {
+    "CUDA_VISIBLE_DEVICES": "",
     "VLLM_ON_CPU": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -27,7 +27,7 @@ def vllm_is_wanted():
     if not os.environ.get("REFLECTORY_TEST_VLLM"):
         pytest.skip("`make test-vllm` runs the tests that need a vLLM server")
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in () if torch.cuda.is_available() else ON_CPU.items():
+        for name, value in ON_CPU.items():
             patch.setenv(name, value)
         yield
 

@@ -17,6 +17,7 @@ from reflectory.engine.generation.episodes import generate
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.trajectory import Request
 from reflectory.engine.vllm import process, transfer
+from reflectory.engine.vllm.process import ManagedClient
 from reflectory.errors import ReflectoryError
 from reflectory.tasks.problems import Problem
 
@@ -65,6 +66,32 @@ def test_a_server_that_stays_dead_ends_the_run_with_its_log_and_it_resumes(
     assert result.resumed_from == 2 and result.history[2]["sampler_gap"] < 1e-3
 
 
+def test_a_server_that_dies_while_it_takes_weights_ends_up_with_those(
+    folders, tmp_path, monkeypatch
+):
+    post, resets = ManagedClient.post, []
+
+    def dying_once(client, path, body=None):
+        if path == "/reset_prefix_cache" and not resets.append(path) and len(resets) == 2:
+            psutil.wait_procs([part for part in server_processes() if not part.kill()])
+        return post(client, path, body)
+
+    monkeypatch.setattr(ManagedClient, "post", dying_once)
+    result = serving.train(serving.resources(folders, gpus=1), tmp_path, GRPO, steps=2)
+    assert result.history[0]["grad_norm"] > 0 and result.history[1]["sampler_gap"] < 1e-4
+
+
+def test_a_server_whose_engine_hangs_is_given_up(folders, tmp_path, monkeypatch):
+    def freeze(history):
+        monkeypatch.setattr(process, "SILENT_SECONDS", 5)
+        next(part for part in server_processes() if "EngineCore" in part.name()).suspend()
+
+    monkeypatch.setattr(process, "MOST_RESTARTS", 0)
+    with pytest.raises(ReflectoryError, match="has died"):
+        serving.train(serving.resources(folders, gpus=1), tmp_path, GRPO, on_step=freeze)
+    assert not server_processes()
+
+
 def test_a_padded_head_is_cut_as_the_trainer_cuts_it(folders, tmp_path):
     resources = serving.resources({"student": folders["padded"]}, name="vllm")
     result = serving.train(resources, tmp_path, GRPO, temperature=0.7, steps=2)
@@ -93,17 +120,12 @@ class Link:
 
 @pytest.mark.parametrize("gpus", [0, 1], ids=["ipc", "nccl"])
 def test_weights_that_go_direct_arrive_and_touch_no_disk(gpus, folders, tmp_path, monkeypatch):
-    """vLLM's own engines receive them. On a CPU, only what lies between the two is replaced."""
-    if torch.cuda.is_available():
-        monkeypatch.setenv("REFLECTORY_DEVICE", "cuda")
-        if torch.cuda.device_count() <= gpus:
-            pytest.skip("it needs two GPUs")
-    else:
-        monkeypatch.setattr(transfer, "nccl", Link(tmp_path / "link"))
-        monkeypatch.setattr(transfer, "reduce_tensor", lambda t: (None, (t.tolist(), *[0] * 6)))
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: Mock(uuid="one"))
-        monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-        monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    """vLLM's own engines receive them. Only what lies between the two is replaced."""
+    monkeypatch.setattr(transfer, "nccl", Link(tmp_path / "link"))
+    monkeypatch.setattr(transfer, "reduce_tensor", lambda t: (None, (t.tolist(), *[0] * 6)))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: Mock(uuid="one"))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
 
     def on_step(history):
         assert not list(tmp_path.rglob("*.safetensors"))

@@ -4,10 +4,12 @@ import catalogue
 import pytest
 import tiny
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 from workspaces import smoke_params
 
 from reflectory.engine.chat.encoding import ChatSettings
 from reflectory.engine.loading import pretrained
+from reflectory.engine.loading.lora import Adapter
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.vllm import servers
 from reflectory.engine.vllm.installation import executable
@@ -84,6 +86,25 @@ def test_a_missing_installation_names_the_command(tmp_path, monkeypatch):
         executable()
 
 
+def test_an_adapter_on_stacked_experts_is_refused_with_the_way_out(tmp_path):
+    config = AutoConfig.for_model("qwen3_moe", **tiny.SHAPE, num_experts=8, moe_intermediate_size=8)
+    config.vocab_size = len(tokenizer := tiny.shared_tokenizer())
+
+    def serve(**adapter):
+        policy = pretrained.wrap(
+            AutoModelForCausalLM.from_config(config), tokenizer, ChatSettings(), "a"
+        )
+        Adapter(**adapter).attach(policy, 0)
+        with servers.Servers(Vllm(), ChatSettings(), torch.float32).training(
+            policy, tmp_path, tmp_path / "x"
+        ):
+            pass
+
+    with pytest.raises(ReflectoryError, match="stacked experts"):
+        serve()
+    serve(modules=["q_proj", "k_proj", "v_proj", "o_proj"])
+
+
 def test_the_flow_reserves_gpus_for_the_servers():
     params = params_with(SERVED | {"gpus": 2, "scorer_gpus": 4, "evaluation_gpus": 8}, SAMPLED)
     params["students"]["one"]["compute"] = {"processes": 2}
@@ -120,7 +141,7 @@ def test_a_server_sleeps_only_on_the_trainers_gpu(launches):
     assert "--tensor-parallel-size=2" in scorer.arguments
     own, scorer = launches(gpus=2)
     assert (own.gpus, own.sleeps, scorer.gpus) == (["5", "3"], False, ["1"])
-    assert "--data-parallel-size=2" in own.arguments
+    assert {"--data-parallel-size=2", "--api-server-count=1"} <= {*own.arguments}
     with pytest.raises(ReflectoryError, match="at least 5 GPUs, and 4 are visible"):
         launches(gpus=3)
 

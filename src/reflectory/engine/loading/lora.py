@@ -25,7 +25,8 @@ class Adapter(Settings):
     """The LoRA update is multiplied by alpha / rank. peft calls this `lora_alpha`."""
     modules: tuple[str, ...] = ()
     """The modules to adapt, by names such as `q_proj`. By default, these are all the linear layers
-    of the text model except expert routers and the output head."""
+    of the text model except the output head. Where a model stacks its experts, as Qwen3's
+    mixtures do, peft also adapts those and their routers."""
     merge: bool = True
     """Save the model with the adapter merged in, and the adapter itself in `adapter/`. If false,
     only the adapter is saved, which is allowed for students but not for teachers."""

@@ -56,9 +56,9 @@ class Client:
             time.sleep(2)  # a server that is shutting down aborts its requests
         raise ReflectoryError(f"{self.title} keeps ending a request with '{reason}'.")
 
-    def is_healthy(self) -> bool:
+    def is_healthy(self, path: str = "/health") -> bool:
         with suppress(self._unreachable):
-            return self._http.get("/health", timeout=10).is_success
+            return self._http.get(path, timeout=10).is_success
         return False
 
     def wait_until_healthy(self) -> None:

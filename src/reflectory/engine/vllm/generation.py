@@ -155,7 +155,7 @@ class ServedGenerator:
                 f"{server.client.title} takes no new weights, so nothing can be trained with it. "
                 "Start it with VLLM_SERVER_DEV_MODE=1."
             )
-        # Two folders take turns, since a restart meanwhile would need the earlier weights.
+        # Two folders take turns, since a restart while one is written needs the other.
         in_use = earlier and (earlier.adapter or earlier.folder)
         folder = self.exchange / ("b" if in_use == self.exchange / "a" else "a")
         distributed.once_per_machine(lambda: export(policy, folder))

@@ -1,9 +1,8 @@
 """Starting, watching and stopping `vllm serve`.
 
-The server listens on a Unix socket in a folder that only its user can open, so it has no port at
-all. The processes of a run that use it know only that folder. In it, `ready` leads to the socket
-while the server holds the right weights, `wanted` asks for a restart, and `failed` says why there
-will be none.
+The server takes requests on a Unix socket, in a folder that only its user can open. The processes
+of a run that use it know only that folder. In it, `ready` leads to the socket while the server
+holds the right weights, `wanted` asks for a restart, and `failed` says why there will be none.
 """
 
 import os
@@ -150,7 +149,9 @@ class Watcher:
             while process.poll() is None and time.monotonic() - answered < SILENT_SECONDS:
                 if self._stopping.wait(1):
                     break
-                if client.is_healthy():
+                if client.is_healthy(
+                    "/weight_info"
+                ):  # unlike /health, it needs the engine's answer
                     answered = time.monotonic()
                     (folder / "wanted").unlink(missing_ok=True)
             ready.unlink()

@@ -6,7 +6,7 @@ from any other weights is noticed, however little they differ.
 
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -43,8 +43,8 @@ class Weights:
         if self.sender:
             self.sender(client)
         if self.adapter:
-            path = {"lora_path": str(self.adapter.absolute())}
-            client.post("/v1/load_lora_adapter", {"lora_name": self.label, **path})
+            named = {"lora_name": self.label, "lora_path": str(self.adapter.absolute())}
+            client.post("/v1/load_lora_adapter", {**named, "load_inplace": True})
         if earlier:
             earlier.unload_adapter(client)
         if not client.post("/reset_prefix_cache").json()["success"]:
@@ -53,7 +53,8 @@ class Weights:
 
     def unload_adapter(self, client: Client) -> None:
         if self.adapter:
-            client.post("/v1/unload_lora_adapter", {"lora_name": self.label})
+            with suppress(Refused):  # a server that was restarted does not have it
+                client.post("/v1/unload_lora_adapter", {"lora_name": self.label})
 
 
 class Server:
@@ -94,8 +95,9 @@ class Server:
     def hold(self, weights: Weights) -> None:
         """Make the server answer with these weights from now on."""
         weights = replace(weights, label=distributed.all_gather_object(weights.label)[self._owner])
-        self._by_its_owner(lambda: weights.send(self.client, self.weights))
-        self.weights = weights
+        # Noted first, so that a server which is restarted midway is given the new ones.
+        earlier, self.weights = self.weights, weights
+        self._by_its_owner(lambda: weights.send(self.client, earlier))
 
     def hold_own_model(self) -> None:
         """The one in `folder`. A server that takes no weights must have been started with it."""

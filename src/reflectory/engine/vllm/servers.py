@@ -31,6 +31,8 @@ from reflectory.engine.vllm.transfer import Direct, Ipc, Nccl
 from reflectory.errors import ReflectoryError
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM makes room for
+OWN_MEMORY_SHARE = 0.9  # of a policy's server. The rest is room for loading new weights.
+MOST_ROWS_SHARING = 256  # a hybrid model keeps a state for each row, which must fit its share
 
 
 class Servers:
@@ -69,6 +71,11 @@ class Servers:
         self, policy: LanguageModel, folder: Path, exchange: Path
     ) -> Iterator[ServedGenerator]:
         """For a policy that began as the model in `folder`. Its weights pass through `exchange`."""
+        if policy.adapter and policy.adapter.active_peft_config.target_parameters:
+            raise ReflectoryError(
+                f"vLLM cannot load an adapter on the stacked experts of {policy.name}. Adapt only "
+                "its attention, as in `modules: [q_proj, k_proj, v_proj, o_proj]`."
+            )
         where = self.settings.urls.get(policy.name) or self._beside_training(policy, folder)
         direct = None
         if self.settings.transfer == "direct" and isinstance(where, Launch) and not policy.adapter:
@@ -103,9 +110,14 @@ class Servers:
             rank = policy.adapter.active_peft_config.r
             room = min((size for size in LORA_RANKS if size >= rank), default=rank)
             options += ["--enable-lora", f"--max-lora-rank={room}"]
+            # vLLM's kernels for adapters take no float32. The importance weight covers the gap.
+            options += ["--dtype=bfloat16"] if pick_device().type == "cuda" else []
         if sleeps := not own and pick_device().type == "cuda":
             share = self.settings.shared_memory_share
             options += ["--enable-sleep-mode", f"--gpu-memory-utilization={share}"]
+            options += [f"--max-num-seqs={MOST_ROWS_SHARING}"]
+        else:
+            options += [f"--gpu-memory-utilization={OWN_MEMORY_SHARE}"]
         arguments = self._arguments(policy, folder, own, self.settings.tensor_parallel, *options)
         gpus = self._take(own) if own else _gpus([distributed.local_rank()])
         return Launch(arguments, gpus, is_private=not own, sleeps=sleeps)
@@ -128,6 +140,7 @@ class Servers:
             f"--tensor-parallel-size={tensor_parallel}",
             f"--data-parallel-size={max(gpus // tensor_parallel, 1)}",
             f"--max-model-len={model.max_length if is_shortened else 'auto'}",
+            "--api-server-count=1",  # each of several would know only the adapters that it was sent
             "--generation-config=vllm",  # so that nothing is inherited from the model's
             "--logprobs-mode=processed_logprobs",  # which are those at the sampling temperature
             "--max-logprobs=-1",

@@ -9,6 +9,7 @@ from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.loading.precision import DTYPES
 from reflectory.engine.loading.pretrained import usual_precision
 from reflectory.engine.loading.sources import ModelSource
+from reflectory.engine.vllm.servers import OWN_MEMORY_SHARE
 from reflectory.methods.arms import TYPICAL_PROBLEMS, Arm, PhaseSettings, Student
 from reflectory.methods.attachment import Attachment
 from reflectory.methods.base import Method
@@ -20,7 +21,6 @@ from reflectory.workspace.config.recipe import Recipe
 TRAINED_BYTES = 16  # in float32: a weight, its gradient and Adam's two moments
 # The libraries, and the chunks of the vocabulary on a GPU or the tape on a CPU.
 OVERHEAD_BYTES = 2_500_000_000
-USABLE = 0.9  # of a GPU that a server has to itself
 LONGEST_PROMPT = 1024  # the problems are not read, so a prompt is taken to be as long as a reply
 
 
@@ -88,7 +88,7 @@ class Demands:
         reply = max(self.reply(part.training.sampling, "train") for part in arm.schedule)
         key = "tensor_parallel" if self.backend.gpus else "shared_memory_share"
         servers = [(key, arm.start, self.server_memory(is_shared=not self.backend.gpus))]
-        granted = int(self.backend.scorer_gpus * USABLE * self.gpu.memory)
+        granted = int(self.backend.scorer_gpus * OWN_MEMORY_SHARE * self.gpu.memory)
         servers += [("scorer_gpus", n, granted) for n in self.frozen_models(arm) & self.scorers]
         for key, name, granted in servers:
             needed = self.least_for_a_server(self.shape(name), reply)
@@ -106,7 +106,7 @@ class Demands:
     def server_memory(self, is_shared: bool) -> int:
         """Bytes for one copy of the model and its cache."""
         assert self.backend and self.gpu
-        gpus = self.backend.tensor_parallel * USABLE
+        gpus = self.backend.tensor_parallel * OWN_MEMORY_SHARE
         return int(self.gpu.memory * (self.backend.shared_memory_share if is_shared else gpus))
 
     def least_for_a_server(self, shape: Shape, reply: int) -> int:

@@ -50,7 +50,7 @@ class Durations:
         forward += sum(self._forward(demands.shape(n), length) for n in demands.frozen_models(arm))
         own_gpus = backend.gpus * compute.machines if backend else 0
         sampling = self._decoding(
-            shape, training.sampling, replies, length, own_gpus or team, is_shared=not own_gpus
+            shape, training.sampling, replies, length, own_gpus or team, not own_gpus, team
         )
         learning = tokens * forward
         return max(sampling, learning) if training.rollouts_ahead else sampling + learning
@@ -84,15 +84,16 @@ class Durations:
         length: int,
         gpus: int,
         is_shared: bool,
+        clients: int = 1,  # processes that send requests
     ) -> float:
         backend, size = self.demands.backend, self.demands.number_bytes
         together = backend.tensor_parallel if backend else 1  # GPUs that hold one copy
-        own = math.ceil(replies / max(gpus // together, 1))
+        own = math.ceil(replies / (copies := max(gpus // together, 1)))
         weights, cache = size * shape.parameters, size * shape.cached * (PROMPT_TOKENS + length / 2)
         rows = float(min(own, sampling.batch_rows))
         if backend:
             room = self.demands.server_memory(is_shared) - weights - OVERHEAD_BYTES
-            rows = max(min(own, CONCURRENCY, room / cache), 1)
+            rows = max(min(own, CONCURRENCY * clients / copies, room / cache), 1)
         reading = max(weights / self._bandwidth, 2 * shape.parameters * rows / self._flops)
         a_step = (reading + rows * cache / self._bandwidth) / together
         return length * own / rows * (a_step + (SERVER_STEP if backend else OWN_STEP))
