@@ -37,6 +37,7 @@ nav:
       - how-to/tracking.md
       - how-to/scheduling.md
       - how-to/scale.md
+      - how-to/gpu-check.md
       - how-to/papers.md
       - how-to/vllm.md
       - how-to/training-faults.md
