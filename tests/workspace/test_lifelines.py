@@ -12,8 +12,8 @@ from reflectory.workspace.scheduling.devices import reserved_gpus
 
 STARTER = """
 import time
-from reflectory.workspace.scheduling.lifeline import tethered
-with tethered(["sh", "-c", "sleep 601 & sleep 602"]):
+from reflectory.supervisor import supervised
+with supervised(["sh", "-c", "sleep 601 & sleep 602"]):
     time.sleep(600)
 """
 

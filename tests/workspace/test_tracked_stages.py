@@ -33,13 +33,13 @@ def test_the_error_of_a_failed_stage_holds_no_key(tmp_path):
     workspace = Workspace.create(tmp_path / "w", small_params(), ANY_KEY="sk-Qx7/Zr2+Lm9vT4bN")
     (workspace.root / "stages/curate.py").write_text(
         "import os\n"
-        "from reflectory.workspace.stage import running_stage\n"
+        "from reflectory.stages import running_stage\n"
         "with running_stage():\n"
         "    raise ValueError('Refused ' + os.environ['ANY_KEY'].replace('/', '%2F'))\n"
     )
     workspace.run("dvc", "repro", "curate", ok=False)
     run = workspace.mlflow()[1]["curate"]
-    assert (run.info.status, run.data.tags["error"]) == ("FAILED", "Refused [key]")
+    assert (run.info.status, run.data.tags["error"]) == ("FAILED", "Refused [hidden]")
 
 
 @pytest.mark.slow
