@@ -19,7 +19,7 @@ from reflectory.workspace.tracking.store import is_database, make_ready, sqlite_
 # Runs its first argument, and is killed just after the statement that holds its second.
 KILLED = """
 import os, pathlib, sys, mlflow, sqlalchemy
-from reflectory.workspace.store import make_ready
+from reflectory.workspace.tracking.store import make_ready
 
 @sqlalchemy.event.listens_for(sqlalchemy.Engine, "after_cursor_execute")
 def die(connection, cursor, statement, *_):
