@@ -99,9 +99,9 @@ def test_stored_responses_open_whole(stored):
 def test_stored_models_give_their_stored_replies(stored, tmp_path):
     for arm in stored.students:
         folder = layout.STUDENTS / f"{arm}-0"
-        model = Resources({arm: folder}, stored.chat).model(arm)
+        generator = Resources({arm: folder}, stored.chat).generator(arm)
         aids = Heuristics.beside(folder), variant_beside(folder)
-        stored.evaluation.run(model, read_benchmarks(layout.CURATED), tmp_path / arm, *aids)
+        stored.evaluation.run(generator, read_benchmarks(layout.CURATED), tmp_path / arm, *aids)
         new, old = (
             read_responses(f)["chains"] for f in (tmp_path / arm, layout.RESPONSES / folder.name)
         )

@@ -211,3 +211,13 @@ def test_a_score_that_is_off_only_by_rounding_is_whole(sum_, expected, tmp_path)
 def test_a_judges_verdict_is_its_last_word_standing_alone(text, verdict):
     assert verdict_of(Reply(text, False, 9)) is verdict
     assert verdict_of(Reply(text, True, 9)) is None
+
+
+def test_a_relative_path_follows_a_change_of_folder(tmp_path, monkeypatch):
+    worker = Worker("rules.py:where")
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "rules.py").write_text(f"def where():\n    return '{name}'\n")
+        monkeypatch.chdir(tmp_path / name)
+        assert worker.call(30) == name
+    worker.stop()

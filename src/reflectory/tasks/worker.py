@@ -41,6 +41,7 @@ class Worker:
         self._timer = signal.ITIMER_PROF if only_computes else signal.ITIMER_REAL
         self._process: subprocess.Popen[bytes] | None = None
         self._parameters: list[str] = []
+        self._folder: Path | None = None  # where the process was started
 
     def parameters(self) -> list[str]:
         """The names that the function takes. Loading it does not count against a call's time."""
@@ -54,7 +55,10 @@ class Worker:
             return self._exchange([seconds, self._timer, arguments])
 
     def _start(self) -> None:
+        if self._folder != Path.cwd():  # after a notebook's %cd, a relative path means another file
+            self.stop()
         if self._process is None:
+            self._folder = Path.cwd()
             command = [sys.executable, "-P", "-m", __name__, self.target]
             self._process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0
