@@ -9,7 +9,8 @@ pytestmark = pytest.mark.slow
 
 # Commands that are only parsed, by what they would need.
 NOT_RUN = {
-    "an install, and up to hours": r"\bmake |\bpip |\.venv|benchmarks/|examples/|\bmkdocs |install-vllm",
+    "an install, and up to hours": r"\bmake |\bpip |\.venv|benchmarks/|examples/|\bmkdocs ",
+    "ten gigabytes": r"install-vllm",
     "GPUs or a cluster": r"\b(torchrun|srun|sbatch|scontrol) |REFLECTORY_MACHINE",
     "servers, which test_scheduling.py starts": r"reflectory (serve|worker)|PREFECT|flows/|sweeps/",
     "a second run of the recipe that the fixture has run": r"--recipe smoke",
