@@ -59,7 +59,7 @@ def test_a_server_that_stays_dead_ends_the_run_with_its_log_and_it_resumes(
     folders, url, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(process, "MOST_RESTARTS", 0)
-    with pytest.raises(ReflectoryError, match=r"(?s)has died .* log ends:.*APIServer"):
+    with pytest.raises(ReflectoryError, match=r"(?s)has died.* log ends:.*APIServer"):
         serving.train(serving.resources(folders, gpus=1), tmp_path, GRPO, on_step=kill_at(2))
     assert not server_processes()
     result = serving.train(serving.resources(folders, urls={"student": url}), tmp_path, GRPO)

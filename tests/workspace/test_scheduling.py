@@ -196,8 +196,9 @@ def test_a_scheduled_sweep_keeps_its_grid_when_it_is_deployed_again(served):
     served.api(f"deployments/{before['id']}/schedules", [yearly])
     asking = Workspace(served.workspace.root, PREFECT_API_URL=f"{served.prefect}/api")
     asking.environment["PYTHONPATH"] = "flows"
-    deploy = "run_sweep.to_deployment('sweep', **set_in_the_ui('sweep')).apply()"
-    asking.run("python", "-c", f"from deployments import *; {deploy}")
+    deploy = "run_sweep.to_deployment('sweep', **_set_in_the_ui('sweep')).apply()"
+    helper = "from reflectory.workspace.scheduling.deployments import _set_in_the_ui"
+    asking.run("python", "-c", f"from deployments import *; {helper}; {deploy}")
     after = served.deployment("sweep")
     assert after["parameters"] == after["schedules"][0]["parameters"] == grid
 
