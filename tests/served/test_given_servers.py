@@ -123,10 +123,12 @@ def share_of_letters(response, truncated):
     [
         {"learning_rate": 5e-3},
         {
-            "learning_rate": 3e-2,
+            # An adapter cannot change the head, which makes this task much harder for it.
             "adapter": {"rank": 16},
+            "method": GRPO | {"rollouts": 16},
+            "learning_rate": 1e-2,
             "max_new_tokens": 1,
-            "prompts_per_step": 8,
+            "steps": 36,
         },
         {"learning_rate": 5e-3, "rollouts_ahead": True},
     ],

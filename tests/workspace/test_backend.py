@@ -1,5 +1,7 @@
 """What `backend` refuses, and which GPUs it takes. tests/served has the tests with a server."""
 
+from copy import deepcopy
+
 import catalogue
 import pytest
 import tiny
@@ -92,7 +94,7 @@ def test_an_adapter_on_stacked_experts_is_refused_with_the_way_out(tmp_path):
 
     def serve(**adapter):
         policy = pretrained.wrap(
-            AutoModelForCausalLM.from_config(config), tokenizer, ChatSettings(), "a"
+            AutoModelForCausalLM.from_config(deepcopy(config)), tokenizer, ChatSettings(), "a"
         )
         Adapter(**adapter).attach(policy, 0)
         with servers.Servers(Vllm(), ChatSettings(), torch.float32).training(

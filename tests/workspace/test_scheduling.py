@@ -302,11 +302,16 @@ def test_in_a_browser_a_run_is_started_scheduled_and_cancelled_and_arms_are_comp
     screenshot(page, "runs")
     button("Compare").click()
     expect(page.get_by_role("row", name="training.learning_rate")).to_contain_text("0.003")
-    loss = page.get_by_role("link", name="loss", exact=True)
-    curve = loss.get_attribute("href")
-    loss.hover()
-    page.mouse.wheel(0, 5000)  # the list of metrics draws only its visible rows
-    expect(page.get_by_role("link", name="test/arithmetic/accuracy")).to_be_attached()
+
+    def metric(name):
+        """The list of metrics draws only its visible rows, so this scrolls down to it."""
+        link = page.get_by_role("link", name=name, exact=True)
+        wait_until(lambda: link.count() or page.mouse.wheel(0, 150), 60, pause=0.3)
+        return link
+
+    page.get_by_role("link", name="cost/seconds", exact=True).hover()
+    curve = metric("loss").get_attribute("href")
+    expect(metric("test/arithmetic/accuracy")).to_be_attached()
     screenshot(page, "comparison")
     page.goto(f"{served.mlflow}/{curve}")
     for arm in ("one", "two"):
