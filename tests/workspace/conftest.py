@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from workspaces import Workspace, small_params
 
@@ -22,3 +24,9 @@ def finished_small(tmp_path_factory):
 @pytest.fixture
 def small(finished_small, tmp_path):
     return finished_small.copy(tmp_path / "workspace")
+
+
+@pytest.fixture
+def afresh(small):
+    """Without its finished runs' state, so that any checkpoint is the test's own."""
+    shutil.rmtree(small.root / ".checkpoints")

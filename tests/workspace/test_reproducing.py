@@ -206,7 +206,7 @@ def test_the_smoke_recipe_killed_in_training_ends_with_the_same_weights(smoke, t
         assert workspace.weights(f"{arm}-0") == smoke.weights(f"{arm}-0")
 
 
-def test_a_stage_saves_when_dvc_dies_and_only_a_longer_run_goes_on_from_there(small):
+def test_a_stage_saves_when_dvc_dies_and_only_a_longer_run_goes_on_from_there(small, afresh):
     small.write_params(small_params(LONG))
     with small.started("dvc", "repro", "distill@one-0") as dvc:
         wait_until(lambda: small.checkpoints("distill@one-0"))
@@ -223,7 +223,7 @@ def test_a_stage_saves_when_dvc_dies_and_only_a_longer_run_goes_on_from_there(sm
     assert resumed_from(LONG) == 0
 
 
-def test_a_kill_after_training_and_before_dvc_has_the_result_loses_nothing(small):
+def test_a_kill_after_training_and_before_dvc_has_the_result_loses_nothing(small, afresh):
     small.write_params(small_params(9))
     with socket.create_server(("127.0.0.1", 0)) as silent:  # which holds the stage at its end
         small.environment["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
@@ -236,7 +236,7 @@ def test_a_kill_after_training_and_before_dvc_has_the_result_loses_nothing(small
 
 
 @pytest.mark.parametrize("edited", ["students.one", "stages/distill.py"])
-def test_an_edit_during_a_stage_is_caught(edited, small):
+def test_an_edit_during_a_stage_is_caught(edited, small, afresh):
     small.write_params(small_params(LONG))
     with small.started("dvc", "repro", "distill@one-0") as dvc:
         wait_until(lambda: small.checkpoints("distill@one-0"))

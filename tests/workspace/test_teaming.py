@@ -16,7 +16,9 @@ def with_arm(steps, **settings):
     return params
 
 
-def test_a_team_that_loses_a_process_says_so_and_resumes_to_the_same_weights(small, tmp_path):
+def test_a_team_that_loses_a_process_says_so_and_resumes_to_the_same_weights(
+    small, afresh, tmp_path
+):
     small.write_params(with_arm(60, compute={"processes": 2, "strategy": "fsdp2"}))
     undisturbed = small.copy(tmp_path / "undisturbed")
     undisturbed.repro("distill@one-0")

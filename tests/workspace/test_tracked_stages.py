@@ -39,7 +39,7 @@ def test_the_error_of_a_failed_stage_holds_no_key(tmp_path):
     )
     workspace.run("dvc", "repro", "curate", ok=False)
     run = workspace.mlflow()[1]["curate"]
-    assert (run.info.status, run.data.tags["error"]) == ("FAILED", "Refused [hidden]")
+    assert (run.info.status, run.data.tags["error"]) == ("FAILED", "Refused [key]")
 
 
 @pytest.mark.slow
