@@ -277,6 +277,7 @@ def test_in_a_browser_a_run_is_started_scheduled_and_cancelled_and_arms_are_comp
     expect(page.get_by_text("sft", exact=True).first).to_be_visible()
     screenshot(page, "results")
 
+    shutil.rmtree(workspace.root / ".checkpoints")  # so that the next one is the long run's
     workspace.write_params(small_params(10**6))
     page.goto(deployment_page)
     for name in ("Schedule", "Cron", "Save"):  # the form starts at every minute
@@ -306,10 +307,10 @@ def test_in_a_browser_a_run_is_started_scheduled_and_cancelled_and_arms_are_comp
     def metric(name):
         """The list of metrics draws only its visible rows, so this scrolls down to it."""
         link = page.get_by_role("link", name=name, exact=True)
-        wait_until(lambda: link.count() or page.mouse.wheel(0, 150), 60, pause=0.3)
+        last = page.locator("a[href*=metric]").last
+        wait_until(lambda: link.count() or last.evaluate("a => a.scrollIntoView()"), 60, pause=1)
         return link
 
-    page.get_by_role("link", name="cost/seconds", exact=True).hover()
     curve = metric("loss").get_attribute("href")
     expect(metric("test/arithmetic/accuracy")).to_be_attached()
     screenshot(page, "comparison")
