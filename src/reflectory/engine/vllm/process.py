@@ -149,9 +149,8 @@ class Watcher:
             while process.poll() is None and time.monotonic() - answered < SILENT_SECONDS:
                 if self._stopping.wait(1):
                     break
-                if client.is_healthy(
-                    "/weight_info"
-                ):  # unlike /health, it needs the engine's answer
+                # Unlike /health, this needs an answer from the engine itself.
+                if client.is_healthy("/weight_info"):
                     answered = time.monotonic()
                     (folder / "wanted").unlink(missing_ok=True)
             ready.unlink()
