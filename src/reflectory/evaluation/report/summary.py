@@ -39,6 +39,8 @@ class EvaluatedModel:
     extra_context: bool = False  # it is tested with more than the question in its prompt
     # By benchmark, as `sorted_judges` gives them
     judges: Mapping[str, Mapping[str, list[str]]] = field(default_factory=dict)
+    # A start with its best rival prompt. It lacks the benchmarks that have none, such as pairs.
+    rival: "EvaluatedModel | None" = None
 
     @cached_property
     def scores(self) -> dict[str, Scores]:
