@@ -32,6 +32,7 @@ nav:
       - how-to/own-method.md
       - how-to/agents.md
       - how-to/chat.md
+      - how-to/routing.md
       - how-to/json.md
       - how-to/code.md
       - how-to/pairs.md

@@ -77,6 +77,14 @@ def test_sft_without_solutions_says_so():
         tiny.objective_of(Sft(), tiny.model(), [Problem("Why?", "1")])
 
 
+def test_sft_imitates_labels_only_where_no_problem_has_a_solution():
+    labelled = [Problem(f"Is {n} odd?", "yes" if n % 2 else "no") for n in range(4)]
+    taught = tiny.objective_of(Sft(), tiny.model(), labelled).problems
+    assert [problem.solution for problem in taught] == ["no", "yes", "no", "yes"]
+    mixed = tiny.objective_of(Sft(), tiny.model(), [*labelled, tiny.PROBLEMS[0]]).problems
+    assert list(mixed) == [tiny.PROBLEMS[0]]
+
+
 def test_grpo_and_dapo_aggregate_alike_only_at_equal_lengths():
     policy = tiny.constant_model(P.tolist())
 

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.slow
 NOT_RUN = {
     "an install, and up to hours": r"\bmake |\bpip |\.venv|benchmarks/|examples/|\bmkdocs ",
     "ten gigabytes": r"install-vllm",
+    "the internet, for which test_downloading.py has a stand-in": r"reflectory download",
     "GPUs or a cluster": r"\b(torchrun|srun|sbatch|scontrol) |REFLECTORY_MACHINE",
     "servers, which test_scheduling.py starts": r"reflectory (serve|worker)|PREFECT|flows/|sweeps/",
     "a second run of the recipe that the fixture has run": r"--recipe smoke",

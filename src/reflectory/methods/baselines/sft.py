@@ -26,6 +26,7 @@ from reflectory.mining.traces import DEMONSTRATIONS
 from reflectory.progress import note
 from reflectory.settings import Names
 from reflectory.tables import read_table
+from reflectory.tasks.labels import solved_by_labels
 from reflectory.tasks.problems import Problem, evenly_if_mixed
 from reflectory.training.batch import Step
 from reflectory.training.losses.policy_gradient import likelihood
@@ -33,6 +34,10 @@ from reflectory.training.objective import Objective, Setup
 from reflectory.training.rollouts import demonstrated, demonstrations
 
 DemonstrationsName = Annotated[str | None, Names("demonstrations")]
+NO_SOLUTION = (
+    "no training problem has a `solution`. To imitate the bare answers, name their column in "
+    "`columns: {solution: NAME}`"
+)
 
 
 class Sft(Method):
@@ -125,12 +130,13 @@ def solved_problems(setup: Setup, entry: str | None) -> list[Problem]:
     """The problems with a solution to imitate, from a mined entry or else from the arm's own."""
     if entry is None:
         solved = [problem for problem in setup.problems if problem.solution]
+        solved = solved or solved_by_labels(setup.problems)
     else:
         stored = read_table(setup.resources.folder(entry) / DEMONSTRATIONS, Problem)
         solved = evenly_if_mixed([p for p in stored if p.id not in setup.left_out])
     if not solved:
         kept_none = f"'{entry}' kept none{' on the problems of this arm' * bool(setup.left_out)}"
-        cause = kept_none if entry else "no training problem has a `solution`"
+        cause = kept_none if entry else NO_SOLUTION
         raise ReflectoryError(f"There are no solutions to imitate: {cause}.")
     policy = setup.policy
     if not (fitting := demonstrations_that_fit(solved, policy.chat, policy.max_length)):

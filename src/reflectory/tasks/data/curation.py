@@ -116,7 +116,7 @@ class _Curation:
     settings: DataSettings
     dropped: list[Dropped] = field(default_factory=list)
     reserved: list[Problem] = field(default_factory=list)
-    not_chosen: int = 0  # usable, but beyond a source's `problems`
+    not_chosen: int = 0  # usable, but beyond a source's `problems` or `per_answer`
 
     def benchmark(self, name: str) -> list[_Candidate]:
         source = self.settings.test[name]
@@ -127,7 +127,7 @@ class _Curation:
         usable = [c for c in usable if c.can_be_tested or self._drop(c, "no_answer")]
         if not usable:
             raise ReflectoryError(f"data.test.{name} has no usable problem: {self._why(name)}.")
-        return [*self._chosen(usable, {name: source})]
+        return [*self._chosen(_stratified(usable, {name: source}), {name: source})]
 
     def training_splits(self) -> dict[str, list[_Candidate]]:
         settings, sources = self.settings, self.settings.train
@@ -140,7 +140,7 @@ class _Curation:
                 candidate.entry.is_ranked = False
         for name in sources:
             guard.expect_problems([c.asked for c in distinct if c.source == name], name)
-        clean = self._apart_from(guard, distinct)
+        clean = self._apart_from(guard, _stratified(distinct, sources))
         pool, unanswered = self._chosen(clean, sources), list[_Candidate]()
 
         def set_aside(count: int) -> list[_Candidate]:
@@ -269,9 +269,12 @@ class _Curation:
         self, candidates: Iterable[_Candidate], sources: dict[str, Source]
     ) -> Iterator[_Candidate]:
         room = {name: source.problems or math.inf for name, source in sources.items()}
+        taken = Counter[tuple[str, str | None]]()
         for candidate in candidates:
-            room[candidate.source] -= 1
-            if room[candidate.source] >= 0:
+            name, kind = candidate.source, (candidate.source, candidate.entry.answer)
+            if room[name] > 0 and taken[kind] < (sources[name].per_answer or math.inf):
+                room[name] -= 1
+                taken[kind] += 1
                 yield candidate
             else:
                 self.not_chosen += 1
@@ -309,6 +312,27 @@ class _Curation:
     def _why(self, source: str) -> str:
         reasons = Counter(row.reason for row in self.dropped if row.source == source)
         return ", ".join(f"{count:,} dropped as {reason}" for reason, count in reasons.items())
+
+
+def _stratified(candidates: list[_Candidate], sources: dict[str, Source]) -> list[_Candidate]:
+    """Under `per_answer`, any first part of a source has each answer in its share of those taken.
+
+    In a shuffled order, the problems that are set aside would use up a common answer's allowance.
+    """
+    ordered = list(candidates)
+    for name, most in ((n, s.per_answer) for n, s in sources.items() if s.per_answer):
+        places = [place for place, candidate in enumerate(candidates) if candidate.source == name]
+        by_answer = defaultdict(list)
+        for place in places:
+            by_answer[candidates[place].entry.answer].append(place)
+        progress = {
+            place: (rank + 0.5) / min(len(own), most)
+            for own in by_answer.values()
+            for rank, place in enumerate(own)
+        }
+        for place, chosen in zip(places, sorted(places, key=progress.__getitem__), strict=True):
+            ordered[place] = candidates[chosen]
+    return ordered
 
 
 def _disagree(one: Entry, other: Entry) -> bool:

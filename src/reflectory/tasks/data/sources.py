@@ -69,6 +69,9 @@ class Source(DataFiles):
     also generate the problems."""
     problems: PositiveInt | None = None
     """The number of problems to generate, or to take at random from the data."""
+    per_answer: PositiveInt | None = None
+    """The most problems to take at random with any one answer, which balances a file of labels.
+    The problems that are set aside then have each answer in its share of those taken."""
     max_operations: Literal[1, 2] = 2
     """The most arithmetic steps that a generated problem takes."""
     domain: str | None = None
@@ -94,7 +97,7 @@ class Source(DataFiles):
             self.refuse_unused("without `generator` set to `arithmetic`", "max_operations")
         if not (self.file or self.hub):
             of_files = "columns", "sheet", "encoding", "decimal", "choice_answers", "whole_lists"
-            self.refuse_unused("without `file` or `hub`", *of_files)
+            self.refuse_unused("without `file` or `hub`", *of_files, "per_answer")
         return self
 
     @property

@@ -18,7 +18,7 @@ _LAST_WORDS = frozenset(
     id ids idx index uid uuid guid qid pid key hash no nr row
     source sources src url link origin dataset subset split file filename path name
     level difficulty grade type kind category categories subcategory subject topic topics domain
-    subdomain subfield tag tags ability skill skills language lang locale
+    intent subdomain subfield tag tags ability skill skills language lang locale
     year date timestamp at created updated version author annotator writer license licence
     model generator seed tokens len count accuracy marks
     score scores rating votes status meta metadata info chosen rejected

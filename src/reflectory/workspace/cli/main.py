@@ -65,6 +65,22 @@ def check() -> None:
 
 
 @app.command()
+def download(
+    name: Annotated[str, typer.Argument(help="The data set: banking77.")],
+    workspace: Annotated[
+        Path | None, typer.Argument(help="The workspace's folder. By default, the current one.")
+    ] = None,
+    copies: Annotated[
+        Path | None, typer.Option("--from", help="A folder that already holds the original files.")
+    ] = None,
+) -> None:
+    """Get the public data that a built-in recipe reads."""
+    from reflectory.workspace.cli.downloading import download_data
+
+    download_data(name, workspace, copies)
+
+
+@app.command()
 def install_vllm() -> None:
     """Install vLLM in an environment of its own, for `backend: vllm`."""
     from reflectory.engine.vllm.installation import install

@@ -1,5 +1,6 @@
 """Everything about a recipe that can be refused before any weights are loaded."""
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -14,10 +15,12 @@ from reflectory.errors import ReflectoryError
 from reflectory.mining.importing import CONTAMINATED, ImportedTraces
 from reflectory.progress import note
 from reflectory.settings import Settings
+from reflectory.tasks.data import banking77
 from reflectory.tasks.data.decontamination import TestProblems
 from reflectory.tasks.data.sources import Source
 from reflectory.tasks.environments.sessions import describe
 from reflectory.tasks.reading.paths import matching_files
+from reflectory.workspace import layout
 from reflectory.workspace.config.params import mistakes
 from reflectory.workspace.config.recipe import Recipe, load_recipe
 from reflectory.workspace.config.tokenizers import unusable_tokenizers
@@ -60,10 +63,19 @@ def require_readable_data(recipe: Recipe) -> None:
 def _missing_files(recipe: Recipe) -> Iterator[str]:
     for key, data in recipe.data_files().items():
         if data.file is not None and not matching_files(data.file):
-            yield f"{key}.file: there is no file '{data.file}' (looking from {Path.cwd()})."
+            missing = f"{key}.file: there is no file '{data.file}' (looking from {Path.cwd()})."
+            yield missing + _how_to_get(Path(data.file))
     for name, model in recipe.models.items():
         if model.folder is not None and not (model.files(weights=False) / "config.json").is_file():
             yield f"models.{name}.folder: '{model.folder}' is not a folder with a config.json."
+
+
+def _how_to_get(file: Path) -> str:
+    """The workspace is named in full, because `make run` starts in another folder."""
+    if file.parent != banking77.FOLDER or file.name not in banking77.HASHES:
+        return ""
+    command = shlex.join(["reflectory", "download", banking77.NAME, str(layout.lasting_root())])
+    return f" Get it with `{command}`."
 
 
 def _unusable_graders(recipe: Recipe) -> Iterator[str]:
