@@ -91,7 +91,7 @@ def patterns_of_logged_names():
 
 def test_every_logged_metric_is_defined():
     logged = set(patterns_of_logged_names())
-    assert {"reward", "loss/policy", "tokens/.+", "kl/teacher", "unsolved"} <= logged
+    assert {"reward", "loss/policy", "cost/.+", "kl/teacher", "unsolved"} <= logged
     missing = [p for p in sorted(logged) if not any(re.fullmatch(p, name) for name in METRICS)]
     assert not missing, f"define {missing} in docs/reference/metrics.md"
 

@@ -11,7 +11,7 @@ from catalogue import TRAINING, first_step, method, talker, trainer, weights
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectory.engine.model import TOKENS_SPENT
+from reflectory.engine.spending import SPENT
 from reflectory.engine.trajectory import POLICY, TEACHER, Author, Ending
 from reflectory.errors import ReflectoryError
 from reflectory.methods.arms import Arm
@@ -115,9 +115,9 @@ def test_a_higher_threshold_never_shortens_the_window(material):
 
 
 def test_a_window_adds_no_stop_token_and_its_probes_are_counted(material):
-    spent = TOKENS_SPENT["sampled"]
+    spent = SPENT["tokens/sampled"]
     step, replies, _ = first_step(method("adwin", shortest=2, threshold=-1), *material)
-    assert TOKENS_SPENT["sampled"] - spent > 2 * sum(len(t.trained_positions) for t in replies)
+    assert SPENT["tokens/sampled"] - spent > 2 * sum(len(t.trained_positions) for t in replies)
     whole = first_step(method("opd", **SAMPLED), *material)[1]
     assert [t.tokens for t in replies] == [t.tokens[: t.prompt_length + 2] for t in whole]
     assert step.metrics()["truncated"] == 0 and {t.reward for t in replies} == {None}

@@ -14,7 +14,7 @@ from reflectory.engine.chat.encoding import ChatSettings
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.judges.running import JUDGES_SPENT
 from reflectory.engine.loading.pretrained import wrap
-from reflectory.engine.model import TOKENS_SPENT
+from reflectory.engine.spending import SPENT
 from reflectory.errors import ReflectoryError
 from reflectory.tasks.graders.base import Response
 from reflectory.tasks.problems import Problem
@@ -107,10 +107,10 @@ def test_a_local_opponent_writes_greedily_as_the_policy_is_prompted_and_only_onc
     opponent = grader({"opponent": keys, "model": "./judge"}).opponent
 
     def written(system):
-        before = JUDGES_SPENT["tokens_written"], TOKENS_SPENT["sampled"]
+        before = JUDGES_SPENT["tokens_written"], SPENT["tokens/sampled"]
         with in_force(system=system):
             replies = opponent.replies([CHAT, CHAT])
-        assert TOKENS_SPENT["sampled"] == before[1]
+        assert SPENT["tokens/sampled"] == before[1]
         return replies, JUDGES_SPENT["tokens_written"] - before[0]
 
     def greedy(system, seed=0):

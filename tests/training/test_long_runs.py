@@ -13,6 +13,7 @@ import catalogue
 import pytest
 import tiny
 import torch
+from tiny_runs import BASE, OPD, interrupt_at, outcome, resumed_from, scaled, trainer
 from transformers import AutoModelForCausalLM
 
 from reflectory.engine import distributed
@@ -22,59 +23,19 @@ from reflectory.engine.loading.resources import Resources
 from reflectory.methods.arms import Arm
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.methods.baselines.sft import Sft
-from reflectory.methods.distillation.opd import Opd
 from reflectory.runs.run import run_training
 from reflectory.tasks.problems import Problem
-from reflectory.training.checkpoints import Checkpoints
 from reflectory.training.finished_runs import keep_only
-from reflectory.training.losses.signals import Signal
-from reflectory.training.objective import Objective, Phase
+from reflectory.training.objective import Phase
 from reflectory.training.replies import reply_lines
 from reflectory.training.schedule import plan_phases
 from reflectory.training.settings import Checkpointing, Compute, Logging, Training, Validation
-from reflectory.training.trainer import Trainer, train_and_save
+from reflectory.training.trainer import train_and_save
 from reflectory.workspace.stages.distributed_launch import distributed_run, launch
-
-BASE = {"prompts_per_step": 2, "learning_rate": 1e-2, "max_new_tokens": 4}
-OPD, TEACHER = Opd(teacher="t"), tiny.model(seed=1)
-
-
-def trainer(folder, *parts, problems=tiny.PROBLEMS, **options):
-    """Each part is what plans some phases, with its training."""
-    phases = [
-        phase
-        for phases_of, training in parts
-        for phase in plan_phases(phases_of, Training(**BASE | training), len(problems))
-    ]
-    resources = tiny.InMemory(t=TEACHER)
-    return Trainer(tiny.model(), phases, problems, resources, 0, Checkpoints(folder), **options)
 
 
 def opd(folder, steps, options=None, **training):
     return trainer(folder, (OPD.phases, {"steps": steps, **training}), **options or {})
-
-
-def outcome(run):
-    result = run.run()
-    history = [row | {"seconds": 0} for row in result.history]
-    weights = catalogue.weights(run.policy).detach().numpy().tobytes()
-    return result.resumed_from, (weights, history, result.kept_step, result.specimens)
-
-
-def resumed_from(make, before, after, folder):
-    """Change the length after a finished run, and require the result of a run from the start."""
-    make(folder / "changed", before).run()
-    step, found = outcome(make(folder / "changed", after))
-    assert found == outcome(make(folder / "whole", after))[1]
-    return step
-
-
-def interrupt_at(step, times=1):
-    def interrupt(history):
-        for _ in range(times if len(history) == step else 0):
-            os.kill(os.getpid(), signal.SIGINT)
-
-    return interrupt
 
 
 @pytest.mark.parametrize(
@@ -97,14 +58,6 @@ def test_a_changed_length_gives_the_run_of_that_length(
     said = capsys.readouterr().err
     assert said.count("Training from the start") == (expected == 0)
     assert ("decay depends" in said) == (expected == 0 and "decay" in training)
-
-
-def scaled(scale):
-    def term(batch):
-        factor = scale(batch.step)
-        return Signal("own", lambda policy, _: -factor * policy.sampled, batch.mask)
-
-    return lambda setup: Objective(setup.problems, (term,))
 
 
 OWN_METHODS = {
@@ -232,7 +185,7 @@ def test_a_method_that_cuts_its_steps_gets_them_from_the_arms_problems():
 
 @pytest.mark.parametrize("length", [{}, {"steps": 1, "epochs": 1}])
 def test_training_has_exactly_one_length(length):
-    with pytest.raises(ValueError, match="exactly one of: steps, epochs"):
+    with pytest.raises(ValueError, match="one of: steps, epochs"):
         Training(**length)
 
 

@@ -224,6 +224,20 @@ def test_the_token_estimate_counts_rollouts_turns_and_budgets():
     assert tokens("reflective", **world) == 3 * 24 * a_step
 
 
+def test_the_flop_estimate_stops_at_a_budget_which_also_sets_the_steps():
+    def estimates(arm, **training):
+        recipe = checked(**{f"students.{arm}.training.{k}": v for k, v in training.items()})
+        demands, student = Demands(recipe), recipe.students[arm]
+        return demands.flops(student), demands.sampled_tokens(student)
+
+    a_token = 2 + 2 + 6  # to sample it, to score it under the start, and to train on it
+    a_step = 4 * (200 + 8 * 44) * a_token * checked().models["tiny"].parameter_count()
+    assert estimates("reflective")[0] == 24 * a_step
+    assert estimates("reflective", flop_budget=50 * a_step)[0] == 24 * a_step
+    alone = estimates("reflective", flop_budget=50 * a_step, steps=None)
+    assert alone == (50 * a_step, 50 * 4 * 8 * 44)
+
+
 def test_the_memory_estimate_follows_what_saves_memory():
     def need(**arm):
         recipe = checked(**{f"students.direct.{key}": value for key, value in arm.items()})

@@ -11,9 +11,10 @@ from torch import Tensor
 from reflectory.engine.chat.chunks import ChunkAlignment
 from reflectory.engine.chat.context_length import UNLIMITED
 from reflectory.engine.distributed import RankShard, all_reduce
-from reflectory.engine.model import TOKENS_SPENT, LanguageModel
+from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import ModelInput
-from reflectory.engine.scorer import ForwardInput, View
+from reflectory.engine.scorer import ForwardInput, View, flops_of
+from reflectory.engine.spending import Size, spend
 from reflectory.engine.trajectory import Request, Trajectory
 
 
@@ -36,9 +37,13 @@ def score_chunks(
     micro_batch_tokens: int,
 ) -> ChunkScores:
     """How likely the view finds the student's text. Every process must make the same call."""
-    TOKENS_SPENT["scored"] += sum(len(t.trained_positions) for t in trajectories if view.reads(t))
     share = RankShard(trajectories, student.device)
-    readings = [_Reading(view, trajectories[row], student) for row in share.rows]
+    every = [_Reading(view, trajectory, student) for trajectory in trajectories]
+    scored = sum(len(t.trained_positions) for t in trajectories if view.reads(t))
+    flops = flops_of(Size.of(view.model), [r.forward_input() for r in every if r.places])
+    spend("scored", scored, flops)
+
+    readings = [every[row] for row in share.rows]
     asked = [reading for reading in readings if reading.places]
     inputs, wanted = [r.forward_input() for r in asked], [r.wanted() for r in asked]
     found = view.scorer.logprobs_of(view.model, inputs, wanted, temperature, micro_batch_tokens)

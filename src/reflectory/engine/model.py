@@ -1,7 +1,6 @@
 """A causal language model, split into a trunk and a head that can run in chunks."""
 
 import copy
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
@@ -30,10 +29,6 @@ from reflectory.engine.vocabulary import IMPOSSIBLE, TokenMap, share_ordinary_to
 if TYPE_CHECKING:
     from reflectory.engine.cpu.training import ActivationCache
     from reflectory.engine.scorer import Scorer
-
-# Tokens "sampled", "scored" and "trained" by this process: the cost of a stage.
-TOKENS_SPENT: Counter[str] = Counter()
-TOKEN_COSTS = {f"tokens/{kind}": kind for kind in ("sampled", "scored", "trained")}  # by metric
 
 
 class LanguageModel:

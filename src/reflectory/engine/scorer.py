@@ -14,9 +14,10 @@ from reflectory.engine.attention.prefix_tree import cut_by_tokens
 from reflectory.engine.chat.alignment import Alignment, unscored_positions
 from reflectory.engine.cpu.products import fast_products
 from reflectory.engine.distributed import RankShard, chunks
-from reflectory.engine.model import TOKENS_SPENT, LanguageModel
+from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import ModelInput
 from reflectory.engine.out_of_memory import shrinking_micro_batches
+from reflectory.engine.spending import Size, pass_flops, spend
 from reflectory.engine.trajectory import Trajectory
 from reflectory.errors import ReflectoryError
 
@@ -157,7 +158,6 @@ def score(
     micro_batch_tokens: int,
 ) -> Scores:
     """How likely the view finds what the student wrote. Every process must make the same call."""
-    TOKENS_SPENT["scored"] += sum(len(t.trained_positions) for t in trajectories if view.reads(t))
     return view.scorer(view, trajectories, student, temperature, micro_batch_tokens)
 
 
@@ -177,12 +177,15 @@ class AlignedScores(Scores):
         self._student, self._temperature = student, temperature
         self._token_map = view.model.token_map(student)
         self.known = self._token_map.known if self._token_map else None
-        self._inputs = [
+        every = [
             input_under(view, t, student)
             if view.reads(t)
             else ForwardInput.dummy(len(t.trained_positions))
-            for t in map(trajectories.__getitem__, self.share.rows)
+            for t in trajectories
         ]
+        self._inputs = [every[row] for row in self.share.rows]
+        scored = sum(len(t.trained_positions) for t in trajectories if view.reads(t))
+        spend("scored", scored, flops_of(Size.of(view.model), every))
 
         # A view cannot score a token that its own prompt writes, such as a student's <think> under
         # a template that opens the block itself. There the student's own distribution stands in,
@@ -316,6 +319,13 @@ class ForwardInput:
     @property
     def is_dummy(self) -> bool:
         return self.input.ids == (0,)
+
+
+def flops_of(size: Size, inputs: Sequence[ForwardInput]) -> int:
+    """Give it the inputs of all processes, since they may share a prefix."""
+    real = [one for one in inputs if not one.is_dummy]
+    predicted = sum(len(one.logit_positions) for one in real)
+    return pass_flops(size, [one.input for one in real], predicted)
 
 
 def micro_batches(

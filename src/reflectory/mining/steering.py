@@ -13,7 +13,8 @@ from torch import Tensor
 from reflectory.engine.chat.encoding import END_THINK
 from reflectory.engine.generation.reasoning_steps import ReasoningSteps, as_reply
 from reflectory.engine.loading.resources import Resources
-from reflectory.engine.model import TOKENS_SPENT, LanguageModel
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.spending import Size, pass_flops, spend
 from reflectory.engine.trajectory import Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.mining.traces import TracesName, attempts_by_problem
@@ -113,6 +114,6 @@ def hidden_states(model: LanguageModel, trace: Trajectory, layer: int) -> Tensor
     outputs = []
     with model.layers()[layer - 1].register_forward_hook(lambda *call: outputs.append(call[-1])):
         model.hidden_states([trace.model_input], [[0]])
-    TOKENS_SPENT["scored"] += len(trace.reply)
+    spend("scored", len(trace.reply), pass_flops(Size.of(model), [trace.model_input], 0))
     hidden: Tensor = outputs[0][0] if isinstance(outputs[0], tuple) else outputs[0]
     return hidden[0].float().cpu()

@@ -77,6 +77,7 @@ class TrainingKeys(TypedDict, total=False):
 
     steps: int
     epochs: float
+    flop_budget: float
     prompts_per_step: int
     learning_rate: float
     warmup_steps: int
@@ -122,7 +123,7 @@ def arm_of(method: object, compute: object, **keys: object) -> Student:
             for p in phases
         ]
     if not keys.keys() & {"training", "phases"} and not isinstance(keys["method"], Untrained):
-        raise ReflectoryError("Say how long to train, with `steps` or `epochs`.")
+        raise ReflectoryError("Say how long to train, with `steps`, `epochs` or `flop_budget`.")
     if compute is not None:
         keys["compute"] = _for_these_processes(compute)
     arm: Student = parse(Student, keys, "", _THE_CALL)

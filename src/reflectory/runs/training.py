@@ -198,9 +198,9 @@ def train(
         }
         # The length is no part of the folder's name, so that a longer run finds a shorter one.
         checkpoint_dir = out.checkpoints / value_hash([inputs, reflectory.__version__])
-        inputs["length"] = [
-            n or 0 for p in arm.schedule for n in (p.training.steps, p.training.epochs)
-        ]
+        lengths = [n or 0 for p in arm.schedule for n in (p.training.steps, p.training.epochs)]
+        budgets = [p.training.flop_budget or 0 for p in arm.schedule]
+        inputs["length"] = lengths + budgets if any(budgets) else lengths
         if out.holds(inputs) and not overwrite:
             note(f"{out.folder} already holds the result of this call.")
             return _saved_in(out.folder, was_finished=True)
@@ -230,9 +230,10 @@ def _make_way(
 ) -> None:
     """A longer run may replace a shorter one's model. Any other needs `overwrite`."""
     differences = out.differences(inputs)
-    is_longer = differences == ["length"] and all(
-        map(operator.ge, inputs["length"], read_record(out.folder)["inputs"]["length"])
-    )
+    is_longer = False
+    if differences == ["length"]:
+        new, old = inputs["length"], read_record(out.folder)["inputs"]["length"]
+        is_longer = len(new) == len(old) and all(map(operator.ge, new, old))
     out.require_replaceable(differences, overwrite or is_longer)
 
     def choose_checkpoints() -> None:
@@ -253,7 +254,7 @@ def _free_space(checkpoint_dir: Path, checkpointing: Checkpointing) -> None:
 
 def _inputs(arm: Student, code: str, resources: Resources, seed: int) -> dict[str, Any]:
     """Hashes of what the settings say that can change the result, but for the run's length."""
-    free = {"steps", "epochs", "micro_batch_tokens", "batch_rows"}
+    free = {"steps", "epochs", "flop_budget", "micro_batch_tokens", "batch_rows"}
     hashes = {folder: folder_hash(folder) for folder in set(resources.folders.values())}
     others = {
         name: hashes[folder] for name, folder in resources.folders.items() if name != arm.start

@@ -18,8 +18,8 @@ from pydantic import ConfigDict, TypeAdapter
 from reflectory.engine import distributed
 from reflectory.engine.generation.episodes import encode_prompts, propose, run_episodes
 from reflectory.engine.generation.generator import Completion, Sampling, TurnHandler
-from reflectory.engine.model import TOKENS_SPENT
 from reflectory.engine.model_input import ModelInput
+from reflectory.engine.spending import decoding_flops, spend
 from reflectory.engine.trajectory import Trajectory
 from reflectory.engine.vllm.generation import ServedGenerator
 from reflectory.errors import ReflectoryError
@@ -95,7 +95,9 @@ class Ahead:
             with step.timing("seconds_waiting"):
                 made = chain(*distributed.run_on_every_rank(writing.get))
         trajectories = [replace(t, policy_version=step.number) for t in made]
-        TOKENS_SPENT["sampled"] += sum(len(t.trained_positions) for t in trajectories)
+        sampled = sum(len(t.trained_positions) for t in trajectories)
+        prompts, lengths = [s.model_input for s in starts], [len(t.reply) for t in trajectories]
+        spend("sampled", sampled, decoding_flops(self.generator.size, prompts, lengths, sampled))
         self.waiting = Waiting(trajectories, dict(following.logged))
 
     def _taken(self, step: Step, rollouts: Rollouts) -> list[Trajectory]:

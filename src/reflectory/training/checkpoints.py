@@ -9,7 +9,7 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn, TypedDict
+from typing import Any, NoReturn, NotRequired, TypedDict
 
 import torch
 
@@ -26,7 +26,8 @@ KEPT = 2  # the older one is the way back if the newer turns out to be damaged
 class PhaseRecord(TypedDict):
     """What the steps of a phase have assumed about its length. `schedule` fills and reads it."""
 
-    steps: int
+    steps: int  # a forecast, until a `flop_budget` is spent
+    limits: NotRequired[list[float | None] | None]  # with such a budget: it, and the most steps
     problems: int  # how many make an epoch
     cut_from: int | None  # the steps that its method read when it planned its phases, if it did
     tied_by: str | None  # why the phase cannot go on to another length, if it cannot

@@ -31,15 +31,16 @@ COLUMNS = {
 
 @contextmanager
 def showing_steps(
-    method: str, state: Progress, first: int, total: int, settings: Logging
+    method: str, state: Progress, first: int, total: Callable[[], int], settings: Logging
 ) -> Iterator[Callable[[], None]]:
     """Around a phase that began at step `first`. Call what it yields after each step."""
     if distributed.local_rank():
         yield lambda: None
         return
     printed_at = -math.inf
-    bar_label = f"Training {method}" if sys.stderr.isatty() else None
-    with progress(bar_label, total, state.step) as advance:
+    # A bar needs a total that stays as it is.
+    has_bar = sys.stderr.isatty() and not state.phases[-1].get("limits")
+    with progress(f"Training {method}" if has_bar else None, total(), state.step) as advance:
 
         def show() -> None:
             nonlocal printed_at
@@ -49,8 +50,8 @@ def showing_steps(
             else:
                 is_due = time.monotonic() - printed_at >= SECONDS_BETWEEN_LINES
             replies = [reply for reply in state.replies if reply["step"] == state.step]
-            if is_due or replies or state.step == total:
-                note(f"Training {method}: {_metrics_line(state.history, first, total)}")
+            if is_due or replies or state.step == total():
+                note(f"Training {method}: {_metrics_line(state.history, first, total())}")
                 printed_at = time.monotonic()
             for reply in replies:
                 note(reply_lines(reply))

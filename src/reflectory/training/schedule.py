@@ -6,16 +6,24 @@ a method that changes course part of the way through. Methods get a `Training` t
 a read, so none has to declare it, and a user's own method is as safe as a built-in one.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from pydantic import PrivateAttr
 
 from reflectory.engine import distributed
+from reflectory.engine.spending import FLOPS
+from reflectory.training.budgets import BudgetShare, steps_within
 from reflectory.training.checkpoints import PhaseRecord, Progress
 from reflectory.training.objective import Phase
 from reflectory.training.settings import Training
+
+BEGUN_EARLIER = "an older version of Reflectory began it"
+NEEDS_STEPS = (
+    "this method plans its phases from the number of steps, so give `steps` or `epochs` beside "
+    "`flop_budget`"
+)
 
 
 @dataclass
@@ -36,13 +44,15 @@ class _WatchedTraining(Training):
     _watch: LengthWatch = PrivateAttr(default_factory=LengthWatch)
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("steps", "epochs", "__dict__"):  # the last is how a model is dumped
+        if name in ("steps", "epochs", "flop_budget", "__dict__"):  # the last is read by a dump
             self._watch.was_read = True
-        return super().__getattribute__(name)
+        if (value := super().__getattribute__(name)) is None and name == "steps":
+            raise ValueError(NEEDS_STEPS)
+        return value
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         """Copying reveals nothing, and the copy is watched too."""
-        own_length = {"epochs": None} if update and "steps" in update else {}
+        own_length = {"epochs": None, "flop_budget": None} if "steps" in (update or {}) else {}
         changed = _unwatched(self).model_copy(update={**own_length, **(update or {})})
         return self._watch.over(changed)  # type: ignore[return-value]
 
@@ -54,8 +64,9 @@ def _unwatched(training: Training) -> Training:
 
 @dataclass(frozen=True, kw_only=True)
 class PlannedPhase(Phase):
-    planned_steps: int  # of the training that its method made phases from
+    planned_steps: int | None  # of the training that its method made phases from
     planning: LengthWatch  # over that training, which the phase's `build` may still hold
+    budget_share: BudgetShare | None  # of that training's `flop_budget`
 
 
 def plan_phases(
@@ -66,15 +77,50 @@ def plan_phases(
     An epoch is a pass over what the phase's objective trains on, which is known once it begins.
     Only a method that needs the steps beforehand gets them from `problem_count`.
     """
-    watch, in_steps = LengthWatch(), training.in_steps(problem_count)
+    watch, steps = LengthWatch(), training.most_steps(problem_count)
+    phases = phases_of(watch.over(training.model_copy(update={"steps": steps})))
     planned: list[Phase] = []
-    for phase in phases_of(watch.over(in_steps)):
+    for phase, share in zip(phases, _budget_shares(phases, training.flop_budget), strict=True):
         own = _unwatched(phase.training)
         if own.epochs and not watch.was_read:
             own = own.model_copy(update={"steps": None})
         fields = vars(replace(phase, training=own))
-        planned.append(PlannedPhase(**fields, planned_steps=in_steps.steps, planning=watch))
+        planned.append(
+            PlannedPhase(**fields, planned_steps=steps, planning=watch, budget_share=share)
+        )
     return planned
+
+
+def _budget_shares(phases: Sequence[Phase], whole: float | None) -> Iterator[BudgetShare | None]:
+    """Phases that were made from the method's `training` divide what the others leave them."""
+    claims = [
+        (isinstance(phase.training, _WatchedTraining) and _unwatched(phase.training).flop_budget)
+        or 0
+        for phase in phases
+    ]
+    for place, claim in enumerate(claims):
+        if whole and claim:
+            yield BudgetShare(whole, place, claim / sum(claims[place:]), not any(claims[:place]))
+        else:
+            yield None
+
+
+def _lengths(
+    saved: Progress, phases: Sequence[Phase]
+) -> Iterator[tuple[int, list[float | None] | None]]:
+    """The `steps` and `limits` that the record of each begun phase has in a run of these phases."""
+    costs = [row.get(FLOPS, 0) for row in saved.history]  # from this phase's first step on
+    earlier: list[float] = []  # the cost of each phase before it
+    for record, phase in zip(saved.phases, phases, strict=False):
+        most, budget = phase.training.most_steps(record["problems"]), phase.training.flop_budget
+        if isinstance(phase, PlannedPhase) and phase.budget_share:
+            budget = phase.budget_share.after(earlier, phase.method)
+        steps = most or 0
+        if budget is not None:
+            steps = steps_within(budget, most, costs)
+        yield steps, None if budget is None else [budget, most]
+        earlier.append(sum(costs[:steps]))
+        costs = costs[steps:]
 
 
 def new_record(phase: Phase, problem_count: int) -> PhaseRecord:
@@ -105,13 +151,14 @@ def objection_to(saved: Progress, phases: Sequence[Phase]) -> str | None:
     """Why a run of these phases would not have reached this checkpoint, or None if it would."""
     if len(saved.phases) > len(phases):
         return "the phases have changed"
-    done = saved.step
-    for record, phase in zip(saved.phases, phases, strict=False):
+    if any(p.training.flop_budget for p in phases) and any(FLOPS not in r for r in saved.history):
+        return BEGUN_EARLIER
+    done, lengths = saved.step, _lengths(saved, phases)
+    for record, phase, (steps, limits) in zip(saved.phases, phases, lengths, strict=False):
         planned_steps = phase.planned_steps if isinstance(phase, PlannedPhase) else None
         if record["cut_from"] not in (None, planned_steps):
             return why_not_extendable(record, phase)
-        steps = phase.training.in_steps(record["problems"]).steps
-        if steps != record["steps"]:
+        if steps != record["steps"] or (limits != record.get("limits") and record["tied_by"]):
             if record is not saved.phases[-1]:
                 return "the length of an earlier phase has changed"
             return "the run is shorter than that" if steps < done else record["tied_by"]
@@ -120,11 +167,11 @@ def objection_to(saved: Progress, phases: Sequence[Phase]) -> str | None:
 
 
 def update_records(saved: Progress, phases: Sequence[Phase]) -> None:
-    """Give a checkpoint that fits these phases their lengths."""
-    for record, phase in zip(saved.phases, phases, strict=False):
-        record["steps"] = phase.training.in_steps(record["problems"]).steps
+    """Give a run's records the lengths of these phases, as far as its history tells them."""
+    for record, length in zip(saved.phases, _lengths(saved, phases), strict=False):
+        record["steps"], record["limits"] = length
     # A stored checkpoint need not have records. Then nothing is known of what its steps read.
     while sum(record["steps"] for record in saved.phases) < saved.step:
         record = new_record(phases[len(saved.phases)], 0)
-        record["tied_by"] = "an older version of Reflectory began it"
+        record["tied_by"] = BEGUN_EARLIER
         saved.phases.append(record)

@@ -16,12 +16,12 @@ from pydantic import (
 
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.loading.placement import Placement
-from reflectory.settings import Settings, require_one_of
+from reflectory.settings import Settings
 from reflectory.training.finished_runs import FINISHED_GB
 
 UnitInterval = Annotated[float, Field(ge=0, le=1)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
-if TYPE_CHECKING:  # a method always sees a number, because the loop turns epochs into steps
+if TYPE_CHECKING:  # a method always sees a number, because the loop turns any length into steps
     Steps = int
 else:
     Steps = PositiveInt | None
@@ -32,10 +32,14 @@ class Training(Settings):
 
     steps: Steps = None  # type: ignore[assignment]
     """How many steps to train for. Each samples one batch of rollouts and learns from it. Give
-    either this or `epochs`."""
+    this, `epochs` or `flop_budget`."""
     epochs: PositiveFloat | None = None
     """How many passes to make over the problems, pairs or demonstrations that the method trains
     on, in place of `steps`. It may be a fraction, and is rounded up to whole steps."""
+    flop_budget: PositiveFloat | None = None
+    """End with the step that brings the run's floating-point operations to this number, such as
+    2.0e+13. It covers every model that the method runs, and all of the method's phases. With
+    `steps` or `epochs` as well, the run ends at whichever comes first."""
     prompts_per_step: PositiveInt = 8
     """How many prompts each step draws. The method says how many replies each prompt gets."""
     learning_rate: PositiveFloat = 1e-6
@@ -83,7 +87,12 @@ class Training(Settings):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        require_one_of(self, "steps", "epochs")
+        if self.steps and self.epochs:
+            raise ValueError("set only one of: steps, epochs")
+        if not (self.steps or self.epochs or self.flop_budget):
+            raise ValueError("say how long to train, with one of: steps, epochs, flop_budget")
+        if self.flop_budget and self.token_budget:
+            raise ValueError("set only one of: flop_budget, token_budget")
         if self.updates_per_step > self.prompts_per_step:
             raise ValueError("updates_per_step cannot exceed prompts_per_step")
         return self
@@ -96,19 +105,27 @@ class Training(Settings):
             batch_rows=self.batch_rows,
         )
 
+    def most_steps(self, problem_count: int) -> int | None:
+        """If `epochs` passes over so many problems. None if only a `flop_budget` ends the run."""
+        if self.steps or not self.epochs:
+            return self.steps
+        prompts = Fraction(str(self.epochs)) * problem_count
+        return max(math.ceil(prompts / self.prompts_per_step), 1)
+
     def in_steps(self, problem_count: int) -> Self:
-        """The same training with `steps` set, if `epochs` passes over so many problems."""
-        prompts = Fraction(str(self.epochs or 0)) * problem_count
-        steps = self.steps or max(math.ceil(prompts / self.prompts_per_step), 1)
-        return self.model_copy(update={"steps": steps})
+        """The same training with `steps` set. Of a `flop_budget` alone, only one step is sure."""
+        return self.model_copy(update={"steps": self.most_steps(problem_count) or 1})
 
     def stretch(self, steps: int, parts: int = 1) -> Self:
         """Some of its steps, with their share of the warm-up, and one part of their budget."""
         share = steps / self.steps
-        budget = self.token_budget and math.ceil(self.token_budget * share / parts)
-        warmup = int(self.warmup_steps * share)
         return self.model_copy(
-            update={"steps": steps, "warmup_steps": warmup, "token_budget": budget}
+            update={
+                "steps": steps,
+                "warmup_steps": int(self.warmup_steps * share),
+                "token_budget": self.token_budget and math.ceil(self.token_budget * share / parts),
+                "flop_budget": self.flop_budget and self.flop_budget * share / parts,
+            }
         )
 
     def has_spent_budget(self, history: Sequence[Mapping[str, float]]) -> bool:

@@ -8,8 +8,15 @@ from torch import Tensor
 
 from reflectory.engine import distributed
 from reflectory.engine.distributed import chunks
-from reflectory.engine.model import TOKENS_SPENT, LanguageModel
-from reflectory.engine.scorer import Distribution, ForwardInput, forward_hidden, micro_batches
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.scorer import (
+    Distribution,
+    ForwardInput,
+    flops_of,
+    forward_hidden,
+    micro_batches,
+)
+from reflectory.engine.spending import Size, spend
 from reflectory.training.batch import Batch, Step
 from reflectory.training.diagnostics import UpdateMetrics, log_update, watching_updates
 from reflectory.training.learner import Learner
@@ -91,10 +98,13 @@ class _ForwardBackward:
         for signal, weights in self.terms:
             has_signal |= (weights != 0) & (signal.weight != 0)
         needed = set(batch.rows[has_signal].unique().tolist())
-        TOKENS_SPENT["trained"] += sum(len(batch.trajectories[r].trained_positions) for r in needed)
+        inputs = {row: ForwardInput.as_written(batch.trajectories[row]) for row in needed}
+        trained = sum(len(one.logit_positions) for one in inputs.values())
+        size = Size.of(batch.step.policy, training=True)
+        spend("trained", trained, flops_of(size, [*inputs.values()]))
 
         self.rows = [row for row in batch.share.rows if row in needed]
-        self.inputs = [ForwardInput.as_written(batch.trajectories[row]) for row in self.rows]
+        self.inputs = [inputs[row] for row in self.rows]
         self.micro_batches = cache(partial(micro_batches, model, self.inputs))  # by their size
 
     def run(self, tokens: int) -> None:

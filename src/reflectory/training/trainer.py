@@ -1,10 +1,12 @@
 """The one training loop. It knows phases, steps and checkpoints, and no method."""
 
+import operator
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,8 @@ from reflectory.engine.generation.generator import Generator
 from reflectory.engine.loading.lora import with_adapter_off
 from reflectory.engine.loading.pretrained import save_model
 from reflectory.engine.loading.resources import Resources
-from reflectory.engine.model import TOKENS_SPENT, LanguageModel
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.spending import FLOPS, SPENT
 from reflectory.progress import note
 from reflectory.seeding import derive_seed
 from reflectory.storage import write_json
@@ -33,7 +36,7 @@ from reflectory.training.learner import Learner
 from reflectory.training.objective import Objective, Phase, Setup
 from reflectory.training.replies import MOST_REPLIES, as_reply
 from reflectory.training.saved_weights import SavedWeights
-from reflectory.training.settings import Checkpointing, Compute, Logging, Validation, is_last_step
+from reflectory.training.settings import Checkpointing, Compute, Logging, Validation
 from reflectory.training.step import take_step
 from reflectory.training.validation import Validator
 
@@ -105,16 +108,17 @@ class Trainer:
         state, objective = self._state, self._begin_phase(phase, first)
         self._ahead = self._begin_ahead(objective, phase, is_midway=state.step > first)
         record, length_watch = state.phases[index], schedule.LengthWatch()
-        training = length_watch.over(phase.training.in_steps(record["problems"]))
-        seed, total = derive_seed(self.seed, phase.stream or index), self._expected_steps()
+        seed, total = derive_seed(self.seed, phase.stream or index), self._expected_steps
         with showing_steps(phase.method, state, first, total, self.logging) as show_step:
-            for number in range(state.step - first, record["steps"]):
+            while (number := state.step - first) < record["steps"]:  # which a budget may change
+                in_steps = phase.training.model_copy(update={"steps": record["steps"]})
+                training = length_watch.over(in_steps)
                 step = Step(
                     number, seed, self.policy, training, state.memory, own_generator=self.generator
                 )
                 self._take_step(objective, step, phase, first)
                 self._keep_and_validate(step)
-                is_last = index == len(self.phases) - 1 and is_last_step(training, number)
+                is_last = index == len(self.phases) - 1 and number == record["steps"] - 1
                 if not (is_last and self._validator):  # `_finish` reports it, once validated
                     self.on_step(state.history)
                 show_step()
@@ -145,8 +149,11 @@ class Trainer:
                 with progress, self._learner.reusing_activations(), overlapping as objective:
                     take_step(objective, step, self._learner)
                 require_steady_loss(step, state.history[first:])
-            if is_last_step(step.training, step.number):
-                self._saved.end_phase(phase.slots)
+        if phase.training.flop_budget:
+            history = [*state.history, step.metrics()]
+            schedule.update_records(replace(state, history=history), self.phases)
+        if step.number == state.phases[-1]["steps"] - 1:
+            self._saved.end_phase(phase.slots)
         state.history.append(step.metrics())
 
         samples = [{"step": state.step, **sample} for sample in step.specimens or ()]
@@ -204,6 +211,7 @@ class Trainer:
         self._learner.begin_phase(phase.training)
         if not is_midway:
             state.phases.append(schedule.new_record(phase, len(objective.problems)))
+            schedule.update_records(state, self.phases)
             return objective
         if objective.snapshot:
             saved.restore("snapshot")
@@ -261,7 +269,7 @@ class Trainer:
         return any(distributed.all_gather_object(is_due))  # the processes' clocks differ
 
     def _expected_steps(self) -> int:
-        """Exact, unless a phase that has yet to begin is counted in epochs."""
+        """Exact, unless there is a budget, or a phase that has yet to begin is in epochs."""
         begun = [record["steps"] for record in self._state.phases]
         later = (p.training.in_steps(len(self.problems)).steps for p in self.phases[len(begun) :])
         return sum(begun) + sum(later)
@@ -276,11 +284,13 @@ class Trainer:
 
 @contextmanager
 def _logging_cost(step: Step) -> Iterator[None]:
-    spent = TOKENS_SPENT.copy()
+    before = SPENT.copy()
     with step.timing("seconds"):
         yield
-    for kind, count in (TOKENS_SPENT - spent).items():
-        step.log(f"tokens/{kind}", count)
+    # A process whose count differed would stop at another step, and the others would wait for it.
+    spent = reduce(operator.or_, distributed.all_gather_object(SPENT - before))
+    for name, count in {FLOPS: 0, **spent}.items():
+        step.log(name, count)
 
 
 def train_and_save(trainer: Trainer, folder: Path, merge: bool = True) -> TrainingResult:

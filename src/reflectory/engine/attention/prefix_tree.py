@@ -27,6 +27,12 @@ def _in_tree_order(sequences: Sequence[ModelInput]) -> Iterator[tuple[int, int]]
         previous = keys[index]
 
 
+def distinct_tokens(sequences: Sequence[ModelInput]) -> int:
+    """How many nodes their tree has."""
+    distinct = list(set(sequences))
+    return sum(len(distinct[index]) - overlap for index, overlap in _in_tree_order(distinct))
+
+
 def cut_by_tokens(
     sequences: Sequence[ModelInput], budget: int, shared: bool = True
 ) -> list[list[int]]:

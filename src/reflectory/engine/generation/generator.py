@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from math import isnan
 from typing import Protocol
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
@@ -11,6 +12,7 @@ from torch import Tensor
 from reflectory.engine.chat.encoding import Chat
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import ModelInput, Tokens
+from reflectory.engine.spending import Size, decoding_flops, spend
 from reflectory.engine.trajectory import Ending
 from reflectory.settings import Settings
 
@@ -56,6 +58,13 @@ class Completion:
     logprobs: list[float] = field(default_factory=list)  # NaN for the tokens of observations
     ending: Ending = Ending.TRUNCATED
     sampler_gaps: list[float] = field(default_factory=list)  # if the trainer recomputed `logprobs`
+
+
+def spend_on(size: Size, prompts: Sequence[ModelInput], completions: Sequence[Completion]) -> None:
+    """Count one call of `generate`, with the completions of all processes."""
+    sampled = sum(not isnan(p) for one in completions for p in one.logprobs)
+    lengths = [len(one.tokens) for one in completions]
+    spend("sampled", sampled, decoding_flops(size, prompts, lengths, sampled))
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,10 @@ from torch import Tensor
 from reflectory.engine.chat.encoding import Chat
 from reflectory.engine.generation.episodes import append_turns, with_prompt
 from reflectory.engine.generation.generator import DecodingHook, Generator, Sampling
-from reflectory.engine.model import TOKENS_SPENT, LanguageModel
+from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import Tokens
 from reflectory.engine.scorer import View, score
+from reflectory.engine.spending import spend
 from reflectory.engine.trajectory import POLICY, Author, Ending, Request, Trajectory
 from reflectory.settings import Settings
 from reflectory.tasks.problems import Problem
@@ -47,7 +48,8 @@ class ReasoningSteps(Settings):
         # A pass that could not hold the longest would read a reply again for each of its steps.
         budget = PASS_TOKENS + max(len(trajectory.tokens) for trajectory in concluded)
         logprobs = score(View(model), concluded, model, 1, budget).sampled
-        TOKENS_SPENT["scored"] += sum(map(len, {written.reply for written, _, _ in asked}))
+        # `score` took the replies for prompts, so it counted their FLOP and not their tokens.
+        spend("scored", sum(map(len, {written.reply for written, _, _ in asked})))
         lengths = [len(trajectory.trained_positions) for trajectory in concluded]
         return torch.stack([own.sum() for own in logprobs.split(lengths)])
 

@@ -24,11 +24,18 @@ from reflectory.engine.generation.decoders import (
     cast_linear,
     remove_by_swap,
 )
-from reflectory.engine.generation.generator import Completion, DecodingHook, Sampling, TurnHandler
+from reflectory.engine.generation.generator import (
+    Completion,
+    DecodingHook,
+    Sampling,
+    TurnHandler,
+    spend_on,
+)
 from reflectory.engine.generation.static_decoder import cuda_decoding
-from reflectory.engine.model import TOKENS_SPENT, LanguageModel, plain_linears, replacing_forwards
+from reflectory.engine.model import LanguageModel, plain_linears, replacing_forwards
 from reflectory.engine.model_input import ModelInput, Tokens
 from reflectory.engine.out_of_memory import shrinking_rows
+from reflectory.engine.spending import Size
 from reflectory.engine.trajectory import Ending
 from reflectory.engine.transfer import upload
 from reflectory.errors import ReflectoryError
@@ -112,7 +119,7 @@ class LocalGenerator:
             job = _Job(self.model, rows, sampling, seed, advance, turn_handler, hook)
             made = job.run(self.activation_cache) if rows else []
         completions = list(chain(*distributed.all_gather_object(made)))
-        TOKENS_SPENT["sampled"] += sum(not isnan(p) for one in completions for p in one.logprobs)
+        spend_on(Size.of(self.model), prompts, completions)
         return completions
 
 

@@ -7,7 +7,8 @@ from reflectory.engine import distributed
 from reflectory.engine.chat.context_length import UNLIMITED
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.sampler import LocalGenerator
-from reflectory.engine.model import TOKENS_SPENT, LanguageModel
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.spending import uncounted
 from reflectory.engine.trajectory import Ending
 from reflectory.tasks.problems import Problem
 
@@ -19,10 +20,8 @@ def greedy_replies(
     prompts = {p: chat.encode_messages(p.messages, UNLIMITED, tools=p.tools) for p in problems}
     fitting = {problem: prompt for problem, prompt in prompts.items() if len(prompt) <= room}
     sampling = Sampling(max_new_tokens=max_new_tokens, temperature=0)
-    with distributed.alone():
+    with distributed.alone(), uncounted():
         made = LocalGenerator(model).generate([*fitting.values()], sampling, seed=0)
-    # That count is the policy's, and all processes must agree on it.
-    TOKENS_SPENT["sampled"] -= sum(len(one.tokens) for one in made)
     written = {
         p: Reply(chat.text_of_reply(m.tokens, p.tools), m.ending is Ending.TRUNCATED, len(m.tokens))
         for p, m in zip(fitting, made, strict=True)

@@ -4,16 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from math import isnan, nan
+from math import nan
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from queue import SimpleQueue
 
 from reflectory.engine import distributed
 from reflectory.engine.chat.encoding import Chat
-from reflectory.engine.generation.generator import Completion, DecodingHook, Sampling, TurnHandler
-from reflectory.engine.model import TOKENS_SPENT, LanguageModel
+from reflectory.engine.generation.generator import (
+    Completion,
+    DecodingHook,
+    Sampling,
+    TurnHandler,
+    spend_on,
+)
+from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import ModelInput, Tokens
+from reflectory.engine.spending import Size
 from reflectory.engine.trajectory import Ending
 from reflectory.engine.vllm.client import CONCURRENCY
 from reflectory.engine.vllm.server import Server, Weights
@@ -28,6 +35,7 @@ class ServedGenerator:
     server: Server
     chat: Chat
     max_length: int
+    size: Size
     exchange: Path | None = None  # the folder through which a policy's weights reach the server
     direct: Direct | None = None  # unless they take this way
     _unsent: LanguageModel | None = None
@@ -57,7 +65,7 @@ class ServedGenerator:
         with self.server.awake():
             self._bring_up_to_date()
             completions = list(chain(*distributed.run_on_every_rank(work)))
-        TOKENS_SPENT["sampled"] += sum(not isnan(p) for one in completions for p in one.logprobs)
+        spend_on(self.size, prompts, completions)
         return completions
 
     def complete(

@@ -22,6 +22,7 @@ from reflectory.engine.loading.pretrained import (
     without_weights,
 )
 from reflectory.engine.model import LanguageModel
+from reflectory.engine.spending import Size
 from reflectory.engine.vllm.generation import ServedGenerator
 from reflectory.engine.vllm.process import Launch
 from reflectory.engine.vllm.scoring import ServedScorer
@@ -68,7 +69,8 @@ class Servers:
                 _gpus(range(own) if own else [distributed.local_rank()]),
                 is_private=not own,
             )
-            yield ServedGenerator(Server(name, folder, where, stack), model.chat, model.max_length)
+            server = Server(name, folder, where, stack)
+            yield ServedGenerator(server, model.chat, model.max_length, Size.of(model))
 
     @contextmanager
     def training(
@@ -90,7 +92,9 @@ class Servers:
             where = replace(where, arguments=[*where.arguments, option], **changes)
         server = Server(policy.name, folder, where, self._stack)
         try:
-            yield ServedGenerator(server, policy.chat, policy.max_length, exchange, direct)
+            yield ServedGenerator(
+                server, policy.chat, policy.max_length, Size.of(policy), exchange, direct
+            )
             server.release()
         finally:
             self.close()

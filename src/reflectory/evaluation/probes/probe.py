@@ -12,7 +12,8 @@ from reflectory.engine.attempts import as_attempt, roll_out
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.resources import Resources
-from reflectory.engine.model import TOKENS_SPENT, LanguageModel
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.spending import SPENT
 from reflectory.engine.trajectory import POLICY, Request
 from reflectory.evaluation.probes.findings import (
     VERDICTS,
@@ -53,7 +54,7 @@ class Probe(Sampling):
 
     def run(self, arm: Arm, problems: Sequence[Problem], resources: Resources) -> dict[str, Any]:
         """Every phase is tried on the arm's starting model."""
-        spent, model = TOKENS_SPENT.copy(), resources.model(arm.start)
+        spent, model = SPENT.copy(), resources.model(arm.start)
         findings: list[Finding] = []
         for number, (method, phase) in enumerate(zip_longest(arm.methods, arm.schedule), 1):
             found: list[Finding] = []
@@ -70,7 +71,7 @@ class Probe(Sampling):
             "verdict": (verdict := verdict_on(findings)),
             "advice": VERDICTS[verdict],
             "findings": list(map(asdict, findings)),
-            "cost": {f"tokens/{kind}": count for kind, count in (TOKENS_SPENT - spent).items()},
+            "cost": dict(SPENT - spent),
         }
 
     def try_signals(

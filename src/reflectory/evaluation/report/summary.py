@@ -6,7 +6,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from reflectory.engine.model import TOKEN_COSTS
+from reflectory.engine.spending import TOKEN_COSTS
 from reflectory.evaluation.benchmarks import figures, graded, pass_at_each_k
 from reflectory.evaluation.comparisons import Comparisons
 from reflectory.evaluation.equal_length import gain_at_equal_length

@@ -28,9 +28,11 @@ from reflectory.engine.generation.decoders import remove_by_swap
 from reflectory.engine.generation.episodes import encode_prompts
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.sampler import choose_tokens, decoding
-from reflectory.engine.model import TOKENS_SPENT, LanguageModel
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.model_input import ModelInput
 from reflectory.engine.out_of_memory import shrinking_rows
 from reflectory.engine.scorer import View
+from reflectory.engine.spending import Size, decoding_flops, spend
 from reflectory.engine.trajectory import Author, Ending, Request, Trajectory
 from reflectory.engine.transfer import upload
 from reflectory.engine.vocabulary import UNKNOWN
@@ -85,6 +87,19 @@ def triggered(student: Tensor, teacher: Tensor, trigger_tokens: Collection[int],
     return (teacher.argmax(-1, keepdim=True) == wanted).any(-1) & ~is_in_top
 
 
+def _prompts_for(
+    view: View, requests: list[Request], student: LanguageModel, sampling: Sampling
+) -> list[ModelInput]:
+    teacher = view.model
+    room, prefilled = teacher.max_length - sampling.max_new_tokens, prefilled_for(student, teacher)
+    return [
+        teacher.chat.encode_messages(
+            own.messages_for(view.reader), room, tools=own.problem.tools, prefilled=prefilled
+        )
+        for own in requests
+    ]
+
+
 @dataclass
 class _Row:
     """One rollout while it is being decoded."""
@@ -131,8 +146,14 @@ class Relay:
             slots = min(count, sampling.batch_rows)
             shrinking_rows(student, slots, longest, partial(decode, teacher))
         replies = list(chain(*distributed.all_gather_object([written[n] for n in on_this_rank])))
-        tokens = sum(len(reply.trained_positions) for reply in replies)
-        TOKENS_SPENT.update(sampled=tokens, scored=tokens)
+        lengths = [len(reply.trained_positions) for reply in replies]
+        prompts, tokens = [start.model_input for start in starts], sum(lengths)
+        spend("sampled", tokens, decoding_flops(Size.of(student), prompts, lengths, tokens))
+        for view in dict.fromkeys(teachers):
+            rows = [row for row, teacher in enumerate(teachers) if teacher == view]
+            prompts = _prompts_for(view, [requests[row] for row in rows], student, sampling)
+            own = [lengths[row] for row in rows]
+            spend("scored", sum(own), decoding_flops(Size.of(view.model), prompts, own, sum(own)))
         step.log("relayed", *(Author.DEMONSTRATION in reply.authors for reply in replies))
         return replies
 
@@ -140,15 +161,9 @@ class Relay:
         self, student: LanguageModel, view: View, live: list[_Row], sampling: Sampling
     ) -> None:
         teacher, limit = view.model, sampling.max_new_tokens
-        prompts, room = [row.written.model_input for row in live], teacher.max_length - limit
+        prompts = [row.written.model_input for row in live]
         requests = [row.written.request for row in live]
-        prefilled = prefilled_for(student, teacher)
-        teacher_prompts = [
-            teacher.chat.encode_messages(
-                own.messages_for(view.reader), room, tools=own.problem.tools, prefilled=prefilled
-            )
-            for own in requests
-        ]
+        teacher_prompts = _prompts_for(view, requests, student, sampling)
         token_map = teacher.token_map(student)
         to_teacher = token_map.to_teacher if token_map else range(student.chat.vocabulary_size)
         with (

@@ -1,5 +1,6 @@
-"""How many tokens and how much memory a recipe needs, from its settings and its models' shapes."""
+"""The tokens, FLOP and memory that a recipe needs, from its settings and its models' shapes."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -17,6 +18,7 @@ from reflectory.methods.base import Method
 from reflectory.tasks.data.sources import Source
 from reflectory.tasks.graders.judging import models_of
 from reflectory.training.schedule import plan_phases
+from reflectory.training.settings import Training
 from reflectory.workspace.config.gpus import GPUS
 from reflectory.workspace.config.recipe import Recipe
 
@@ -24,6 +26,7 @@ TRAINED_BYTES = 16  # in float32: a weight, its gradient and Adam's two moments
 # The libraries, and the chunks of the vocabulary on a GPU or the tape on a CPU.
 OVERHEAD_BYTES = 2_500_000_000
 LONGEST_PROMPT = 1024  # the problems are not read, so a prompt is taken to be as long as a reply
+PROMPT_TOKENS = 200  # for work, which unlike memory is better guessed right than too high
 
 
 @dataclass(frozen=True)
@@ -62,14 +65,40 @@ class Demands:
     def sampled_tokens(self, arm: Arm) -> int:
         """In one run, if every rollout reaches its limit."""
         total = 0
-        for part in arm.schedule:
-            longest = self.reply(part.training.sampling, "train")
-            for phase in plan_phases(part.method.phases, part.training, TYPICAL_PROBLEMS):
-                training = phase.training.in_steps(TYPICAL_PROBLEMS)
-                a_step = training.prompts_per_step * rollouts_of(part.method) * longest
-                steps = 0 if phase.method == "sft" else training.steps
-                total += min(steps * a_step, (training.token_budget or 2**63) + a_step)
+        for training, rollouts in self.phases(arm):
+            a_step = training.prompts_per_step * rollouts * self.reply(training.sampling, "train")
+            total += min(training.steps * a_step, (training.token_budget or 2**63) + a_step)
         return total
+
+    def flops(self, arm: Arm) -> float:
+        """In one run, if every rollout reaches its limit and is trained on."""
+        return sum(self._flops(arm, part) for part in arm.schedule)
+
+    def phases(self, arm: Arm) -> Iterator[tuple[Training, int]]:
+        """Each one's training, with the steps that it is likely to take, and its rollouts."""
+        for part in arm.schedule:
+            for training, rollouts in _phases_of(part):
+                steps = training.most_steps(TYPICAL_PROBLEMS)
+                if budget := training.flop_budget:
+                    affordable = math.ceil(budget / self._step_flops(arm, training, rollouts))
+                    steps = min(affordable, steps or affordable)
+                yield training.model_copy(update={"steps": steps}), rollouts
+
+    def _flops(self, arm: Arm, part: PhaseSettings) -> float:
+        total = 0.0
+        for training, rollouts in _phases_of(part):
+            steps = training.most_steps(TYPICAL_PROBLEMS) or math.inf
+            whole = steps * self._step_flops(arm, training, rollouts)
+            total += min(whole, training.flop_budget or whole)
+        return min(total, part.training.flop_budget or total)
+
+    def _step_flops(self, arm: Arm, training: Training, rollouts: int) -> int:
+        replies = max(rollouts, 1) * self.reply(training.sampling, "train")
+        policy = self.shape(arm.start).parameters
+        a_token = (4 if arm.adapter else 6) * policy
+        if rollouts:
+            a_token += 2 * (policy + sum(self.shape(n).parameters for n in self.frozen_models(arm)))
+        return training.prompts_per_step * (PROMPT_TOKENS + replies) * a_token
 
     def training_memory(self, arm: Arm) -> int:
         """Bytes in each process."""
@@ -192,6 +221,11 @@ class Demands:
         return max(
             sampling, states + a_token * max(training.micro_batch_tokens, with_prompt(reply))
         )
+
+
+def _phases_of(part: PhaseSettings) -> Iterator[tuple[Training, int]]:
+    for phase in plan_phases(part.method.phases, part.training, TYPICAL_PROBLEMS):
+        yield phase.training, 0 if phase.method == "sft" else rollouts_of(part.method)
 
 
 def rollouts_of(method: Method) -> int:

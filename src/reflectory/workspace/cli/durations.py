@@ -9,10 +9,9 @@ from dataclasses import dataclass
 
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.vllm.client import CONCURRENCY
-from reflectory.methods.arms import TYPICAL_PROBLEMS, Arm
-from reflectory.training.schedule import plan_phases
+from reflectory.methods.arms import Arm
 from reflectory.training.settings import Training
-from reflectory.workspace.cli.demands import OVERHEAD_BYTES, Demands, Shape, rollouts_of
+from reflectory.workspace.cli.demands import OVERHEAD_BYTES, PROMPT_TOKENS, Demands, Shape
 from reflectory.workspace.config.gpus import Gpu
 
 # Assumed shares of the makers' peak figures
@@ -20,7 +19,6 @@ BANDWIDTH_SHARE, FLOPS_SHARE = 0.8, 0.33
 # Assumed seconds for each decoding step's small kernels and waits
 SERVER_STEP, OWN_STEP = 1.2e-3, 4e-3
 VOCABULARY_BYTES = 32  # that are read or written for each logit of one model
-PROMPT_TOKENS = 200
 
 
 @dataclass(frozen=True)
@@ -30,13 +28,8 @@ class Durations:
 
     def training(self, arm: Arm) -> float:
         """Seconds for one run."""
-        total = 0.0
-        for part in arm.schedule:
-            for phase in plan_phases(part.method.phases, part.training, TYPICAL_PROBLEMS):
-                training = phase.training.in_steps(TYPICAL_PROBLEMS)
-                rollouts = 0 if phase.method == "sft" else rollouts_of(part.method)
-                total += training.steps * self.step(arm, training, rollouts)
-        return total
+        phases = self.demands.phases(arm)
+        return sum(own.steps * self.step(arm, own, rollouts) for own, rollouts in phases)
 
     def step(self, arm: Arm, training: Training, rollouts: int) -> float:
         demands, compute, backend = self.demands, arm.compute, self.demands.backend

@@ -1,4 +1,4 @@
-"""What `reflectory check` says of a recipe's needs: tokens, memory, time and disk."""
+"""What `reflectory check` says of a recipe's needs: tokens, FLOP, memory, time and disk."""
 
 import math
 import shutil
@@ -27,6 +27,8 @@ def describe_demands(recipe: Recipe) -> str:
                 f"  {key}: {demands.sampled_tokens(arm):,} tokens of rollouts"
                 + f" for {TYPICAL_PROBLEMS:,} problems" * in_epochs
                 + f" in each of {runs} runs" * (runs > 1)
+                + f"; about {demands.flops(arm):.1e} FLOP"
+                + " a run" * (runs > 1)
                 + f"; about {readable(memory := demands.training_memory(arm))} of memory"
                 + f" on each of {team} devices" * (team > 1)
                 + _unless_it_fits(memory, demands)
@@ -101,11 +103,12 @@ def disk_need(recipe: Recipe) -> tuple[int, int, int]:
     # Published weights are counted at full precision, which also covers the hub's own copy.
     models = WEIGHT_BYTES * sum(sizes.values())
     runs = [_Run(sizes[name], [m.warm_start]) for name, m in recipe.models.items() if m.warm_start]
+    demands = Demands(recipe)
     for arm in recipe.arms().values():
-        size, copies = sizes[recipe.origin(arm.start)], Demands(recipe).runs(arm)
+        size, copies = sizes[recipe.origin(arm.start)], demands.runs(arm)
         models += WEIGHT_BYTES * size * copies
         keeps_best = arm.validation is not None and arm.validation.keep == "best"
-        if trainings := [phase.training for phase in arm.expanded_phases()]:
+        if trainings := [training for training, _ in demands.phases(arm)]:
             runs.append(_Run(size, trainings, copies, keeps_best, arm.adapter is not None))
     # One more checkpoint exists while it is being written.
     in_training = (KEPT + 1) * max((run.checkpoint_bytes for run in runs), default=0)

@@ -38,8 +38,8 @@ class StartingModel(ModelSource):
     def _can_use_its_corpus(self) -> Self:
         if self.corpus and not (self.config and self.warm_start):
             raise ValueError("a `corpus` is for the `warm_start` of a model made from `config`")
-        if self.corpus and self.warm_start and self.warm_start.epochs:
-            raise ValueError("a `corpus` has no fixed size, so set `steps` in place of `epochs`")
+        if self.corpus and self.warm_start and not self.warm_start.steps:
+            raise ValueError("a `corpus` has no fixed size, so its `warm_start` needs `steps`")
         if self.corpus and "vocabulary" in self.model_fields_set:
             raise ValueError("a `corpus` brings its own words, so `vocabulary` has no effect")
         if not self.corpus:

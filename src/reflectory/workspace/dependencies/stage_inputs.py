@@ -20,7 +20,7 @@ _BATCHED = ("training", "warm_start", "sampling")  # how the keys of such blocks
 _FREE_FORM = ("options", "arguments", "extra")  # and of maps whose keys are not ours
 # As `Endpoint.DELIVERY`. Importing that would make every stage depend on the endpoints' code.
 OF_ENDPOINTS = {"key_variable", "concurrency", "retries", "timeout_seconds"}
-_OF_LENGTH = {"steps", "epochs"}
+_OF_LENGTH = {"steps", "epochs", "flop_budget"}
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from reflectory.engine.chat.encoding import ChatSettings
 from reflectory.engine.cpu.allocation import keep_freed_memory
 from reflectory.engine.judges.running import JUDGES_SPENT, running_judges
 from reflectory.engine.loading.resources import Resources
-from reflectory.engine.model import TOKEN_COSTS, TOKENS_SPENT, LanguageModel
+from reflectory.engine.model import LanguageModel
+from reflectory.engine.spending import COSTS, SPENT
 from reflectory.engine.vllm.settings import Backend, Vllm
 from reflectory.tasks.graders.dispatch import IN_USE, AnyGrader
 from reflectory.tasks.grading.faults import GRADING_FAULTS, watching_faults
@@ -64,8 +65,8 @@ def model_resources(stage: Stage) -> Iterator[Resources]:
         yield resources
     metrics = stage.record.metrics
     metrics[LOADING] = resources.loading_seconds
-    for name, kind in TOKEN_COSTS.items():
-        metrics[f"cost/{name}"] = metrics.get(f"cost/{name}", 0) + TOKENS_SPENT[kind]
+    for name in COSTS:
+        metrics[f"cost/{name}"] = metrics.get(f"cost/{name}", 0) + SPENT[name]
     metrics |= {f"cost/endpoint/{name}": count for name, count in PAID_FOR.items()}
     metrics |= {f"cost/judges/{name}": count for name, count in JUDGES_SPENT.items()}
     metrics |= {f"grading_faults/{name}": count for name, count in GRADING_FAULTS.items()}

@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from reflectory.engine import distributed
 from reflectory.engine.loading.resources import Resources
-from reflectory.engine.model import TOKEN_COSTS
+from reflectory.engine.spending import COSTS
 from reflectory.methods.arms import Arm
 from reflectory.runs.run import run_training
 from reflectory.seeding import derive_seed
@@ -73,6 +73,6 @@ def record_outcome(stage: Stage, outcome: TrainingResult, repeat: int = 0) -> No
         record.replies = outcome.replies
         record.metrics |= {"resumed_from": outcome.resumed_from, "kept_step": outcome.kept_step}
     # The cost of a model includes the steps that earlier attempts contributed.
-    for name in ("seconds", *TOKEN_COSTS):
+    for name in ("seconds", *COSTS):
         earlier = sum(step.get(name, 0) for step in outcome.history[: outcome.resumed_from])
         record.metrics[f"cost/{name}"] = record.metrics.get(f"cost/{name}", 0) + earlier
