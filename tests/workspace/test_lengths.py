@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 
 import pytest
 import tiny
@@ -11,6 +12,7 @@ from reflectory.tables import read_table
 from reflectory.tasks.data.curation import Dropped, curate
 from reflectory.tasks.data.splits import DROPPED, read_benchmarks, read_split
 from reflectory.tasks.problems import Problem
+from reflectory.workspace.config.checks import require_readable_data
 from reflectory.workspace.config.lengths import Lengths
 from reflectory.workspace.config.limits import length_limits
 from reflectory.workspace.config.recipe import validated_recipe
@@ -134,3 +136,46 @@ def test_demonstrations_that_are_made_after_curation_are_measured_too():
 def test_earlier_turns_count(curated):
     train = [row(5), row(6) | {"history": [["8" * 60, "9" * 60]]}]
     assert lengths(curated(train, students={"a": arm("grpo")})) == [6]
+
+
+def labelled(first):
+    """The longer label takes five tokens, and one more to stop."""
+    return [{"text": "7" * (first + n), "label": ["§§.", "x"][n % 2]} for n in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("params", "cause"),
+    [
+        ({"students": {"a": arm("grpo", 5), "b": arm("grpo", 40)}}, "an arm's training .* is 5"),
+        ({"evaluation": {"max_new_tokens": 5}}, "evaluation.max_new_tokens is 5"),
+        ({"students": {"a": arm("grpo", 6), "b": arm("sft", 1)}}, None),
+    ],
+)
+def test_a_label_that_no_reply_has_room_for_is_refused(curated, params, cause):
+    with (
+        pytest.raises(ReflectoryError, match=f"{cause}.* needs 6 tokens")
+        if cause
+        else nullcontext()
+    ):
+        assert curated(labelled(1), labelled(10), **params) == []
+
+
+def test_check_finds_labels_that_do_not_fit_or_are_not_named(tmp_path, capsys):
+    save_model(tiny.model(), tmp_path / "model")
+    (file := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, labelled(1))))
+
+    def check(tokens, system):
+        models, data = (
+            {"small": {"folder": str(tmp_path / "model")}},
+            {"test": {"a": {"file": str(file)}}},
+        )
+        params = {"chat": {"system": system}, "evaluation": {"max_new_tokens": tokens}}
+        require_readable_data(
+            validated_recipe({"seeds": [0], "models": models, "data": data} | params)
+        )
+        return capsys.readouterr().err
+
+    assert "does not name 1 of its 2 labels, such as '§§.'" in check(6, "Say X or y.")
+    assert "does not name" not in check(6, "Say X or §§")
+    with pytest.raises(ReflectoryError, match=r"data.test.a: .* raise it to 6 or more"):
+        check(5, "Say X or §§")

@@ -14,6 +14,7 @@ from reflectory.engine.loading.resources import Resources
 from reflectory.errors import ReflectoryError
 from reflectory.mining.text import is_answer_only, is_degenerate
 from reflectory.mining.traces import TracesName, read_attempts
+from reflectory.progress import note
 from reflectory.settings import Settings
 from reflectory.tables import read_table, write_table
 from reflectory.tasks.environments.interface import transcript
@@ -51,6 +52,11 @@ class GoldenNegatives(Settings):
             else:
                 counts["kept"] += 1
                 kept[attempt.problem_id].append(attempt)
+        if (bare := counts["dropped/answer_only"]) > counts["kept"]:
+            note(
+                f"{bare:,} wrong attempts are dropped because they give only an answer. If the "
+                "replies are meant to be bare, as labels are, set `needs_working: false`."
+            )
         negatives = _rotated(kept) if self.shuffled else chain(*kept.values())
         write_table(out / NEGATIVES, Attempt, list(negatives))
         return counts

@@ -24,7 +24,9 @@ from reflectory.mining.writers import (
 from reflectory.settings import Settings
 from reflectory.storage import read_json, write_json
 from reflectory.tables import read_table, write_table
+from reflectory.tasks.grading.choice_reader import truth_values_like
 from reflectory.tasks.grading.final_answer import visible_reply
+from reflectory.tasks.grading.words import normalised
 from reflectory.tasks.numbers import NUMBER, parse_number
 from reflectory.tasks.problems import Attempt, Problem, user_message
 from reflectory.tasks.prompts import Context, in_context, with_placeholders
@@ -126,7 +128,11 @@ def _states(answer: str | None, sentence: str) -> bool:
         return False
     if (value := parse_number(answer)) is not None:
         return any(parse_number(number) == value for number in NUMBER.findall(sentence))
-    return bool(re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", sentence))
+    if re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", sentence):
+        return True
+    # A grader accepts other spellings too. But "a" and "no" are also ordinary words.
+    spelt, said = (" ".join(["", *normalised(text), ""]) for text in (answer, sentence))
+    return len(answer) > 1 and not truth_values_like(answer) and spelt in said
 
 
 class Skills(Settings):

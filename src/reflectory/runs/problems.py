@@ -15,6 +15,7 @@ from reflectory.seeding import derive_seed
 from reflectory.settings import parse
 from reflectory.tasks.data.sources import Source
 from reflectory.tasks.graders.base import Grader
+from reflectory.tasks.labels import turns_by_answer
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.reading.rows import RowFile
 
@@ -96,11 +97,15 @@ def read_problems(
         for entry in entries
         if not entry.fault
     ]
-    if source.problems and source.problems < len(problems):
-        return sorted(problems, key=lambda problem: derive_seed(seed, problem.id))[
-            : source.problems
+    if not source.per_answer and len(problems) <= (source.problems or len(problems)):
+        return problems
+    problems.sort(key=lambda problem: derive_seed(seed, problem.id))
+    if most := source.per_answer:
+        turns = turns_by_answer([problem.answer for problem in problems], most)
+        problems = [
+            problems[n] for n in sorted(range(len(turns)), key=turns.__getitem__) if turns[n] < 1
         ]
-    return problems
+    return problems[: source.problems]
 
 
 def left_out(faults: Sequence[tuple[str, str]], total: int, name: str) -> None:

@@ -20,6 +20,7 @@ from reflectory.tasks.data.decontamination import TestProblems
 from reflectory.tasks.data.sources import Name, Source
 from reflectory.tasks.data.splits import DROPPED, HELD_OUT, RESERVED
 from reflectory.tasks.grading.equality import Equality
+from reflectory.tasks.labels import turns_by_answer
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.reading.layouts import Entry
 
@@ -315,22 +316,12 @@ class _Curation:
 
 
 def _stratified(candidates: list[_Candidate], sources: dict[str, Source]) -> list[_Candidate]:
-    """Under `per_answer`, any first part of a source has each answer in its share of those taken.
-
-    In a shuffled order, the problems that are set aside would use up a common answer's allowance.
-    """
+    """If only shuffled, those that are set aside would use up a common answer's `per_answer`."""
     ordered = list(candidates)
     for name, most in ((n, s.per_answer) for n, s in sources.items() if s.per_answer):
         places = [place for place, candidate in enumerate(candidates) if candidate.source == name]
-        by_answer = defaultdict(list)
-        for place in places:
-            by_answer[candidates[place].entry.answer].append(place)
-        progress = {
-            place: (rank + 0.5) / min(len(own), most)
-            for own in by_answer.values()
-            for rank, place in enumerate(own)
-        }
-        for place, chosen in zip(places, sorted(places, key=progress.__getitem__), strict=True):
+        turns = turns_by_answer([candidates[place].entry.answer for place in places], most)
+        for place, (_, chosen) in zip(places, sorted(zip(turns, places, strict=True)), strict=True):
             ordered[place] = candidates[chosen]
     return ordered
 

@@ -20,6 +20,7 @@ _CONNECTIVE = rf"{languages.OR}|{languages.AND}|{languages.BECAUSE}|{languages.I
 _LETTER = re.compile(
     rf"(?<![\w'’°])(?:[B-HJ]|A(?! (?!{_CONNECTIVE}|but|as|seems|would)[a-z]{{2}})|I(?! [a-z]|['’])"
     r"|(?<=\()[a-j](?=\))|^[a-j](?=[.)]|$|, [a-j]\b| (?:or|and) )|(?<=[a-j], )[a-j]$)(?![\w'’])"
+    r"(?![+#]+(?!\w)|-\.?$)"  # C++ and the grade A- are no options
 )
 _FILLERS = "(?i:options?|choices?|both|either|la|opción)|选项"
 _LISTED = rf"(?:\W|{languages.OR}|{languages.AND}|{_FILLERS})*+"

@@ -22,7 +22,10 @@ _COMMA = r"(?:[,;] ?)?(?:\\text\{ ?(?:and|or) ?\}|\b(?:and|or)\b)|[,;]"
 _NAME = re.compile(r"(\\?[a-zA-Z]+(?:_\{?\w+\}?)?(?:\([\w, ]+\))?|\([a-z, ]+\)) ?(?:=|\\in\b) ?")
 _INEQUALITY = re.compile(r"[<>]|\\(?:le|ge|ne|lt|gt)(?![a-z])")
 _MATRIX = re.compile(r"\\begin\{[pb]?matrix\}(.*)\\end\{[pb]?matrix\}")
-_WORDS = re.compile(r"[^\\^_=+*/()]*[^\W\d_]{3}[^\\^=+*/]*|(?i:no|on)|[A-Z]{2}")
+_WORDS = re.compile(
+    r"[^\\^_=+*/()]*[^\W\d_]{3}[^\\^=+*/]*|(?i:no|on)|[A-Z]{2}"
+    r"|[\u0900-\u0eff][^\d\\^=+*/]*"  # the vowel signs of Indic scripts and Thai are no letters
+)
 _DATE_OR_ROW = re.compile(r"\d+(?:[- ]\d+)+|\d+(?:[./]\d+){2,}")
 
 

@@ -42,6 +42,8 @@ def equals(answer: str, reply: str, question: str, same: Equality) -> bool:
 
 def says(answer: str, reply: str, question: str, compare: Compare) -> float:
     """As text. The worst of the reply's answers counts."""
+    if reply.strip() == answer:
+        return 1.0  # even if it reads as no statement, as an emoji or "let me know" does
     if pair := truth_values_like(answer):
         given = standing_answers(reply, question, TruthReader(pair, reply))
         return float(given == words.normalised(answer))

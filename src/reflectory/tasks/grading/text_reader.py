@@ -9,8 +9,8 @@ from reflectory.tasks.grading.statements import Form, Statement
 
 NOTATION = re.compile(r"[\d\\$^=+√π]")
 _BARE = re.compile(
-    r"(?:It is )?(?!Sure|OK|Okay|Done|Thanks|Good|Well|Yes|Hmm|Solution|Explanation)[A-Z]\w+\.?"
-    r"|\$[^$=]+\$"
+    r"(?:It is )?(?!(?i:sure|ok|okay|done|thanks|good|well|yes|hmm+|solution|explanation)\b)"
+    r"[A-Za-z]\w+\.?|\$[^$=]+\$"
 )
 _REASON = re.compile(
     rf",? (?:{languages.BECAUSE}|which\b|as\b(?! well))"
@@ -21,6 +21,7 @@ _CALLED_RIGHT = re.compile(
     r"(?:(?:so|thus|therefore),? )?(.+) is (?:the )?(?:correct|right|best)\b", re.IGNORECASE
 )
 _LINK = re.compile(r"(?:\b(?:is|are|was|were|equals|be|get|choose|pick|select)|\b[Ii]t's)\b:? ")
+_LABEL_HEADING = re.compile(r"^\**(?:label|class|category|intent|team)\**:\** ", re.IGNORECASE)
 _SECOND_CLAIM = re.compile(
     rf"{_LINK.pattern}.{{1,200}}(?:\b(?:and|while|whereas)|;) .{{0,99}}{_LINK.pattern}"
 )
@@ -53,7 +54,7 @@ def readings(text: str, question: str = "") -> Iterator[str]:
     yield text
     if re.search(languages.DOUBT, text):
         return
-    yield (claim := _REASON.split(text)[0])
+    yield (claim := _REASON.split(_LABEL_HEADING.sub("", text))[0])
     if _UNDECIDED.search(claim) or _SECOND_CLAIM.search(claim):
         return
     subject = _CALLED_RIGHT.match(claim)

@@ -29,6 +29,7 @@ _DECORATION = re.compile(
     r"|^[\s*_]+|(?:[\s*_.?]|(?<!\d)!)+$|(?<![\w)])\*+|\*+(?![\w( ])|\*\*(?= )"
     r"|(?<=\d),(?=\d{3})|(?<=\b[a-z])\."
 )
+_JOINS_WORDS = re.compile(r"(?<=[^\W\d_])\\?_(?=[^\W\d_])")  # as in lost_card
 _NUMBER = r"(?:(?<!\w)-)?(?:\d+|(?<!\w)(?=\.\d))(?:[./:]\d+)*(?!\w)"
 _TOKEN = re.compile(rf"[{UNSPACED}]|{_NUMBER}|[^\W{UNSPACED}]+|\S")
 # Text with no word, or with a sign of arithmetic, is a formula, in which every mark counts.
@@ -55,9 +56,11 @@ def as_time(text: str) -> set[int]:
 def normalised(text: str) -> list[str]:
     """Its words and symbols, without case, accents, articles and mere punctuation."""
     text = _ACCENTS.sub("", unicodedata.normalize("NFD", with_plain_signs(text).casefold()))
+    if re.search(r"[^\W\d_]{3}", text):  # or the underscore marks a subscript
+        text = _JOINS_WORDS.sub(" ", text)
     tokens = _TOKEN.findall(text := _DECORATION.sub("", unicodedata.normalize("NFKC", text)))
-    if re.search(r"\d!$", text):
-        return tokens  # a factorial
+    if re.search(r"\d!$|^[a-z]{1,2}-$", text):
+        return tokens  # a factorial, or a grade such as B-
     if _FORMULA.search(text) and len(operands := [t for t in tokens if t.isalnum()]) != 1:
         return [token for token in tokens if token not in ',{}"' or not operands] or [text]
     kept = [token for token in tokens if _has_meaning(token)] or tokens

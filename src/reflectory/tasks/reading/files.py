@@ -14,6 +14,7 @@ from reflectory.progress import note
 from reflectory.settings import Settings
 from reflectory.tasks.graders.answers import AnswerGrader
 from reflectory.tasks.graders.dispatch import AnyGrader
+from reflectory.tasks.labels import are_labels, describe_labels
 from reflectory.tasks.reading.answers import (
     ChoiceAnswers,
     DecimalMark,
@@ -24,6 +25,7 @@ from reflectory.tasks.reading.answers import (
 )
 from reflectory.tasks.reading.fields import Columns, Row
 from reflectory.tasks.reading.hub import dataset_files
+from reflectory.tasks.reading.labelled import with_label_columns
 from reflectory.tasks.reading.layouts import ROLES, Entry, Layout
 from reflectory.tasks.reading.paths import matching_files
 from reflectory.tasks.reading.rows import RowFile
@@ -107,7 +109,14 @@ class DataFiles(Settings):
         rows = iter(file)
         first = list(islice(rows, SAMPLED_ROWS))
         whole_lists = self.whole_lists or self.grader.reads_whole_lists
-        layout = Layout(self.columns, [row for _, row in first], whole_lists)
+        sample = [row for _, row in first]
+        columns = with_label_columns(self.columns, sample, self.grader.needs_answer)
+        layout = Layout(columns, sample, whole_lists)
+        if columns.answer != self.columns.answer:
+            layout.notes["label"] = (
+                f"'{columns.answer[0]}' is read as each row's answer. For another column, set "
+                "`columns: {answer: NAME}`"
+            )
         keys, has_question, keeps_row = dict[str, None](), False, self.keeps_rows
         for place, row in chain(first, rows):
             entry = layout.entry(place, row)
@@ -139,7 +148,10 @@ class DataFiles(Settings):
         settle_numbers(entries, file.delimiter, self.decimal)
         settle_choices(entries, self.choice_answers)
         if lacks_its_options(entries):
-            note(f"{file.name}: its answers are letters, but no options were found. See `columns`.")
+            unless = "Unless they are labels, see `columns`."
+            note(f"{file.name}: its answers are letters, but no options were found. {unless}")
+        if are_labels(answers := [e.answer for e in entries if e.answer and not e.fault]):
+            note(f"{file.name}: {describe_labels(answers)}.")
         if not self.grader.needs_answer:
             for entry in entries:
                 entry.answer = entry.answer or ""

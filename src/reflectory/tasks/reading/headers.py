@@ -12,6 +12,7 @@ from itertools import islice
 from reflectory.errors import ReflectoryError
 from reflectory.progress import note
 from reflectory.tasks.reading.fields import LETTERS, plain_key
+from reflectory.tasks.reading.labelled import text_and_label
 
 HEADER_WITHIN_LINES = 50
 ONE_COLUMN = "\x1f"
@@ -88,6 +89,8 @@ def _header_among(
 ) -> tuple[Header, int]:
     """Also returns its first line."""
     names = {key for key in known if not key.isdecimal()}
+    labelled = (key for rows in tables for row in rows[:3] for key in text_and_label(row.cells))
+    names |= set(map(plain_key, labelled))
     headers = [row for rows in tables for row in rows if _is_header(row, rows, names)]
     if headers:
         best = max(headers, key=lambda row: _merit(row, names))

@@ -21,6 +21,7 @@ from reflectory.tasks.data.sources import Source
 from reflectory.tasks.environments.sessions import describe
 from reflectory.tasks.reading.paths import matching_files
 from reflectory.workspace import layout
+from reflectory.workspace.config.labels import check_labels
 from reflectory.workspace.config.params import mistakes
 from reflectory.workspace.config.recipe import Recipe, load_recipe
 from reflectory.workspace.config.tokenizers import unusable_tokenizers
@@ -53,9 +54,16 @@ def require_readable_data(recipe: Recipe) -> None:
             try:
                 entries = data.load(recipe.data.seed, for_test=key.startswith("data.test."))
                 usable = [entry for entry in entries if not entry.fault]
-                data.grader.check(
-                    [e.as_problem(answer=e.answer, solution=e.solution, row=e.row) for e in usable]
-                )
+                domain = data.domain or key.rpartition(".")[2]
+                problems = [
+                    e.as_problem(
+                        answer=e.answer, solution=e.solution, row=e.row, domain=e.domain or domain
+                    )
+                    for e in usable
+                ]
+                data.grader.check(problems)
+                if not data.environment:
+                    check_labels(recipe, key, problems)
             except ReflectoryError as error:
                 raise mistakes([f"{key}: {error}"]) from None
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from reflectory.engine.chat.context_length import (
@@ -14,6 +15,8 @@ from reflectory.engine.chat.context_length import (
     solution_tokens,
 )
 from reflectory.engine.chat.encoding import Chat, ChatSettings
+from reflectory.errors import ReflectoryError
+from reflectory.tasks.labels import labels_by_source
 from reflectory.tasks.problems import Problem
 
 if TYPE_CHECKING:
@@ -21,6 +24,11 @@ if TYPE_CHECKING:
 
 BARE = "{question}"
 LEARNT_TEMPLATE_TOKENS = 8  # the most that a new tokenizer's template adds to one message
+_SETS_REPLY = {
+    "train": "The `max_new_tokens` of an arm's training or of a trace",
+    "validation": "The `max_new_tokens` of an arm's validation",
+    "test": "evaluation.max_new_tokens",
+}
 
 
 @dataclass(frozen=True, order=True)
@@ -107,6 +115,24 @@ class Lengths:
             for index, problem in enumerate(splits[name]):
                 if why := self._excess(name.partition("/")[0], problem):
                     yield name, index, why
+        self.require_room_for_labels(splits)
+
+    def require_room_for_labels(self, splits: Mapping[str, Sequence[Problem]]) -> None:
+        """A reply that is cut off is wrong, so a label that does not fit could never be given."""
+        if not self.measurers:
+            self._learn_from(splits.get("train", ()))
+        for limit in (Limit(**limit) for limit in self.plan["short_replies"]):
+            own = (splits[name] for name in splits if name.partition("/")[0] == limit.split)
+            problems = [p for p in chain(*own) if p.domain in (limit.domains or [p.domain])]
+            for labels in labels_by_source(problems).values():
+                chat = self.measurers[limit.model].chat
+                tokens, label = max((len(chat.reply(label)), label) for label in labels)
+                if tokens > limit.reply:
+                    raise ReflectoryError(
+                        f"{_SETS_REPLY[limit.split]} is {limit.reply}, but {limit.model} needs "
+                        f"{tokens} tokens to write the label {label!r} and stop. A reply that is "
+                        f"cut off is wrong, so raise it to {tokens} or more."
+                    )
 
     def _learn_from(self, train: Sequence[Problem]) -> None:
         for name, model in self.plan["models"].items():

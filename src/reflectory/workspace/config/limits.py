@@ -14,6 +14,8 @@ from reflectory.settings import Settings
 from reflectory.workspace.config.lengths import BARE, Limit
 from reflectory.workspace.config.recipe import Recipe
 
+ROOM_FOR_ANY_LABEL = 32  # tokens
+
 
 def length_limits(recipe: Recipe) -> dict[str, Any]:
     """As `Lengths` takes them. It names no arm, so that few edits make curation stale."""
@@ -35,7 +37,31 @@ def length_limits(recipe: Recipe) -> dict[str, Any]:
         for name, model in recipe.models.items()
     }
     chat = recipe.chat.model_dump(mode="json", exclude_unset=True)
-    return {"chat": chat, "models": models, "limits": [*map(asdict, limits)]}
+    replies = sorted({limit for limit in _replies(recipe) if limit.reply < ROOM_FOR_ANY_LABEL})
+    is_read = any(data.file or data.hub for data in recipe.data_files().values())
+    return {
+        "chat": chat,
+        "models": models,
+        "limits": [*map(asdict, limits)],
+        "short_replies": [*map(asdict, replies)] if is_read else [],
+    }
+
+
+def _replies(recipe: Recipe) -> Iterator[Limit]:
+    """The room that each model has for answering a problem."""
+    for name in recipe.models:
+        yield Limit("test", name, recipe.evaluation.max_new_tokens)
+    for arm in recipe.arms().values():
+        start = recipe.origin(arm.start)
+        for part in (part for part in arm.schedule if not isinstance(part.method, Sft)):
+            yield Limit("train", start, part.training.max_new_tokens, domains=arm.domains)
+        if arm.validation:
+            reply = arm.validation.max_new_tokens or arm.schedule[-1].training.max_new_tokens
+            yield Limit("validation", start, reply, domains=arm.domains)
+    for trace in recipe.traces.values():
+        if isinstance(trace, Trace) and isinstance(trace.model, str):
+            reply = trace.sampling.max_new_tokens
+            yield Limit("train", recipe.origin(trace.model), reply, domains=trace.domains)
 
 
 def _limits(recipe: Recipe) -> Iterator[Limit]:
