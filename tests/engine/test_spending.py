@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import catalogue
 import pytest
@@ -26,6 +27,7 @@ from reflectory.engine.model import LanguageModel
 from reflectory.engine.scorer import View, score
 from reflectory.engine.spending import FLOPS, SPENT, Size
 from reflectory.engine.trajectory import Request
+from reflectory.engine.vllm.generation import ServedGenerator
 from reflectory.training.losses.signals import Signal
 
 MODEL, SAMPLING = tiny.model(), Sampling(max_new_tokens=6)
@@ -112,6 +114,24 @@ def test_a_served_model_has_the_size_of_a_loaded_one(tmp_path):
     save_folder(model.network, model.chat.tokenizer, tmp_path)
     served = without_weights(tmp_path, ChatSettings(), "served", torch.float32)
     assert Size.of(served) == Size.of(model) == Size.of(MODEL)
+
+
+def test_the_same_replies_cost_the_same_from_a_server():
+    prompts, greedy = (
+        tiny.inputs([[1, 2, 3], [1, 2, 4, 5]]),
+        Sampling(temperature=0, max_new_tokens=5),
+    )
+    made = []
+    local = flops_of(lambda: made.extend(LocalGenerator(MODEL).generate(prompts, greedy, 0)))
+    replies = {prompt.ids: one.tokens for prompt, one in zip(prompts, made, strict=True)}
+
+    def generate(ids, **_):
+        content = [{"token_id": token, "logprob": -1.0} for token in replies[ids]]
+        return {"choices": [{"logprobs": {"content": content}}]}
+
+    server = SimpleNamespace(generate=generate, awake=nullcontext, hold_own_model=lambda: None)
+    served = ServedGenerator(server, MODEL.chat, MODEL.max_length, Size.of(MODEL))
+    assert flops_of(lambda: served.generate(prompts, greedy, 0)) == local > 0
 
 
 def test_an_episode_reads_each_token_once():

@@ -40,7 +40,7 @@ def test_evaluate_and_compare_follow_the_measure(start):
 
 
 def test_the_step_with_the_best_score_is_kept(start, capsys):
-    scores = iter([-30.0, -10.0, -20.0])
+    scores = iter([-5.0, -30.0, -10.0, -20.0])  # the start is best, but it is no step
 
     def planned(prompts, completions, **_):
         return [next(scores)] if prompts == ["Checked?"] else size(completions)
@@ -56,5 +56,6 @@ def test_the_step_with_the_best_score_is_kept(start, capsys):
     assert trained.kept_step == 2
     assert [step["validation/score"] for step in trained.history] == [-27, -7, -17]
     assert trained.history[0]["validation/reward/planned"] == -30
+    assert [step.get("validation/at_start") for step in trained.history] == [-2, None, None]
     said = capsys.readouterr().err
     assert "Step 2: validation mean score -7\n" in said and "(always 3, planned -" in said

@@ -136,7 +136,7 @@ def test_a_fault_does_not_choose_the_best_step(marks, kept_step, tmp_path, monke
             for mark in next(runs)
         ]
 
-    runs = iter(marks)
+    runs = iter([marks[0], *marks])  # the start is validated too
     monkeypatch.setattr(validating, "attempt_problems", attempts)
     phases, validation = (
         Sft().phases(Training(steps=len(marks), prompts_per_step=1)),

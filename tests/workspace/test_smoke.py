@@ -95,6 +95,11 @@ def test_every_stage_is_a_run_and_an_arms_run_has_all_that_is_needed_to_compare_
     )
     for cost in ("seconds", "peak_memory_gb", "tokens/sampled", "tokens/scored", "tokens/trained"):
         assert run.data.metrics[f"cost/{cost}"] > 0
+    rows = smoke.json("reports/summary.json")["results"]
+    cost = next(row["cost"] for row in rows if row["name"] == "direct")
+    assert 0 < cost["flops"] < cost["flops_shared"] < cost["flops_charged"]
+    assert all(run.data.metrics[f"cost/{key}"] == cost[key] for key in ("flops", "flops_charged"))
+    assert runs["trace@attempts"].data.metrics["cost/flops"] > 0
     assert (
         run.data.metrics["test/arithmetic/pass_at_4"]
         == runs["evaluate@direct-0"].data.metrics["test/arithmetic/pass_at_4"]

@@ -179,6 +179,7 @@ def test_mlflow_shows_the_costs_of_the_report():
     for row in rows:
         stage = f"teach@{row['name']}" if row["role"] == "teacher" else f"distill@{row['name']}-0"
         shown = run_of(stage).data.metrics
+        row["cost"].pop("flops_shared", None)  # it depends on the other arms, and not on the run
         assert {name: shown[f"cost/{name}"] for name in row["cost"]} == pytest.approx(row["cost"])
     whole = run_of("distill@direct-0").data.metrics["cost/whole_stage/seconds"]
     assert whole == stored.metrics["cost/seconds"]

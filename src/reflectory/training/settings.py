@@ -154,7 +154,7 @@ class Validation(Settings):
     """Greedy evaluations on the validation problems, during training."""
 
     every_steps: PositiveInt | None = None
-    """Validate after every so many steps. The last step is always validated."""
+    """Validate before the first step and after every so many. The last step is always validated."""
     max_new_tokens: PositiveInt | None = None
     """The most tokens in one reply. By default, it is the same as in training."""
     keep: Literal["last", "best"] = "last"

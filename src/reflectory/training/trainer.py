@@ -116,6 +116,8 @@ class Trainer:
                 step = Step(
                     number, seed, self.policy, training, state.memory, own_generator=self.generator
                 )
+                if self._validator and not state.step:
+                    self._validator.before_run(step)
                 self._take_step(objective, step, phase, first)
                 self._keep_and_validate(step)
                 is_last = index == len(self.phases) - 1 and number == record["steps"] - 1

@@ -19,7 +19,7 @@ from reflectory.training.ranking import Ranking, are_ranked
 from reflectory.training.saved_weights import SavedWeights
 from reflectory.training.settings import Validation
 
-TRUNCATED = "validation/truncated"
+TRUNCATED, AT_START = "validation/truncated", "validation/at_start"
 
 
 @dataclass
@@ -33,6 +33,12 @@ class Validator:
     def __post_init__(self) -> None:
         self._ranking = Ranking(self.problems) if are_ranked(self.problems) else None
         self._at_start = self._ranking.logprobs(self.policy, "Validating") if self._ranking else {}
+
+    def before_run(self, step: Step) -> None:
+        """A curve of validations begins with the starting model, which is never kept as best."""
+        if self.settings.every_steps:
+            attempts = self._attempts(step)
+            step.log(AT_START, *measure_of(attempts).values(attempts))
 
     def after_step(self, step: Step, model_is_kept: bool) -> None:
         state, every = self.saved.state, self.settings.every_steps

@@ -2,12 +2,17 @@
 
 import base64
 import io
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import zip_longest
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from reflectory.evaluation.report.costs import amount
 from reflectory.evaluation.report.rows import Row, headline, measure_in
 from reflectory.evaluation.report.summary import EvaluatedModel
 from reflectory.tasks.measures import ACCURACY, MEASURES, Measure
@@ -57,19 +62,79 @@ def results_chart(rows: Sequence[Row]) -> str:
 
 
 def cost_chart(rows: Sequence[Row]) -> str | None:
+    """In FLOP, unless some stored run has only seconds. A start is a level from zero cost on."""
     if not (trained := [(index, row) for index, row in enumerate(rows) if "cost" in row]):
         return None
     figure = Figure(figsize=(10, 3.8), layout="constrained")
-    axes = figure.subplots()
+    axes, in_flops = figure.subplots(), all("flops_charged" in row["cost"] for _, row in trained)
+    for index, row in enumerate(rows):
+        if "cost" not in row and any(one["start"] == row["name"] for _, one in trained):
+            height, style = _scaled(row)[0], _style(index)
+            axes.axhline(height, color=style["color"], linestyle="--", linewidth=0.8)
+            axes.plot(0, height, **style, linestyle="--", label=row["name"], clip_on=False)
     for index, row in trained:
-        own, (height, *ends) = row["cost"]["seconds"], _scaled(row)
-        whole, style = own + row["cost"]["teachers_seconds"], _style(index)
+        cost, style, (height, *ends) = row["cost"], _style(index), _scaled(row)
+        own, whole = cost["seconds"], cost["seconds"] + cost["teachers_seconds"]
+        if in_flops:
+            own, whole = cost["flops"], cost["flops_charged"]
+            axes.plot(cost["flops_shared"], height, "|", color=style["color"], markersize=9)
         axes.plot([own, whole], [height, height], **style, linestyle=":", markerfacecolor="white")
         axes.plot(own, height, **style, linestyle="", label=row["name"], clip_on=False)
         axes.plot([own, own], ends, color=style["color"], alpha=0.4)
     axes.set(xlabel="Seconds of training: filled alone, hollow with its teachers and mined data")
+    if in_flops:
+        _in_flops(axes, "FLOP: filled alone, a tick with teachers and data shared, hollow with all")
     axes.set(ylabel=_label(measure_in(rows[0])), xlim=0)
     return _with_legend(figure)
+
+
+def progress_charts(rows: Sequence[Row]) -> dict[str, str]:
+    """For each start, its arms' results along their runs against the FLOP spent so far."""
+    first_benchmark = [row for row in rows if row["benchmark"] == rows[0]["benchmark"]]
+    arms = defaultdict(list)
+    for index, row in enumerate(first_benchmark):
+        if row.keys() & {"validation_curve", "reward_curve"}:
+            arms[row["start"]].append((index, row))
+    return {start: _progress_chart(own) for start, own in arms.items()}
+
+
+def _progress_chart(arms: Sequence[tuple[int, Row]]) -> str:
+    """A row of panels for each kind of curve. The right ones begin at what the teachers cost."""
+    lines = defaultdict(list)  # by the label of their axis
+    for key in ("validation_curve", "reward_curve"):
+        for index, row in arms:
+            if curve := row.get(key):
+                label, scale = "Training reward (sampled)", 1
+                if measure := MEASURES.get(curve.get("measure")):
+                    label, scale = f"Validation {_label(measure).lower()}", measure.scale
+                lines[label].append((index, row, np.multiply(curve["points"], (1, scale))))
+    costs = [row["cost"] for _, row in arms]
+    views = {"flops": "FLOP of its own training"}
+    is_known = all("flops_charged" in cost for cost in costs)
+    if is_known and any(cost["flops_charged"] > 1.001 * cost["flops"] for cost in costs):
+        views["flops_charged"] = "FLOP with its teachers and data charged"
+    figure = Figure(figsize=(10, 0.4 + 3 * len(lines)), layout="constrained")
+    grid = figure.subplots(len(lines), len(views), sharex="col", sharey="row", squeeze=False)
+    for panels, (label, drawn) in zip(grid, lines.items(), strict=True):
+        panels[0].set(ylabel=label)
+        for axes, (key, title) in zip(panels, views.items(), strict=True):
+            for index, row, points in drawn:  # [points, 2]
+                spent = points[:, 0] + row["cost"][key] - row["cost"]["flops"]
+                axes.plot(spent, points[:, 1], **_style(index), markersize=4, label=row["name"])
+                if not points[0, 0] and label.startswith("Validation"):
+                    axes.axhline(points[0, 1], color="grey", linestyle="--", linewidth=0.8)
+            _in_flops(axes, title)
+            axes.grid(alpha=0.3)
+    for axes in grid[0]:
+        axes.set(xlim=0)
+    return _with_legend(figure)
+
+
+def _in_flops(axes: Axes, label: str) -> None:
+    axes.set(xlabel=label)
+    axes.locator_params(axis="x", nbins=5)
+    axes.tick_params(labelbottom=True)
+    axes.xaxis.set_major_formatter(lambda flops, _: amount(flops))
 
 
 def length_chart(rows: Sequence[Row]) -> str | None:
@@ -121,7 +186,7 @@ def curves_chart(subjects: Sequence[EvaluatedModel]) -> str | None:
 
 
 def _mean_curve(subject: EvaluatedModel, metric: str) -> dict[int, float]:
-    steps = enumerate(zip(*subject.histories.values(), strict=False), 1)
+    steps = enumerate(zip_longest(*subject.histories.values(), fillvalue={}), 1)
     logged = {step: [run[metric] for run in runs if metric in run] for step, runs in steps}
     return {step: fmean(values) for step, values in logged.items() if values}
 
@@ -142,7 +207,9 @@ def _style(index: int) -> dict[str, Any]:
 
 
 def _with_legend(figure: Figure) -> str:
-    handles, names = figure.axes[0].get_legend_handles_labels()
+    labelled = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
+    by_name = {name: handle for pairs in labelled for handle, name in pairs}
+    names, handles = [*by_name], [*by_name.values()]
     figure.set_figheight(figure.get_figheight() + 0.22 * (len(names) // 5))
     figure.legend(handles, names, loc="outside lower center", ncols=5, frameon=False)
     return _as_image(figure)

@@ -9,6 +9,7 @@ import jinja2
 
 from reflectory.evaluation.report import charts, verdict
 from reflectory.evaluation.report.changes import changes
+from reflectory.evaluation.report.costs import amount
 from reflectory.evaluation.report.rows import Row, headline, metrics_in, parts
 from reflectory.evaluation.report.summary import EvaluatedModel, pair_rows, result_rows
 from reflectory.storage import FORMAT, write_json, write_text
@@ -47,7 +48,9 @@ def write_report(
         benchmarks=benchmarks,
         charts=charts,
         curves=charts.curves_chart(subjects),
-        costs={row["name"]: row["cost"] for row in rows if "cost" in row},
+        trained={row["name"]: row for row in rows if "cost" in row},
+        amount=amount,
+        progress=charts.progress_charts(rows),
         probes=probes,
         shown=[subject for subject in subjects if subject.specimens],
         shades=shades,

@@ -6,12 +6,12 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from reflectory.engine.spending import TOKEN_COSTS
 from reflectory.evaluation.benchmarks import figures, graded, pass_at_each_k
 from reflectory.evaluation.comparisons import Comparisons
 from reflectory.evaluation.equal_length import gain_at_equal_length
 from reflectory.evaluation.reflections import summarise_reflections
 from reflectory.evaluation.report.changes import gain_where, misses_format
+from reflectory.evaluation.report.costs import curves_against_cost, own_cost
 from reflectory.evaluation.report.judges import reward_trend
 from reflectory.evaluation.report.symptoms import History, symptoms
 from reflectory.evaluation.scores import Scores
@@ -33,7 +33,9 @@ class EvaluatedModel:
     method: str | None = None
     start: str | None = None
     histories: Mapping[str, History] = field(default_factory=dict)  # by run
-    teachers_seconds: float = 0  # to make the teachers, traces and mined data that it reads
+    # The keys of its `cost` that take in the teachers, traces and mined data that it reads
+    further_cost: Mapping[str, float] = field(default_factory=lambda: {"teachers_seconds": 0})
+    cost_leaves_out: Sequence[str] = ()  # stages that used a model of unknown size
     tested_as: str | None = None  # the starting model that a named teacher is
     specimens: Sequence[Mapping[str, Any]] = ()  # a few rollouts of its first run
     extra_context: bool = False  # it is tested with more than the question in its prompt
@@ -170,10 +172,6 @@ def _row(
         if "grading_faults" in step
     ]
     both = start.attempts(benchmark), subject.attempts(benchmark)
-    cost = {
-        name: fmean(sum(step.get(name, 0) for step in run) for run in subject.histories.values())
-        for name in ("seconds", *TOKEN_COSTS)
-    }
     if found := gain_at_equal_length(runs, [run[benchmark] for run in start.responses]):
         row["gain_at_equal_length"] = asdict(found)
     if trend := reward_trend(subject.histories.values()):
@@ -187,7 +185,9 @@ def _row(
         "gain_where_truncated": gain_where(lambda a: a.truncated, *both, scores.measure),
         "gain_where_format_missed": gain_where(misses_format, *both, scores.measure),
         "symptoms": symptoms([*subject.histories.values()]),
-        "cost": cost | {"teachers_seconds": subject.teachers_seconds},
+        "cost": {**own_cost(subject.histories.values()), **subject.further_cost},
+        "cost_leaves_out": [*subject.cost_leaves_out],
+        **curves_against_cost(subject.histories.values()),
     }
 
 

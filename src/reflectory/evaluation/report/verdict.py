@@ -9,6 +9,7 @@ from reflectory.evaluation.report.cautions import (
     interval_notes,
     training_faults,
 )
+from reflectory.evaluation.report.costs import cost_notes
 from reflectory.evaluation.report.judges import parting_judges
 from reflectory.evaluation.report.rows import Row, headline, measure_in
 from reflectory.tasks.measures import ACCURACY
@@ -72,7 +73,8 @@ def verdicts(rows: Sequence[Row], comparisons: Sequence[Row] = ()) -> list[str]:
         f"{name} is not trained. It is tested with extra context in its prompt, unlike the others."
         for name in dict.fromkeys(row["name"] for row in students if row["extra_context"])
     ]
-    sentences += map(compared, _leaders(rows, comparisons))
+    sentences += map(compared, leaders := _leaders(rows, comparisons))
+    sentences += cost_notes(rows, leaders)
     sentences += [sentence for row in students for sentence in _shallow_gains(row)]
     for row in rows:
         sentences += cut_offs(row, by_name.get((row.get("start"), row["benchmark"])))

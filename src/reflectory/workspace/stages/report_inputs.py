@@ -13,7 +13,7 @@ from reflectory.tasks.data.curation import DataSettings
 from reflectory.tasks.data.splits import HELD_OUT
 from reflectory.workspace import layout
 from reflectory.workspace.config.recipe import Recipe
-from reflectory.workspace.tracking.costs import teachers_seconds
+from reflectory.workspace.tracking.costs import arms_cost, of_unknown_size
 from reflectory.workspace.tracking.records import Record, record_path, workspace_records
 
 
@@ -51,6 +51,8 @@ def _trained(
         for number, history in enumerate([record.history, *record.further_histories])
     }
     responses = [read_responses(layout.RESPONSES / run) for run in histories]
+    first_runs = {f"distill@{student}-{recipe.seeds[0]}" for student in recipe.students}
+    students = [record for record in records if record.stage in first_runs]
     return EvaluatedModel(
         name,
         role,
@@ -58,7 +60,8 @@ def _trained(
         arm.last_method,
         arm.start,
         histories,
-        teachers_seconds(own[runs[0]], records),
+        arms_cost([*own.values()], students, records),
+        of_unknown_size(own[runs[0]], records),
         specimens=own[runs[0]].specimens,
         extra_context=isinstance(arm.method, Untrained) and arm.method.adds_context,
         judges=_judges(recipe.data, arm),

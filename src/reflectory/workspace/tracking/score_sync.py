@@ -15,7 +15,7 @@ from mlflow import entities
 from sqlalchemy import NullPool, column, create_engine, table
 
 from reflectory.workspace import layout
-from reflectory.workspace.tracking.costs import TRAINING_STAGES, cost_metrics, teachers_seconds
+from reflectory.workspace.tracking.costs import TRAINING_STAGES, charged_cost, cost_metrics
 from reflectory.workspace.tracking.records import Record, note_shown, producer
 from reflectory.workspace.tracking.store import is_database, tracking_uri
 from reflectory.workspace.tracking.tracker import Tracker, legal_name
@@ -51,7 +51,7 @@ class ScoreSync:
             run = self.tracker.send(record, self.records)
             costs = cost_metrics(record)
             if record.kind in TRAINING_STAGES:
-                costs["cost/teachers_seconds"] = teachers_seconds(record, self.records)
+                costs |= {f"cost/{k}": v for k, v in charged_cost(record, self.records).items()}
             self._replace(run, _differing(costs | _scores(record), run.data.metrics))
             if record.kind.startswith("evaluate"):
                 for path in filter(layout.is_model, record.inputs):
