@@ -155,7 +155,7 @@ stages:
       - .plans/inputs/precision.json
       - .plans/inputs/settings/backend.json
       - .plans/inputs/files/graders/train.json
-      - .plans/students/${item.arm}.json
+      - .plans/students/${key}.json
       - data/curated/train.parquet
       - data/curated/validation.parquet
       - .plans/inputs/settings/students/${item.arm}.json

@@ -361,7 +361,8 @@ def test_a_stage_depends_on_the_code_that_it_reaches_and_no_other():
         "headline/seed": ["hindsight"],
         "baselines/grpo": ["reflective", "hindsight"],
     }.items():
-        assert [a for a in arms if f"reflectory/methods/{file}.py" in arms[a]["code"]] == expected
+        users_of_file = [a for a in arms if f"reflectory/methods/{file}.py" in arms[a]["code"]]
+        assert users_of_file == [*expected, *(f"{arm}-0" for arm in expected)]
     assert users("engine/attention/backends.py") == used.keys() - {"inputs", "plan", "track"}
     assert users("workspace/tracking/tracker.py") == set()
 

@@ -86,7 +86,7 @@ def test_a_new_seed_runs_its_own_stages_and_cleaning_removes_them_again(small):
     with small.editing() as params:
         params["seeds"].append(5)
     new = {f"{stage}@{arm}-5" for stage in ("distill", "evaluate") for arm in ("one", "two")}
-    assert small.repro() == {*new, "report"}
+    assert small.repro() == {*new, "plan_students", "report"}
     assert small.json("reports/summary.json")["results"][1]["seeds"] == 2
 
     small.run("git", "checkout", "params.yaml")

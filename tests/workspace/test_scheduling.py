@@ -105,6 +105,7 @@ def test_stale_stages_run_side_by_side_and_current_ones_are_skipped(served, fini
     ran = {name for name, task in tasks.items() if task["state_name"] == "Ran"}
     assert ran == {
         "inputs",
+        "plan_students",
         "report",
         "track",
         *(f"{stage}@{arm}-1" for stage in ("distill", "evaluate") for arm in ("one", "two")),

@@ -1,6 +1,7 @@
 """How a recipe says what to train: as a teacher, or as a student's arm."""
 
-from typing import Annotated, Any, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -141,11 +142,19 @@ class Student(Arm):
         return chosen
 
 
+def _number_or_each(given: Any) -> Any:
+    """Left to the union, one mistake would be reported as two."""
+    if given != "each" and not re.fullmatch(r"-?\d+(\.0)?", str(given)):
+        raise ValueError("it must be one whole number, or `each` for each of the recipe's `seeds`")
+    return given
+
+
 class TrainedTeacher(Arm):
     """A teacher that is trained here. Its pair is `start` and the trained model."""
 
-    seed: int = 0
-    """The random seed of the teacher's one training run."""
+    seed: Annotated[int | Literal["each"], BeforeValidator(_number_or_each)] = 0
+    """The random seed of the teacher's one training run. With `each`, it is trained once for each
+    of the recipe's `seeds`, and every student learns from the teacher that has its own seed."""
 
     @model_validator(mode="after")
     def _is_a_whole_model(self) -> Self:

@@ -1,5 +1,8 @@
 """The `distill` stage."""
 
+from pathlib import Path
+
+from reflectory.errors import ReflectoryError
 from reflectory.methods.arms import Student
 from reflectory.workspace import layout
 from reflectory.workspace.stages.model_stage import model_resources
@@ -12,6 +15,14 @@ __all__ = ["train_student"]
 def train_student(stage: Stage) -> None:
     """Train one entry of `students` with one seed. The stage's key is ARM-SEED."""
     name, _, seed = stage.key.partition("-")
+    # An edited dvc.yaml may still name the arm's plan, and not the plan of this seed.
+    for folder in map(Path, stage.inputs.folders.values()):
+        teacher = layout.output_of(folder)
+        if folder not in (teacher, layout.seed_of(teacher, seed)):
+            raise ReflectoryError(
+                f"{stage.name} would learn from {folder}, which has another seed. In dvc.yaml, "
+                "`distill` must depend on .plans/students/${key}.json."
+            )
     with model_resources(stage) as resources:
         arm = stage.settings(Student, f"students.{name}")
         train_arm(stage, resources, arm, int(seed), layout.STUDENTS / stage.key, arm.repeats)

@@ -19,7 +19,7 @@ __all__ = ["evaluate_model"]
 
 
 def evaluate_model(stage: Stage, folder: Path) -> None:
-    """Test the model in `folder`, and each of its repeats, on every benchmark."""
+    """Test the model in `folder`, and each of its repeats or seeds, on every benchmark."""
     out = layout.RESPONSES / stage.key
     with model_resources(stage) as resources:
         evaluation = stage.settings(Evaluation, "evaluation")
@@ -38,8 +38,8 @@ def evaluate_model(stage: Stage, folder: Path) -> None:
             label = f"Scoring the replies with {run.name}"
             return {key: ranking.logprobs(model, label) for key, ranking in rankings.items()}
 
-        while (run := layout.repeat_of(folder, len(scores))).is_dir():
-            responses, metrics = layout.repeat_of(out, len(scores)), dict[str, float]()
+        for place in layout.runs_in(folder):
+            run, responses, metrics = folder / place, out / place, dict[str, float]()
             for key, ranking in rankings.items():
                 attempts = ranking.attempts(logprobs(run)[key], logprobs(start)[key])
                 metrics |= store_responses(responses, key, attempts)

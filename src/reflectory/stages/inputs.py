@@ -72,7 +72,8 @@ def _write_settings(params: dict[str, Any]) -> None:
     write("settings/report", "seeds", *layout.LAYERS, "students")
     for layer in (*layout.LAYERS, "students"):
         for name in params[layer]:
-            write(f"settings/{layer}/{name}", f"{layer}.{name}")
+            seeds = ["seeds"] if layout.has_each_seed(name, params) else []
+            write(f"settings/{layer}/{name}", f"{layer}.{name}", *seeds)
 
 
 def _write_files(params: dict[str, Any], limits: dict[str, Any]) -> None:

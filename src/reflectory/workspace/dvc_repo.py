@@ -42,6 +42,18 @@ def dvc_hash(path: Path, afresh: bool = False) -> str:
     return str(content.hash_info.value)
 
 
+def cache_listing(folder: Path) -> str:
+    """Let DVC find a part of an output by the part's own hash, which is returned."""
+    from dvc_data.hashfile.build import build
+    from dvc_data.hashfile.db import add_update_tree
+
+    repo, location = _kept_open(Path.cwd()), os.fspath(folder.resolve())
+    store = repo.cache.local
+    listing: Any = build(store, location, repo.fs, "md5", dry_run=True, ignore=repo.dvcignore)[2]
+    listing.digest()  # a dry run keeps no copy of the listing
+    return str(add_update_tree(store, listing).hash_info.value)
+
+
 def tracked_files(folder: Path) -> list[Path]:
     """Those that its hash covers, and so none that the user saved there and DVC ignores."""
     repo = _kept_open(Path.cwd())

@@ -1,8 +1,9 @@
 """Where things are in a workspace, relative to its root. dvc.yaml names the same paths."""
 
 import os
+import re
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -43,19 +44,47 @@ LEADER = "REFLECTORY_LEADER"
 
 
 def is_model(path: str) -> bool:
-    return Path(path).parent in (LAYERS["models"], LAYERS["teachers"], STUDENTS)
+    return output_of(Path(path)).parent in (LAYERS["models"], LAYERS["teachers"], STUDENTS)
 
 
 def is_output(path: Path) -> bool:
     """Whether it is one of a layer's results, which are read-only."""
-    return any(path.parent == folder for folder in (CURATED, *LAYERS.values(), STUDENTS))
+    return output_of(path).parent in (CURATED, *LAYERS.values(), STUDENTS)
+
+
+def entry_of(model: str | Path) -> str:
+    """The name that params give a model, without any seed."""
+    return Path(model).name.partition("-")[0]
+
+
+def seed_of(teacher: Path, seed: int | str) -> Path:
+    """Where a teacher with `seed: each` has one of its runs, as a model or as responses."""
+    return teacher / f"{teacher.name}-{seed}"
+
+
+def seeds_in(teacher: Path) -> list[Path]:
+    """The runs of a teacher with `seed: each`, in order. Any other folder has none."""
+    found = (run for run in teacher.glob("*-*") if output_of(run) != run)
+    return sorted(found, key=lambda run: int(run.name.partition("-")[2]))
+
+
+def output_of(path: Path) -> Path:
+    """What DVC knows a model as, which for a teacher's seed is the folder of them all."""
+    is_seed = re.fullmatch(rf"{re.escape(path.parent.name)}-\d+", path.name)
+    return path.parent if is_seed and path.parent.parent == LAYERS["teachers"] else path
+
+
+def has_each_seed(name: str, params: dict[str, Any]) -> bool:
+    return bool(params["teachers"].get(name, {}).get("seed") == "each")
 
 
 def start_of(model: Path, params: dict[str, Any]) -> Path:
     """The folder of the model that this one was trained from. An untrained one is its own."""
     layer = {STUDENTS: "students", LAYERS["teachers"]: "teachers"}.get(model.parent)
-    if not (name := layer and params[layer][model.name.partition("-")[0]].get("start")):
+    if not (name := layer and params[layer][entry_of(model)].get("start")):
         return model
+    if has_each_seed(name, params):
+        return seed_of(LAYERS["teachers"] / name, model.name.partition("-")[2])
     name = params["teachers"].get(name, {}).get("after", name)
     return LAYERS["models" if name in params["models"] else "teachers"] / str(name)
 
@@ -63,6 +92,12 @@ def start_of(model: Path, params: dict[str, Any]) -> Path:
 def repeat_of(run: Path, number: int) -> Path:
     """Where one of a seed's repeats is, as a model or as responses. The first is the run itself."""
     return run / f"repeat-{number}" if number else run
+
+
+def runs_in(model: Path) -> list[Path]:
+    """A teacher's seeds or a student's repeats, relative to its folder."""
+    repeats = takewhile(Path.is_dir, (repeat_of(model, number) for number in count()))
+    return [run.relative_to(model) for run in seeds_in(model) or repeats]
 
 
 def numbered(path: Path) -> Iterator[Path]:

@@ -95,6 +95,13 @@ def interval_notes(rows: Sequence[Row]) -> Iterator[str]:
         yield "With one seed, seed noise is unknown: intervals cover only the problems."
     if 2 in seeds:
         yield "Two seeds say little about seed noise, which widens the intervals. Add a third."
+    for teacher in dict.fromkeys(name for row in rows for name in row.get("shared_teachers", ())):
+        arms = dict.fromkeys(r["name"] for r in rows if teacher in r.get("shared_teachers", ()))
+        yield (
+            f"Several seeds of {', '.join(arms)} share one run of {teacher}, so their intervals "
+            "leave out that teacher's luck. With `seed: each`, a teacher is trained for each of "
+            "`seeds`, though repeats, traces and mined data still come from one run."
+        )
     counts = {row.get("corrected_for") for row in rows if "gain" in row}
     if None in counts:
         yield (

@@ -41,6 +41,7 @@ class EvaluatedModel:
     extra_context: bool = False  # it is tested with more than the question in its prompt
     # By benchmark, as `sorted_judges` gives them
     judges: Mapping[str, Mapping[str, list[str]]] = field(default_factory=dict)
+    shared_teachers: Sequence[str] = ()  # of which one run served several of its own
     # A start with its best rival prompt. It lacks the benchmarks that have none, such as pairs.
     rival: "EvaluatedModel | None" = None
 
@@ -174,6 +175,8 @@ def _row(
     both = start.attempts(benchmark), subject.attempts(benchmark)
     if found := gain_at_equal_length(runs, [run[benchmark] for run in start.responses]):
         row["gain_at_equal_length"] = asdict(found)
+    if subject.shared_teachers:
+        row["shared_teachers"] = list(subject.shared_teachers)
     if trend := reward_trend(subject.histories.values()):
         row |= {"training_reward": trend, **subject.judges.get(benchmark, {})}
     return row | {

@@ -54,6 +54,8 @@ class StoredReport:
         each = [*dict.fromkeys(run for every in runs.values() for run in every)]
         # A seed stands for all of its repeats.
         runs = {run: [r for r in each if run in (r, r.partition("/")[0])] for run in each} | runs
+        of_teachers = (run for run in each if layout.entry_of(run) == Path(run).parent.name)
+        runs |= {Path(run).name: [run] for run in of_teachers}
         if name not in runs:
             raise ReflectoryError(f"The report has nothing named '{name}'. {suggest(name, runs)}")
         return list(runs[name])

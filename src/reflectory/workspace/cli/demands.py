@@ -12,7 +12,7 @@ from reflectory.engine.loading.precision import DTYPES
 from reflectory.engine.loading.pretrained import usual_precision
 from reflectory.engine.loading.sources import ModelSource
 from reflectory.engine.vllm.servers import OWN_MEMORY_SHARE
-from reflectory.methods.arms import TYPICAL_PROBLEMS, Arm, PhaseSettings, Student
+from reflectory.methods.arms import TYPICAL_PROBLEMS, Arm, PhaseSettings, Student, TrainedTeacher
 from reflectory.methods.attachment import Attachment
 from reflectory.methods.base import Method
 from reflectory.tasks.data.sources import Source
@@ -191,6 +191,8 @@ class Demands:
         return runs * recipe.evaluation.samples * longest
 
     def runs(self, arm: Arm) -> int:
+        if isinstance(arm, TrainedTeacher) and arm.seed == "each":
+            return len(self.recipe.seeds)
         return len(self.recipe.seeds) * arm.repeats if isinstance(arm, Student) else 1
 
     def frozen_models(self, arm: Arm) -> set[str]:

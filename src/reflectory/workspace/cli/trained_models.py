@@ -59,7 +59,7 @@ def _start_in_workspace(folder: Path) -> _Start | None:
     records = workspace_records()
     for maker in (r for r in records if folder in (Path(path).resolve() for path in r.outputs)):
         for path, dvc_hash in maker.inputs.items():
-            if layout.is_model(path) and Path(path).name == maker.tags.get("start"):
+            if layout.is_model(path) and layout.entry_of(path) == maker.tags.get("start"):
                 return _Start(Path(path), has_changed=not producer(records, path, dvc_hash))
     return None
 

@@ -14,7 +14,7 @@ from reflectory.errors import suggest
 from reflectory.evaluation.benchmarks import Evaluation
 from reflectory.evaluation.probes.probe import Probe
 from reflectory.evaluation.report.claims import Claim
-from reflectory.methods.arms import Arm, NamedTeacher, Student, Teacher
+from reflectory.methods.arms import Arm, NamedTeacher, Student, Teacher, TrainedTeacher
 from reflectory.methods.repair.dpo import Dpo
 from reflectory.methods.serving import objections_to_serving
 from reflectory.mining.importing import ImportedTraces
@@ -143,7 +143,15 @@ class Recipe(Settings):
             else (entry.start, teacher)
         )
 
-    def folder(self, name: str) -> Path:
+    def has_each_seed(self, name: str) -> bool:
+        teacher = self.teachers.get(name)
+        return isinstance(teacher, TrainedTeacher) and teacher.seed == "each"
+
+    def folder(self, name: str, seed: int | None = None) -> Path:
+        """What has no seed reads a teacher's lowest, which a new order of `seeds` leaves alone."""
+        if self.has_each_seed(name):
+            chosen = min(self.seeds) if seed is None else seed
+            return layout.seed_of(layout.LAYERS["teachers"] / name, chosen)
         if name in self.teachers:
             name = self.pair(name)[1]
         return next(
@@ -157,15 +165,33 @@ class Recipe(Settings):
         earlier, later = self.pair(name)
         return earlier if later == name else later
 
-    def reads(self, entry: Settings) -> dict[str, Path]:
+    def reads(self, entry: Settings, seed: int | None = None) -> dict[str, Path]:
         """The folders that an entry's stage reads, by the names that it knows them by."""
         # Other traces are of training problems, so a change of test set need not rerun them.
         folders = {RESERVED: layout.CURATED / RESERVED} if isinstance(entry, ImportedTraces) else {}
         for reference in entry.references():
-            folders[reference.name] = self.folder(reference.name)
+            folders[reference.name] = self.folder(reference.name, seed)
             if reference.target.kind == "pair":
                 folders[before(reference.name)] = self.folder(self.pair(reference.name)[0])
         return folders
+
+    def shared_teachers(self, arm: Student) -> list[str]:
+        """The trained teachers of which one run serves several of the arm's."""
+
+        def behind(entry: Settings) -> Iterator[str]:
+            for name in (reference.name for reference in entry.references()):
+                if data := self.traces.get(name) or self.mined.get(name):
+                    yield from behind(data)
+                elif isinstance(self.teachers.get(name), TrainedTeacher):
+                    yield name
+
+        if len(self.seeds) * arm.repeats == 1:
+            return []
+        found = list(behind(arm))
+        for reference in arm.references() if arm.repeats == 1 else ():
+            if self.has_each_seed(reference.name):
+                found.remove(reference.name)  # it stays if traces or mined data also come from it
+        return sorted(set(found))
 
     def find_mistakes(self) -> Iterator[str]:
         seen: dict[str, str] = {}

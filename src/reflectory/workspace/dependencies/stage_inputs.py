@@ -74,8 +74,8 @@ class Inputs:
         return digest([self.params, self.code, self.files, self.folders, self.limits, self.commits])
 
     def checkpoint_key(self) -> str:
-        """As the fingerprint, but for any length of training. The trainer compares lengths."""
-        params = {key: _of_any_length(block) for key, block in self.params.items()}
+        """As the fingerprint, but for any seeds, and any length, which the trainer compares."""
+        params = {k: _of_any_length(block) for k, block in self.params.items() if k != "seeds"}
         return digest([params, self.code, self.files, self.folders, self.limits, self.commits])
 
 

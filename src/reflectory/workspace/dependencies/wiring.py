@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,11 @@ from reflectory.workspace.dependencies.user_files import hashes_of, method_code
 def wiring(recipe: Recipe) -> dict[str, dict[str, Any]]:
     """Layer -> entry -> the folders that it reads, by name, and the code of its methods."""
 
+    def folders_of(entry: Settings, seed: int | None = None) -> dict[str, str]:
+        return {alias: folder.as_posix() for alias, folder in recipe.reads(entry, seed).items()}
+
     def inputs_of(entry: Settings) -> dict[str, Any]:
-        folders = {alias: folder.as_posix() for alias, folder in recipe.reads(entry).items()}
+        folders = folders_of(entry)
         methods = [block for _, block in entry.blocks() if isinstance(block, Method)]
         own_methods = method_code([{"name": method.name} for method in methods])
         files = [Path(inspect.getfile(type(m))) for m in methods if ".py:" not in m.name]
@@ -28,10 +32,15 @@ def wiring(recipe: Recipe) -> dict[str, dict[str, Any]]:
         files += (Path(path).expanduser() for path, _ in own_methods)
         return {"folders": folders, "code": code_hashes(*files), "files": hashes_of(own_methods)}
 
-    return {
+    layers = {
         layer: {name: inputs_of(entry) for name, entry in recipe.layer(layer).items()}
         for layer in ORDER[1:]
     }
+    # Each seed has a plan of its own, so that a teacher's new seed leaves the others as they are.
+    students = layers["students"]
+    for (name, arm), seed in product(recipe.students.items(), sorted(recipe.seeds)):
+        students[f"{name}-{seed}"] = students[name] | {"folders": folders_of(arm, seed)}
+    return layers
 
 
 if __name__ == "__main__":

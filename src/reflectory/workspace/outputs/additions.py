@@ -169,7 +169,7 @@ def _files_in(folder: Path) -> list[Path]:
 def _matches(name: Path, patterns: tuple[str, ...]) -> bool:
     """No stage looks into a folder that the user made."""
     top = name.parts[0]
-    if top.startswith("repeat-") and len(name.parts) > 1:
+    if re.fullmatch(r"\w+-\d+", top) and len(name.parts) > 1:  # a repeat, or a teacher's seed
         return _matches(name.relative_to(top), patterns)
     return any(fnmatch(top, pattern) for pattern in patterns) and len(name.parts) == 1
 

@@ -69,6 +69,7 @@ def run_stage_here(stage: str, gpus: int, params: str, lock: str, coordinator: s
         *dependencies,
         *(p for plan in plans for p in read_json(Path(plan)).get("folders", {}).values()),
     }
+    read = {layout.output_of(Path(path)).as_posix() for path in read}
     # With the records of the stages that made them, which MLflow links this run to.
     wanted = [
         path

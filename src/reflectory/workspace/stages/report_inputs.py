@@ -6,7 +6,7 @@ from typing import Any
 from reflectory.evaluation.benchmarks import read_responses
 from reflectory.evaluation.report.judges import sorted_judges
 from reflectory.evaluation.report.summary import EvaluatedModel
-from reflectory.methods.arms import Arm
+from reflectory.methods.arms import Arm, Student
 from reflectory.methods.base import Untrained
 from reflectory.storage import read_json
 from reflectory.tasks.data.curation import DataSettings
@@ -45,8 +45,14 @@ def _trained(
     runs: list[str],
 ) -> EvaluatedModel:
     own = {run: Record.load(record_path(f"{stage}@{run}")) for run in runs}
+
+    def place(run: Path, number: int) -> Path:
+        if recipe.has_each_seed(name):
+            return layout.seed_of(run, sorted(recipe.seeds)[number])
+        return layout.repeat_of(run, number)
+
     histories = {
-        layout.repeat_of(Path(run), number).as_posix(): history
+        place(Path(run), number).as_posix(): history
         for run, record in own.items()
         for number, history in enumerate([record.history, *record.further_histories])
     }
@@ -64,6 +70,7 @@ def _trained(
         of_unknown_size(own[runs[0]], records),
         specimens=own[runs[0]].specimens,
         extra_context=isinstance(arm.method, Untrained) and arm.method.adds_context,
+        shared_teachers=recipe.shared_teachers(arm) if isinstance(arm, Student) else (),
         judges=_judges(recipe.data, arm),
     )
 

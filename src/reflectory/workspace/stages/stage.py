@@ -97,7 +97,8 @@ class Stage:
     def finish(self) -> None:
         record, own_record = self.record, record_path(self.name)
         written = [p for p in map(Path, declared_outputs(self._definition)) if p != own_record]
-        record.outputs = {path.as_posix(): dvc_hash(path) for path in written}
+        seeds = [run for path in written for run in layout.seeds_in(path)]  # students read these
+        record.outputs = {path.as_posix(): dvc_hash(path) for path in (*written, *seeds)}
         save_spares(written)
         self.require_unchanged(f"while {self.name} ran, so its result was not kept")
         record.status, record.ended = "FINISHED", time.time()

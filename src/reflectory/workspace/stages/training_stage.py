@@ -1,7 +1,8 @@
 """Training as a stage: checkpoints keyed by the stage's inputs, and curves sent as they grow."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
@@ -25,26 +26,38 @@ from reflectory.workspace.stages.stage import Stage
 def train_arm(
     stage: Stage, resources: Resources, arm: Arm, seed: int, out: Path, repeats: int = 1
 ) -> None:
-    stage.record.tags |= {"method": arm.last_method, "start": arm.start, "seed": str(seed)}
+    stage.record.tags["seed"] = str(seed)
+    with training(stage, resources, arm) as train:
+        for repeat in range(repeats):
+            result = train(
+                seed=derive_seed(seed, "repeat", repeat) if repeat else seed,
+                output_dir=layout.repeat_of(out, repeat),
+                checkpoint_dir=stage.checkpoint_folder / (str(repeat) if repeats > 1 else ""),
+                on_step=None if repeat else stage.show_history,
+            )
+            record_outcome(stage, result, repeat)
+
+
+@contextmanager
+def training(
+    stage: Stage, resources: Resources, arm: Arm
+) -> Iterator[Callable[..., TrainingResult]]:
+    """Yield `run_training`, with the arguments that all of the stage's runs share."""
+    stage.record.tags |= {"method": arm.last_method, "start": arm.start}
     problems = read_split(layout.CURATED, "train")
     validation_problems = read_split(layout.CURATED, "validation")
     # The processes must also agree on the settings that the fingerprint leaves out.
     agreed = digest([stage.record.fingerprint, arm.model_dump(mode="json"), logging().model_dump()])
     with distributed_run(arm.compute, agreed), alone(stage):
-        for repeat in range(repeats):
-            result = run_training(
-                arm,
-                problems,
-                resources,
-                seed=derive_seed(seed, "repeat", repeat) if repeat else seed,
-                output_dir=layout.repeat_of(out, repeat),
-                checkpoint_dir=stage.checkpoint_folder / (str(repeat) if repeats > 1 else ""),
-                checkpointing=checkpointing(),
-                logging=logging(),
-                validation_problems=validation_problems,
-                on_step=None if repeat else stage.show_history,
-            )
-            record_outcome(stage, result, repeat)
+        yield partial(
+            run_training,
+            arm,
+            problems,
+            resources,
+            checkpointing=checkpointing(),
+            logging=logging(),
+            validation_problems=validation_problems,
+        )
 
 
 def checkpointing() -> Checkpointing:

@@ -40,6 +40,8 @@ def download(tracker: Tracker, uri: str, scratch: Path, destination: Path) -> No
     _copy_files(uri, location, model.tags if model else {}, scratch)
     if (scratch / layout.NAMED_PAIR).exists():
         raise ReflectoryError(f"{uri} only names two other models. Register one of those.")
+    if model and (seeds := sorted(run.name for run in scratch.glob(f"{model.name}-*/"))):
+        raise ReflectoryError(f"{uri} holds several seeds. Register one of {', '.join(seeds)}.")
     base = base_of(scratch)
     if base and layout.is_model(base):  # a workspace may hold other weights at that path by now
         for path in scratch.rglob(ADAPTER_CONFIG):  # each repeat has its own
@@ -64,7 +66,7 @@ def hashes_to_keep(tracker: Tracker) -> Iterator[str]:
             run = tracker.client.get_run(model.source_run_id)
             if run.data.params.get("adapter.merge") == "False":
                 for path, (_, tags) in _inputs_of(tracker, run).items():
-                    if layout.is_model(path) and Path(path).name == run.data.tags["start"]:
+                    if layout.is_model(path) and layout.entry_of(path) == run.data.tags["start"]:
                         yield tags["dvc_hash"]
 
 

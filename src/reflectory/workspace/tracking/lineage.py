@@ -21,6 +21,8 @@ def find_models(name: str, records: list[Record]) -> dict[str, Record]:
         for path, record in models.items()
         if Path(name).name in (Path(path).name, Path(path).name.partition("-")[0])
     }
+    for path in [*found]:  # a teacher's seeds take the place of the folder that holds them
+        found.pop(Path(path).parent.as_posix(), None)
     if not found:
         advice = (
             suggest(name, [Path(path).name for path in models]) if models else "Run `dvc repro`."

@@ -135,15 +135,19 @@ class Tracker:
                 raise
             return None
 
-    def model_made_by(self, run: Any) -> Any:
-        """A user may have logged models of their own to the run."""
+    def model_made_by(self, run: Any, path: str | None = None) -> Any:
+        """A user may have logged models to the run too. Only its path finds a teacher's seed."""
         outputs = run.outputs.model_outputs if run.outputs else []
         models = (self.logged_model(output.model_id) for output in outputs)
-        return next((model for model in models if model and "dvc_hash" in model.tags), None)
+        for model in (model for model in models if model and "dvc_hash" in model.tags):
+            own = Path(model.tags["dvc_path"])
+            if own == (Path(path) if path else layout.output_of(own)):
+                return model
+        return None
 
     def log_model(self, run: Any, path: str, dvc_hash: str) -> Any:
         """The run's model, which is known by its hash and holds no weights."""
-        if model := self.model_made_by(run):
+        if model := self.model_made_by(run, path):
             return model
         run_id, tags = run.info.run_id, {"dvc_path": path, "dvc_hash": dvc_hash}
         for unlinked in self.client.search_logged_models(
@@ -188,7 +192,7 @@ class Tracker:
         for path, dvc_hash in (_models_behind_data(record, records) | record.inputs).items():
             maker = producer(records, path, dvc_hash) if layout.is_model(path) else None
             # A model that came from the cache may be new to this store.
-            model = self.model_made_by(self.send(maker, records)) if maker else None
+            model = self.model_made_by(self.send(maker, records), path) if maker else None
             if model is None:
                 self.client.log_inputs(run_id, [_dataset(path, dvc_hash, "input")])
             elif model.model_id not in linked:
