@@ -152,6 +152,8 @@ def test_from_python_a_larger_budget_goes_on(tmp_path):
     train = partial(reflectory.train, tmp_path / "start", rows, **keys)
     short, longer = train(flop_budget=1e7), train(flop_budget=2e7)
     assert longer.resumed_from == len(short.history) and ends_on(2e7, longer.history)
+    with pytest.raises(ReflectoryError, match="overwrite"):
+        train(flop_budget=2e7, steps=1)
 
 
 @pytest.mark.slow

@@ -233,7 +233,8 @@ def _make_way(
     is_longer = False
     if differences == ["length"]:
         new, old = inputs["length"], read_record(out.folder)["inputs"]["length"]
-        is_longer = len(new) == len(old) and all(map(operator.ge, new, old))
+        has_same_limits = [*map(bool, new)] == [*map(bool, old)]  # a further one may end it sooner
+        is_longer = has_same_limits and all(map(operator.ge, new, old))
     out.require_replaceable(differences, overwrite or is_longer)
 
     def choose_checkpoints() -> None:
