@@ -22,7 +22,8 @@ HOSTED = {"url": "http://localhost:1/v1", "name": "big"}
 
 
 def record(stage, flops, *reads, settings=None):
-    made = Record(stage, stage, "", 0, {"entry": settings or {"model": "m"}}, {}, {})
+    params = {"backend": None, stage.replace("trace@", "traces."): settings or {"model": "m"}}
+    made = Record(stage, stage, "", 0, params, {}, {})
     made.inputs, made.outputs = dict.fromkeys(reads, "hash"), {stage: "hash"}
     if made.kind in ("prepare", "teach", "distill"):
         made.history = [{"seconds": 1} | ({"flops": flops / 2} if flops else {})] * 2

@@ -73,12 +73,12 @@ def of_unknown_size(record: Record, records: list[Record]) -> list[str]:
             return {"url", "name"} <= value.keys() or any(map(is_hosted, value.values()))
         return isinstance(value, list) and any(map(is_hosted, value))
 
-    return [
-        one.stage
-        for one in (record, *_behind(record, records))
-        if is_hosted(one.params)
-        or (one.kind == "trace" and not any("model" in entry for entry in one.params.values()))
-    ]
+    def is_imported(one: Record) -> bool:
+        entry = one.params.get(one.stage.replace("trace@", "traces."), {})
+        return one.kind == "trace" and "model" not in entry
+
+    stages = record, *_behind(record, records)
+    return [one.stage for one in stages if is_hosted(one.params) or is_imported(one)]
 
 
 def _behind(record: Record, records: list[Record]) -> list[Record]:
