@@ -176,6 +176,9 @@ stages:
         - models/start/${key}
         - .plans/inputs/settings/chat.json
         - .plans/inputs/settings/evaluation.json
+        - .plans/inputs/rivals/${key}.json
+        - data/curated/train.parquet
+        - data/curated/validation.parquet
       outs: ["reports/responses/${key}", "records/evaluate_start/${key}.json"]
       meta: {gpus: 1}
 
@@ -192,6 +195,10 @@ stages:
         - models/teachers/${key}
         - .plans/inputs/settings/chat.json
         - .plans/inputs/settings/evaluation.json
+        - .plans/inputs/settings/drift.json
+        - .plans/inputs/rivals/${key}.json
+        - data/curated/train.parquet
+        - data/curated/validation.parquet
       outs: ["reports/responses/${key}", "records/evaluate_teacher/${key}.json"]
       meta: {gpus: 1}
 
@@ -207,6 +214,7 @@ stages:
       - models/students/${key}
       - .plans/inputs/settings/chat.json
       - .plans/inputs/settings/evaluation.json
+      - .plans/inputs/settings/drift.json
     outs: ["reports/responses/${key}", "records/evaluate/${key}.json"]
     meta: {gpus: 1}
 

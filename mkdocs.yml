@@ -72,6 +72,7 @@ nav:
       - explanation/one-step.md
       - explanation/architecture.md
       - explanation/evaluation.md
+      - explanation/rivals.md
       - explanation/cost.md
       - explanation/curation.md
       - explanation/results.md

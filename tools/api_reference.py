@@ -19,8 +19,16 @@ from reflectory.settings import Settings
 CHECKOUT = Path(__file__).parents[1]
 PAGE = CHECKOUT / "docs/reference/api.md"
 
-FUNCTIONS = ("train", "evaluate", "compare", "trace", "mine", "load_problems")
-DATA = ("TrainedModel", "EvaluationResult", "Comparison", "Problem", "Attempt", "Grade")
+FUNCTIONS = ("train", "evaluate", "compare", "measure_drift", "trace", "mine", "load_problems")
+DATA = (
+    "TrainedModel",
+    "EvaluationResult",
+    "Comparison",
+    "DriftResult",
+    "Problem",
+    "Attempt",
+    "Grade",
+)
 SETTINGS = (
     "Training",
     "Evaluation",
@@ -43,7 +51,7 @@ INTRODUCTION = """\
 
 <!-- tools/api_reference.py writes this page from the docstrings. Run `make docs` to renew it. -->
 
-Every name on this page can be imported from `reflectory.api`. The six functions, `Problem` and
+Every name on this page can be imported from `reflectory.api`. The seven functions, `Problem` and
 `ReflectoryError` can also be imported from `reflectory` itself. All other modules are internal, and
 may change in any release. [Train from Python](../tutorials/python.md) shows the functions in use,
 and [the guide to your own method](../how-to/own-method.md) shows the parts."""

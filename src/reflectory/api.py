@@ -59,6 +59,7 @@ from reflectory.methods.repair.kto import Kto
 from reflectory.methods.repair.pre_dpo import PreDpo
 from reflectory.methods.repair.rpo import Rpo
 from reflectory.methods.repair.tapo import Tapo
+from reflectory.runs.drifting import DriftResult, measure_drift
 from reflectory.runs.evaluating import Comparison, EvaluationResult, compare, evaluate
 from reflectory.runs.mining import mine, trace
 from reflectory.runs.problems import load_problems
@@ -98,6 +99,7 @@ __all__ = [
     "Distribution",
     "Dpo",
     "DrGrpo",
+    "DriftResult",
     "EarlyStop",
     "EntropyOpd",
     "Evaluation",
@@ -161,6 +163,7 @@ __all__ = [
     "group_advantages",
     "in_context",
     "load_problems",
+    "measure_drift",
     "mine",
     "trace",
     "train",

@@ -70,7 +70,9 @@ def test_compare_gives_the_reports_verdict(said):
     [gain], row = said("a", "base", as_json=True), summary["results"][1]
     assert (gain["low"], gain["high"]) == (row["gain_low"], row["gain_high"])
     assert re.search(r"cannot be told apart.*6 comparisons", said("a", "b"))
-    assert re.search(r"c trails a-1 on exam: -43.0.*\n.*seed noise is unknown", said("c", "a-1"))
+    assert re.search(
+        r"c scores below a-1 on exam: -43.0.*\n.*seed noise is unknown", said("c", "a-1")
+    )
     with pytest.raises(ReflectoryError, match="Did you mean 'base'"):
         said("a", "bsae")
 
@@ -79,7 +81,7 @@ def test_across_workspaces_only_shared_problems_count_and_cut_offs_are_named(sai
     store(Path(), {"base": [50], "a": [72]}, cut_off=50)
     store(Path("other"), {"base": [10]}, PROBLEMS[:60])
     printed = said("a", "other:base")
-    assert re.search(r"(?s)a beats other:base on exam: \+83.3.*the 60 problems", printed)
+    assert re.search(r"(?s)a scores above other:base on exam: \+83.3.*the 60 problems", printed)
     assert "17% of a's replies on exam were cut off" in printed
 
 

@@ -19,7 +19,9 @@ CLOSE, PAIRED, INDEPENDENT = 5, 3, 0
 TEN_POINTS = {CLOSE: 1.345, PAIRED: 0.885, INDEPENDENT: 0.4055}  # the lifts from 50% to 60%
 
 
-def simulated(random, copies=(1,) * 300, ease=PAIRED, lift=0, seeds=1, noise=0, samples=1, arms=8):
+def simulated(
+    random, copies=(1,) * 300, ease=PAIRED, lift=0, seeds=1, noise=0, samples=1, arms=8, rival=False
+):
     """[seeds, problems] scores by name and benchmark. Only `arm0` can be any better than `start`.
 
     Each problem appears as often as `copies` says, and its copies score alike.
@@ -32,7 +34,7 @@ def simulated(random, copies=(1,) * 300, ease=PAIRED, lift=0, seeds=1, noise=0, 
         return {name: np.repeat(count / samples, copies, axis=1) for name, count in right.items()}
 
     trained = {f"arm{n}": scores(0 if n else lift, seeds, noise) for n in range(arms)}
-    return {"start": scores(0, 1, 0), **trained}
+    return {"start": scores(0, 1, 0), **trained, **({"rival": scores(0, 1, 0)} if rival else {})}
 
 
 def comparisons(report, copies=(1,) * 300):
@@ -44,12 +46,15 @@ def comparisons(report, copies=(1,) * 300):
         return Scores(table.mean, lambda _: table)
 
     found = {name: {b: scores(shares) for b, shares in own.items()} for name, own in report.items()}
-    return Comparisons(found, {name: "start" for name in report if name != "start"})
+    rivals = {"start": found.pop("rival", {})}
+    return Comparisons(found, {name: "start" for name in found if name != "start"}, rivals)
 
 
 def differences(made):
     gains = [(arm, "start", benchmark) for arm in made.starts for benchmark in made.benchmarks]
-    return {key: made.difference(*key) for key in (*gains, *made.pairs())}
+    leads = [(arm, benchmark) for arm in made.starts for benchmark in made.rivals["start"]]
+    found = {key: made.difference(*key) for key in (*gains, *made.pairs())}
+    return found | {key: made.over_rival(*key) for key in leads}
 
 
 def false_rate(reports, copies=(1,) * 300, **world):
@@ -78,12 +83,21 @@ WORLDS = {
     "three seeds": {"seeds": 3},
     "three noisy seeds": {"seeds": 3, "noise": 0.45},  # their accuracies spread by 5 points
     "two noisy seeds": {"seeds": 2, "noise": 0.45},
+    # A rival that is just as good as the plain prompt leaves the most room for error.
+    "independent, with a rival": {"ease": INDEPENDENT, "rival": True},
+    "paired, with a rival": {"rival": True},
 }
 
 
 @pytest.mark.parametrize(
     ("world", "reports"),
-    [("independent", 600), ("small", 200), ("ten copies", 200), ("three noisy seeds", 100)],
+    [
+        ("independent", 600),
+        ("small", 200),
+        ("ten copies", 200),
+        ("three noisy seeds", 100),
+        ("paired, with a rival", 200),
+    ],
 )
 def test_eight_null_arms_on_four_benchmarks_are_rarely_told_apart(world, reports):
     assert false_rate(reports, **WORLDS[world]) <= 0.05
@@ -100,6 +114,7 @@ def test_that_holds_in_every_world_over_many_reports(world):
     [
         ({"ease": CLOSE}, 0.8),
         ({"ease": PAIRED}, 0.55),
+        ({"ease": PAIRED, "rival": True}, 0.5),
         ({"ease": PAIRED, "samples": 4}, 0.99),
         ({"ease": PAIRED, "seeds": 3}, 0.7),
         ({"ease": INDEPENDENT}, 0.15),

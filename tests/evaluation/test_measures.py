@@ -124,7 +124,7 @@ def test_a_score_decides_the_verdict_and_accuracy_keeps_its_keys(tmp_path):
     said = verdicts(rows, pair_rows(found))
     assert said[0].startswith("up (grpo) improved on base on exam: +0.93 [+0.")
     assert said[0].endswith("] in mean score, to -3.91.")
-    assert "same (grpo) shows no clear change" in said[1] and "up beats same" in said[2]
+    assert "same (grpo) shows no clear change" in said[1] and "up scores above same" in said[2]
     assert table(rows)[1]["Mean score"].startswith("-3.91 [-4.")
     assert metrics_in(up)["score_gain_low"] == up["headline"]["gain_low"] > 0
     shown = json.loads((tmp_path / "metrics.json").read_text())["up"]["exam"]

@@ -47,8 +47,8 @@ def test_the_report_says_who_improved_and_what_to_doubt(tmp_path):
     for sentence, words in zip(
         verdicts(rows, summary["comparisons"]),
         [
-            *("improved on", "no clear change", "did worse", "up beats same", "20% of base"),
-            *("one seed", "Two seeds", "all 6 gains and differences"),
+            *("improved on", "no clear change", "did worse", "up scores above same", "20% of base"),
+            *("No rival prompt", "one seed", "Two seeds", "all 6 gains and differences"),
         ],
         strict=True,
     ):

@@ -207,7 +207,7 @@ def test_a_student_of_a_trained_teacher_gains_over_a_tie(tmp_path):
     said = verdicts(rows, pairs := pair_rows([base, teacher, student]))
     assert "points of preference accuracy, to 80.0%" in said[1]
     assert pairs[0]["difference"] == pytest.approx(-0.3)
-    assert "<b>arm is better" in (tmp_path / "index.html").read_text()
+    assert "arm is ahead as trained here" in (tmp_path / "index.html").read_text()
 
 
 def test_the_generator_keeps_its_test_words_out_of_training_and_length_out_of_its_pairs():

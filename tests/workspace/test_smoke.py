@@ -36,7 +36,18 @@ def test_the_summary_has_a_row_for_every_model(smoke):
         row = rows[arm]
         assert row["gain"] == pytest.approx(row["accuracy"] - rows[row["start"]]["accuracy"])
         assert row["gain_low"] < row["gain"] < row["gain_high"]
+        assert row["over_rival_low"] < row["over_rival"] <= row["gain"]
+        assert 0 < row["drift"]["value"] < row["drift"]["high"]
+    assert rows["tiny"]["rival"]["validation"].keys() == {
+        "examples",
+        "brief",
+        "brief_with_examples",
+    }
+    assert "rival" not in rows["weak"] and "drift" not in rows["tiny"]
+    # One start wrote its replies to the ordinary prompts once, for four trained models.
+    assert len([*smoke.root.glob(".reflectory/drift/*")]) == 1
     printed = smoke.run("reflectory", "results")
+    assert "Over best prompt" in printed and "Of tiny's rival prompts" in printed
     assert all(f"{arm} ({method})" in printed for arm, method in ARMS.items())
     assert printed.rstrip().endswith("reports/index.html")
 
@@ -104,6 +115,11 @@ def test_every_stage_is_a_run_and_an_arms_run_has_all_that_is_needed_to_compare_
         run.data.metrics["test/arithmetic/pass_at_4"]
         == runs["evaluate@direct-0"].data.metrics["test/arithmetic/pass_at_4"]
     )
+    report = runs["report"].data
+    assert run.data.metrics["drift/kl"] == report.metrics["direct/arithmetic/drift"]
+    assert report.metrics["direct/arithmetic/over_rival_low"] < 0
+    assert "test/arithmetic/rival/accuracy" in runs["prepare@tiny"].data.metrics
+    assert report.tags["mlflow.note.content"].startswith("With one seed")
     assert run.data.tags["code.git"] and run.data.tags["code.hash"]
 
 

@@ -6,9 +6,11 @@ import signal
 import pytest
 from workspaces import Workspace, small_params, wait_until
 
+SCORES = "test/", "drift/"
+
 
 def scores(run):
-    return {name: value for name, value in run.data.metrics.items() if name.startswith("test/")}
+    return {name: value for name, value in run.data.metrics.items() if name.startswith(SCORES)}
 
 
 @pytest.mark.slow
@@ -21,7 +23,7 @@ def test_scores_follow_an_edit_and_its_undoing(small):
         current = small.json("records/evaluate/one-0.json")["metrics"]
         shown = scores(run := runs["distill@one-0"])
         assert max(name for name in shown if "pass_at" in name).endswith(largest)
-        assert shown == {name: current[name] for name in current if name.startswith("test/")}
+        assert shown == {name: current[name] for name in current if name.startswith(SCORES)}
         model = client.get_logged_model(run.outputs.model_outputs[0].model_id)
         assert sorted((metric.key, metric.value) for metric in model.metrics) == sorted(
             shown.items()

@@ -72,6 +72,16 @@ class Evaluation(Sampling):
         requests = list(map(Request, problems))
         if heuristics:
             requests = list(map(heuristics.shown_with, requests))
+        return self.answers(generator, requests, label, variant)
+
+    def answers(
+        self,
+        generator: Generator,
+        requests: Sequence[Request],
+        label: str | None = None,
+        variant: Variant | None = None,
+    ) -> list[Attempt]:
+        """As `attempts`, for problems that are shown in a way of their own."""
         repeated = [request for request in requests for _ in range(self.samples)]
         hook = None
         if variant:

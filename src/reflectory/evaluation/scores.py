@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cache, lru_cache
 from statistics import fmean
 from typing import Self
@@ -90,6 +90,11 @@ class Scores:
         worst = paired_gain(*at_worst, standard, span)
         best = worst if at_best == at_worst else paired_gain(*at_best, standard, span)
         return Estimate(self.value - baseline.value, worst.low, best.high)
+
+    def gain_over_best(self, *baselines: "Scores", standard: Standard = ALONE) -> Estimate:
+        """The least of its gains. The interval holds whenever those on all the gains do."""
+        gains = (astuple(self.gain_over(baseline, standard)) for baseline in baselines)
+        return Estimate(*map(min, zip(*gains, strict=True)))
 
 
 def groups_of(attempts: Sequence[Attempt]) -> list[int]:

@@ -12,6 +12,7 @@ from reflectory.engine.loading.precision import Precision
 from reflectory.errors import ReflectoryError
 from reflectory.evaluation.benchmarks import Evaluation, figures, metrics_of
 from reflectory.evaluation.comparisons import Comparisons
+from reflectory.evaluation.report.rivals import in_words
 from reflectory.evaluation.scores import Scores
 from reflectory.mining.heuristics import Heuristics
 from reflectory.progress import note
@@ -26,6 +27,7 @@ from reflectory.runs.models import (
 )
 from reflectory.runs.output import read_record
 from reflectory.runs.problems import Problems, left_out
+from reflectory.runs.rivals import RivalSearch
 from reflectory.settings import parse
 from reflectory.tasks.graders.base import MeasureName
 from reflectory.tasks.measures import MEASURES, parts_of
@@ -72,6 +74,11 @@ class EvaluationResult:
     """All the figures that a workspace logs for a benchmark, such as `length` and `pass_at_1`."""
     conditions: dict[str, Any] = field(repr=False)
     """What `compare` requires two results to share."""
+    rival: "EvaluationResult | None" = None
+    """With `rivals_from`, the model's result with its best rival prompt."""
+    prompt: dict[str, Any] | None = field(default=None, repr=False)
+    """For such a rival, the prompt's `name`, `instruction`, number of `examples`, `messages`, and
+    each tried prompt's result in `validation`."""
 
     def __str__(self) -> str:
         cut_off = f"; {self.truncated:.0%} of the replies were cut off" if self.truncated else ""
@@ -82,7 +89,7 @@ class EvaluationResult:
         return (
             f"{self.model}: {measure.title} {value} (95% interval {low} to {high})"
             f"{cut_off}{ungraded}"
-        )
+        ) + (f"\n{self.rival}" if self.rival else "")
 
 
 @dataclass(frozen=True)
@@ -107,15 +114,31 @@ class Comparison:
     """The baseline's accuracy."""
     problems: int
     """How many problems both were tested on."""
+    over_rival: float | None = None
+    """If the baseline has a rival prompt, the smaller of the gains over it with and without that
+    prompt. The model is shown to beat a prompt only if `over_rival_low` is above 0."""
+    over_rival_low: float | None = None
+    """The lower end of that gain's interval. Both intervals are then widened to hold at once."""
+    over_rival_high: float | None = None
+    """The upper end of that interval."""
 
     def __str__(self) -> str:
         measure, doubt = MEASURES[self.measure], self.high - self.low
         ours, theirs = (measure.level(x, doubt) for x in (self.value, self.baseline_value))
         gain, low, high = (measure.number(x, doubt, "+") for x in (self.gain, self.low, self.high))
-        return (
+        said = (
             f"{measure.title.capitalize()} {ours} against {theirs} on {self.problems:,} problems: "
             f"a gain of {gain}{' points' * measure.is_share} (95% interval {low} to {high})"
         )
+        if self.over_rival is None or self.over_rival_low is None or self.over_rival_high is None:
+            return said
+        finding = "It is not shown to be any better than a prompt"
+        if self.over_rival_low > 0:
+            finding = "It also beats the baseline's best prompt"
+        elif self.over_rival_high < 0:
+            finding = "The baseline's best prompt is clearly better"
+        lead = measure.difference(self.over_rival, self.over_rival_low, self.over_rival_high)
+        return f"{said}. {finding}: its gain over that is {lead}{' points' * measure.is_share}"
 
 
 def evaluate(
@@ -125,6 +148,8 @@ def evaluate(
     *,
     measure: MeasureName | None = None,
     start: ModelLike | None = None,
+    rivals_from: Problems | None = None,
+    rivals: Mapping[str, Any] | None = None,
     chat: Mapping[str, Any] | None = None,
     precision: Precision | None = None,
     backend: BackendLike = None,
@@ -140,6 +165,9 @@ def evaluate(
         measure: What the value and its interval are of. By default, it is the grader's measure.
         start: For pairs and thumbs, the model that this one was trained from. It is known for a
             model that `train` saved. Any other is taken to be its own start, and so ties at 50%.
+        rivals_from: Training problems. With them, the model is also tested with its best rival
+            prompt. Some are shown as examples, and the prompt is chosen on others.
+        rivals: The keys of the `rivals` block of params, as in `{"examples": 8}`.
         chat: How the model is prompted, as in `{"system": "Be brief."}`.
         precision: The floating-point type to compute in, as in `train`.
         backend: What writes the replies, as in `train`.
@@ -154,7 +182,8 @@ def evaluate(
     if (is_ranked := are_ranked(asked)) and measure:
         raise ReflectoryError("Pairs and thumbs have their own measure, unless `reward` is given.")
     asked = asked if is_ranked else _distinct(asked)
-    folder = model_folder(name)
+    search = RivalSearch(rivals_from, rivals, grading, asked)
+    folder, rival = model_folder(name), None
     resources = resources_of({name: folder}, chat, precision, backend)
     label = None if distributed.rank() else f"Evaluating {name}"
     with tempfile.TemporaryDirectory() as scratch, grading.in_force(Path(scratch), resources):
@@ -175,6 +204,16 @@ def evaluate(
             aids = Heuristics.beside(folder), variant_beside(folder)
             with resources.generating(name) as generator:
                 replies = settings.attempts(generator, asked, label, *aids)
+                if choice := search.best(generator, settings, measure):
+                    prompted = choice.prompt.attempts(generator, asked, settings, label)
+                    title = f"{name} with {in_words(prompt := choice.described())}"
+                    rival = replace(_result(title, prompted, measure, conditions), prompt=prompt)
+    return replace(_result(name, replies, measure, conditions), rival=rival)
+
+
+def _result(
+    name: str, replies: list[Attempt], measure: MeasureName | None, conditions: dict[str, Any]
+) -> EvaluationResult:
     replies = [replace(reply, measure=measure or reply.measure) for reply in replies]
     metrics, scores = metrics_of(replies), Scores.of(replies)
     found = scores.estimate()
@@ -202,6 +241,8 @@ def compare(
     *,
     measure: MeasureName | None = None,
     start: ModelLike | None = None,
+    rivals_from: Problems | None = None,
+    rivals: Mapping[str, Any] | None = None,
     chat: Mapping[str, Any] | None = None,
     precision: Precision | None = None,
     backend: BackendLike = None,
@@ -220,21 +261,29 @@ def compare(
             are then passed to `evaluate` with them.
         start: For pairs and thumbs, the start that both sides are measured against. By default it
             is the model's own if `train` saved that, and otherwise the baseline.
+        rivals_from: Training problems, with which the baseline is also given its best rival
+            prompt. A baseline that was evaluated with them has that already.
     """
     sides = [list(side) if isinstance(side, list | tuple) else [side] for side in (model, baseline)]
     if not all(sides):
         raise ReflectoryError("`compare` was given an empty list.")
+    asks_rival = rivals_from is not None or rivals is not None
+    if asks_rival and any(isinstance(one, EvaluationResult) for one in sides[1]):
+        raise ReflectoryError(
+            "The baseline is evaluated already. Give `rivals_from` to `evaluate`."
+        )
     if all(isinstance(one, EvaluationResult) for side in sides for one in side):
         if problems is not None or reward is not None or evaluation or chat or measure or start:
             raise ReflectoryError("Both sides are evaluated already, so give `compare` only them.")
     elif problems is None:
         raise ReflectoryError("`compare` needs `problems`, unless both sides come from `evaluate`.")
     rows = list(problems) if isinstance(problems, Iterator) else problems  # it is read twice
+    train = list(rivals_from) if isinstance(rivals_from, Iterator) else rivals_from
     if start is None and not any(isinstance(side[0], EvaluationResult) for side in sides):
         is_ours = read_record(model_folder(name_of(sides[0][0]))).get("start")
         start = None if is_ours else name_of(sides[1][0], "baseline")
 
-    def result_of(one: Any) -> EvaluationResult:
+    def result_of(one: Any, is_baseline: bool) -> EvaluationResult:
         nonlocal start
         if not isinstance(result := one, EvaluationResult):
             assert rows is not None
@@ -244,6 +293,8 @@ def compare(
                 reward,
                 measure=measure,
                 start=start,
+                rivals_from=train if is_baseline else None,
+                rivals=rivals if is_baseline else None,
                 chat=chat,
                 precision=precision,
                 backend=backend,
@@ -252,7 +303,7 @@ def compare(
         start = start or result.conditions.get("start")
         return result
 
-    ours, theirs = ([result_of(one) for one in side] for side in sides)
+    ours, theirs = ([result_of(one, side is sides[1]) for one in side] for side in sides)
     for other in [*ours[1:], *theirs]:
         if differing := [k for k, v in ours[0].conditions.items() if other.conditions.get(k) != v]:
             raise ReflectoryError(
@@ -261,7 +312,11 @@ def compare(
             )
     first, second = (Scores.of(*(result.replies for result in side)) for side in (ours, theirs))
     scores = {"model": {"test": first}, "baseline": {"test": second}}
-    gain = Comparisons(scores, {"model": "baseline"}).difference("model", "baseline", "test")
+    prompted = [result.rival.replies for result in theirs if result.rival]
+    of_rival = {"test": Scores.of(*prompted)} if prompted else {}
+    made = Comparisons(scores, {"model": "baseline"}, {"baseline": of_rival})
+    gain = made.difference("model", "baseline", "test")
+    lead = made.over_rival("model", "test") if prompted else None
     accuracy, baseline_accuracy = (
         figures([reply for result in side for reply in result.replies])["accuracy"]
         for side in (ours, theirs)
@@ -276,6 +331,9 @@ def compare(
         accuracy=accuracy,
         baseline_accuracy=baseline_accuracy,
         problems=first.problems,
+        over_rival=lead.value if lead else None,
+        over_rival_low=float(lead.low) if lead else None,
+        over_rival_high=float(lead.high) if lead else None,
     )
 
 

@@ -51,6 +51,7 @@ def write_inputs() -> None:
         write_json(layout.INPUTS / "code" / f"{script.stem}.json", {"code": code_hashes(script)})
     _write_settings(params)
     _write_files(params, checked["limits"])
+    _write_rivals(params)
     for folder in (
         *layout.LAYERS.values(),
         layout.PROBES,
@@ -67,7 +68,7 @@ def _write_settings(params: dict[str, Any]) -> None:
         write_json(layout.INPUTS / f"{name}.json", {"params": settings})
 
     write("precision", "precision")
-    for block in ("backend", "chat", "probe", "evaluation"):
+    for block in ("backend", "chat", "probe", "evaluation", "drift"):
         write(f"settings/{block}", block)
     write("settings/report", "seeds", *layout.LAYERS, "students")
     for layer in (*layout.LAYERS, "students"):
@@ -86,6 +87,16 @@ def _write_files(params: dict[str, Any], limits: dict[str, Any]) -> None:
         plan |= {"limits": limits} if block == "data" else {}
         plan |= {"commits": commits[block]} if commits.get(block) else {}
         write_json(layout.INPUTS / "files" / f"{block}.json", plan)
+
+
+def _write_rivals(params: dict[str, Any]) -> None:
+    """Only a start has rivals, and only its test depends on how training problems are graded."""
+    starts = {*params["models"], *(arm["start"] for arm in params["students"].values())}
+    plan = read_json(layout.INPUTS / "files/graders/train.json")
+    plan["params"] = {"rivals": essential(params, "rivals")}
+    for name in (*params["models"], *params["teachers"]):
+        has_rivals = name in starts and params["rivals"] is not False
+        write_json(layout.INPUTS / "rivals" / f"{name}.json", plan if has_rivals else {})
 
 
 def _drop_bytecode(uses: Uses) -> None:

@@ -159,6 +159,11 @@ class Template:
         return str(text)
 
 
+def without_system_prompt(template: str) -> str:
+    """A template with all of its settings but `system`."""
+    return _SETTING.sub(lambda line: "" if line[1] == "system" else line[0], template)
+
+
 def _literal(value: object) -> str:
     """Jinja reads JSON. An escaped `#` keeps a text from looking like a named line."""
     return json.dumps(value, ensure_ascii=False).replace("#", "\\u0023")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
+from os.path import commonprefix
 from typing import Any, Protocol
 
 import numpy as np
@@ -70,7 +71,9 @@ class SharedPrefixDecoder:
 
     def admit(self, prompts: Sequence[ModelInput]) -> Tensor:
         last_hidden: dict[int, Tensor] = {}
-        for chosen in cut_by_tokens(prompts, prefill_tokens(self.model)):
+        # Each pass reads what all prompts share again, so long examples must not fill it.
+        shared = len(commonprefix([prompt.prefix_key for prompt in prompts]))  # noqa: RUF071
+        for chosen in cut_by_tokens(prompts, max(prefill_tokens(self.model), 2 * shared)):
             slots = [len(self.lengths) + index for index in chosen]
             together = [prompts[index] for index in chosen]
             hidden = self._prefill(PrefixTree(together), together, slots)

@@ -29,11 +29,10 @@ def encode_prompts(
     encoded: dict[object, ModelInput] = {}  # a group's requests are mostly alike
     starts = []
     for request in requests:
-        problem = request.problem
-        key = problem.earlier, request.message_for(POLICY), problem.later, problem.tools
-        if key not in encoded:
-            messages, limit = request.messages_for(POLICY), model.max_length - reserved
-            encoded[key] = model.chat.encode_messages(messages, limit, tools=problem.tools)
+        messages, tools = request.messages_for(POLICY), request.problem.tools
+        if (key := (repr(messages), tools)) not in encoded:
+            limit = model.max_length - reserved
+            encoded[key] = model.chat.encode_messages(messages, limit, tools=tools)
         prompt = encoded[key]
         starts.append(Trajectory(request, media=prompt.media).extended(prompt.ids, Author.PROMPT))
     return starts

@@ -7,6 +7,11 @@ from reflectory.tasks.measures import ACCURACY, PREFERENCE
 
 TOO_MANY_CUT_OFF = 0.1
 MORE_THAN_ITS_START = 0.05  # a rise in the share that is cut off which is put down to training
+ONE_SEED = (
+    "With one seed, seed noise is unknown: intervals cover only the problems. Each finding is "
+    "about the models that were trained here, not their methods, and another seed could "
+    "reverse it."
+)
 
 
 def training_faults(rows: Sequence[Row]) -> Iterator[str]:
@@ -21,9 +26,10 @@ def training_faults(rows: Sequence[Row]) -> Iterator[str]:
 
 def grading_faults(rows: Sequence[Row]) -> Iterator[str]:
     if listed := ", ".join(
-        f"{_percent(row['grading_faults'])} of {row['name']}'s on {row['benchmark']}"
+        f"{_percent(share)} of {row['name']}'s on {row['benchmark']}{how}"
         for row in rows
-        if row["grading_faults"]
+        for how, tested in {"": row, " with its rival prompt": row.get("rival", {})}.items()
+        if (share := tested.get("grading_faults"))
     ):
         yield (
             f"Some test replies could not be graded: {listed}. The results leave them out, and the "
@@ -54,6 +60,12 @@ def cut_offs(row: Row, start: Row | None) -> Iterator[str]:
             f"{share:.0%} of {name}'s replies on {benchmark} were cut off and {fate}, "
             "which distorts comparisons with it. "
         ) + advice(share, before.get("truncated", 0), "evaluation.max_new_tokens")
+    # A rival that has too little room is too easy to beat.
+    if (share := row.get("rival", {}).get("truncated", 0)) >= TOO_MANY_CUT_OFF > row["truncated"]:
+        yield (
+            f"With its rival prompt, {share:.0%} of {name}'s replies on {benchmark} were cut off, "
+            "which flatters gains over that prompt. Raise evaluation.max_new_tokens."
+        )
     if (share := _context_full(row)) >= TOO_MANY_CUT_OFF:
         yield f"{share:.0%} of {name}'s episodes on {benchmark} filled their context. " + advice(
             share, _context_full(before), "the environment's max_episode_tokens"
@@ -82,6 +94,10 @@ def gain_with_length(row: Row, start: Row) -> Iterator[str]:
         )
 
 
+def has_one_seed(rows: Sequence[Row]) -> bool:
+    return any(row["role"] == "student" and row["seeds"] == 1 for row in rows)
+
+
 def interval_notes(rows: Sequence[Row]) -> Iterator[str]:
     """What the intervals cover, and why they may be wide."""
     for row in {row["benchmark"]: row for row in rows}.values():
@@ -91,8 +107,8 @@ def interval_notes(rows: Sequence[Row]) -> Iterator[str]:
                 "the intervals, because some are near-duplicates."
             )
     seeds = {row["seeds"] for row in rows if row["role"] == "student"}
-    if 1 in seeds:
-        yield "With one seed, seed noise is unknown: intervals cover only the problems."
+    if has_one_seed(rows):
+        yield ONE_SEED
     if 2 in seeds:
         yield "Two seeds say little about seed noise, which widens the intervals. Add a third."
     for teacher in dict.fromkeys(name for row in rows for name in row.get("shared_teachers", ())):

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from reflectory.evaluation.report.costs import amount
-from reflectory.evaluation.report.rows import Row, headline, measure_in
+from reflectory.evaluation.report.rows import Row, headline, measure_in, rival_of
 from reflectory.evaluation.report.summary import EvaluatedModel
 from reflectory.tasks.measures import ACCURACY, MEASURES, Measure
 
@@ -37,9 +37,15 @@ def curve_titles(subjects: Sequence[EvaluatedModel]) -> dict[str, str]:
 
 def results_chart(rows: Sequence[Row]) -> str:
     """Each model's result, and beside it the gain with the interval that decides the verdict."""
-    figure = Figure(figsize=(10, 0.9 + 0.32 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(10, 1.1 + 0.38 * len(rows)), layout="constrained")
     measure, has_gains = measure_in(rows[0]), any("gain" in row for row in rows)
     panels = figure.subplots(ncols=1 + has_gains, sharey=True, squeeze=False)[0]
+
+    def square(axes: Any, place: int, colour: str, *estimate: float) -> None:
+        value, *ends = (measure.scale * x for x in estimate)
+        axes.plot(ends, [place + 0.3] * 2, color=colour, alpha=0.5)
+        axes.plot(value, place + 0.3, "s", color=colour, markerfacecolor="white", markersize=5)
+
     for place, row in enumerate(rows):
         found, colour = headline(row), _ROLE_COLOURS[row["role"]]
         shown = [_scaled(row)]
@@ -49,6 +55,14 @@ def results_chart(rows: Sequence[Row]) -> str:
             axes.plot(ends, [place, place], color=colour)
             axes.plot(value, place, "o", color=colour)
             axes.grid(axis="x", alpha=0.3)
+        if rival := rival_of(row):
+            square(panels[0], place, colour, rival.value, rival.low, rival.high)
+        if lead := found.over_best_prompt:
+            square(panels[1], place, colour, lead.gain, lead.gain_low, lead.gain_high)
+    if any("rival" in row for row in rows):
+        figure.suptitle(
+            "Squares: a start with its rival prompt, and gains over the best prompt", size=10
+        )
     panels[0].set_yticks(range(len(rows)), [row["name"] for row in rows])
     panels[0].set(ylim=(len(rows) - 0.5, -0.5))
     panels[0].set(xlabel=f"{_label(measure)}, with each model's own 95% interval")

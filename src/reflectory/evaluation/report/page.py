@@ -7,12 +7,13 @@ from typing import Any
 
 import jinja2
 
-from reflectory.evaluation.report import charts, verdict
+from reflectory.evaluation.report import cautions, charts, drifts, rivals, verdict
 from reflectory.evaluation.report.changes import changes
 from reflectory.evaluation.report.costs import amount
-from reflectory.evaluation.report.rows import Row, headline, metrics_in, parts
+from reflectory.evaluation.report.rows import Row, headline, metrics_in, parts, rival_of
 from reflectory.evaluation.report.summary import EvaluatedModel, pair_rows, result_rows
 from reflectory.storage import FORMAT, write_json, write_text
+from reflectory.tasks.messages import text_of
 
 EXAMPLES = 3  # of problems that got better, and of those that got worse, for each arm and benchmark
 FAINT = 0.1  # a signal smaller than this never gets the deepest colour
@@ -40,6 +41,13 @@ def write_report(
     page = template.render(
         format=FORMAT,
         verdict=verdict,
+        cautions=cautions,
+        rivals=rivals,
+        rival_of=rival_of,
+        text_of=text_of,
+        drifts=drifts,
+        drifted=drifts.by_name(rows),
+        has_one_seed=cautions.has_one_seed(rows),
         headline=headline,
         parts=parts,
         sentences=verdict.verdicts(rows, comparisons),
@@ -84,9 +92,9 @@ def _changes(subjects: Sequence[EvaluatedModel]) -> list[dict[str, Any]]:
 def _write_for_dvc(folder: Path, rows: Sequence[Row], subjects: Sequence[EvaluatedModel]) -> None:
     metrics: dict[str, dict[str, Any]] = {}
     for row in rows:
-        shown = {
-            k: v for k, v in metrics_in(row).items() if not k.endswith(("gain_low", "gain_high"))
-        }
+        found = metrics_in(row)
+        ends = {f"{name}_{end}" for name in found for end in ("low", "high")}
+        shown = {name: value for name, value in found.items() if name not in ends}
         shown["truncated"] = row["truncated"]
         metrics.setdefault(row["name"], {})[row["benchmark"]] = shown
     curves = charts.curve_titles(subjects)

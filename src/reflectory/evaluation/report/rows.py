@@ -8,7 +8,7 @@ from reflectory.tasks.measures import ACCURACY, MEASURES, Measure, part
 
 Row = dict[str, Any]
 
-_GAINS = ("gain", "gain_low", "gain_high")
+_GAINS = ("gain", "gain_low", "gain_high", "over_rival", "over_rival_low", "over_rival_high")
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,17 @@ class Result:
     gain: float = 0
     gain_low: float = 0
     gain_high: float = 0
+    over_rival: float | None = None
+    over_rival_low: float = 0
+    over_rival_high: float = 0
+
+    @property
+    def over_best_prompt(self) -> "Result | None":
+        """With the gain over its start's best prompt in place of that over its start."""
+        if self.over_rival is None:
+            return None
+        lead = self.over_rival, self.over_rival_low, self.over_rival_high
+        return Result(self.measure, self.value, self.low, self.high, *lead)
 
     @property
     def direction(self) -> int:
@@ -58,6 +69,13 @@ def headline(row: Row) -> Result:
     return Result(measure, row["accuracy"], row["low"], row["high"], **gains)
 
 
+def rival_of(row: Row) -> Result | None:
+    """What a start got with its rival prompt."""
+    if not (rival := row.get("rival")):
+        return None
+    return Result(measure_in(row), rival["value"], rival["low"], rival["high"])
+
+
 def parts(row: Row) -> dict[str, Result]:
     return {name: Result(part(name), **found) for name, found in row.get("parts", {}).items()}
 
@@ -65,9 +83,13 @@ def parts(row: Row) -> dict[str, Result]:
 def metrics_in(row: Row) -> dict[str, float]:
     """For DVC and MLflow, which take flat names."""
     metrics = {key: row[key] for key in ("accuracy", *_GAINS) if key in row}
-    for result in (headline(row), *parts(row).values()):
-        if result.measure is not ACCURACY:
-            name = result.measure.name
-            metrics[name] = result.value
-            metrics |= {f"{name}_{key}": getattr(result, key) for key in _GAINS if key in row}
+    others = {part(name).name: found for name, found in row.get("parts", {}).items()}
+    if (measure := measure_in(row)) is not ACCURACY:
+        others = {measure.name: row["headline"]} | others
+    for name, found in others.items():
+        metrics[name] = found["value"]
+        metrics |= {f"{name}_{key}": found[key] for key in _GAINS if key in found}
+    for name in ("rival", "drift"):
+        if found := row.get(name):
+            metrics |= {name: found["value"]} | {f"{name}_{k}": found[k] for k in ("low", "high")}
     return metrics

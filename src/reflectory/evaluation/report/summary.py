@@ -3,17 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from reflectory.evaluation.benchmarks import figures, graded, pass_at_each_k
+from reflectory.evaluation.benchmarks import figures, graded, pass_at_each_k, read_responses
 from reflectory.evaluation.comparisons import Comparisons
+from reflectory.evaluation.drift import summarise_drift
 from reflectory.evaluation.equal_length import gain_at_equal_length
 from reflectory.evaluation.reflections import summarise_reflections
 from reflectory.evaluation.report.changes import gain_where, misses_format
 from reflectory.evaluation.report.costs import curves_against_cost, own_cost
 from reflectory.evaluation.report.judges import reward_trend
 from reflectory.evaluation.report.symptoms import History, symptoms
+from reflectory.evaluation.rivals.stored import RIVAL, read_prompts
 from reflectory.evaluation.scores import Scores
 from reflectory.evaluation.statistics import ALONE, Standard, pooled_seed_noise, problems_needed
 from reflectory.tasks.measures import ACCURACY, PREFERENCE, Measure, parts_of
@@ -28,7 +31,7 @@ class EvaluatedModel:
     """A model, or an arm with all of its seeds."""
 
     name: str
-    role: str  # "start", "teacher" or "student"
+    role: str  # "start", "teacher", "student" or "rival"
     responses: Sequence[Mapping[str, Sequence[Attempt]]]  # per seed, by benchmark
     method: str | None = None
     start: str | None = None
@@ -44,6 +47,8 @@ class EvaluatedModel:
     shared_teachers: Sequence[str] = ()  # of which one run served several of its own
     # A start with its best rival prompt. It lacks the benchmarks that have none, such as pairs.
     rival: "EvaluatedModel | None" = None
+    prompts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # a rival's, described
+    drifts: Sequence[Mapping[str, Any]] = ()  # of each run
 
     @cached_property
     def scores(self) -> dict[str, Scores]:
@@ -73,7 +78,16 @@ class EvaluatedModel:
 
 def comparisons_of(subjects: Sequence[EvaluatedModel]) -> Comparisons:
     starts = {subject.name: subject.start for subject in subjects if subject.start}
-    return Comparisons({subject.name: subject.scores for subject in subjects}, starts)
+    rivals = {subject.name: subject.rival.scores for subject in subjects if subject.rival}
+    return Comparisons({subject.name: subject.scores for subject in subjects}, starts, rivals)
+
+
+def read_rival(name: str, runs: Sequence[Path]) -> EvaluatedModel | None:
+    """From the folders of a start's responses."""
+    if not (prompts := read_prompts(runs[0])):
+        return None
+    responses = [read_responses(run / RIVAL) for run in runs]
+    return EvaluatedModel(f"{name} with its rival prompt", "rival", responses, prompts=prompts)
 
 
 def result_rows(subjects: Sequence[EvaluatedModel]) -> list[dict[str, Any]]:
@@ -134,11 +148,12 @@ def _row(
     runs = [responses[benchmark] for responses in subject.responses]
     scores, start = subject.scores[benchmark], start and start.beside(subject)
     overall, rates = figures(subject.attempts(benchmark)), [*map(pass_at_each_k, runs)]
-    baseline = start.scores[benchmark] if start else None
+    rival = start.rival if start and start.rival and benchmark in start.rival.scores else None
+    baselines = [side for side in (start, rival) if side]
     standard = comparisons.standard(subject.name, start.name, benchmark) if start else ALONE
-    headline = of_accuracy = _estimates(scores, baseline, standard)
+    headline = of_accuracy = _estimates(scores, [b.scores[benchmark] for b in baselines], standard)
     if scores.measure not in (ACCURACY, PREFERENCE):
-        of_accuracy = _aside(ACCURACY, subject, start, benchmark)
+        of_accuracy = _aside(ACCURACY, subject, baselines, benchmark)
     parts = parts_of(subject.attempts(benchmark))
     row: dict[str, Any] = {
         "name": subject.name,
@@ -148,7 +163,7 @@ def _row(
         "headline": headline,
         "accuracy": of_accuracy["value"],
         **{key: value for key, value in of_accuracy.items() if key != "value"},
-        "parts": {name: _aside(part, subject, start, benchmark) for name, part in parts.items()},
+        "parts": {k: _aside(part, subject, baselines[:1], benchmark) for k, part in parts.items()},
         "score": overall["score"],
         "grading_faults": overall["grading_faults"],
         "truncated": overall["truncated"],
@@ -164,6 +179,10 @@ def _row(
         row["reflection"] = summarise_reflections(graded(subject.attempts(benchmark)))
     if "turns" in overall:
         row["episodes"] = {key: overall[key] for key in ("turns", "invalid_actions", *UNFINISHED)}
+    if subject.rival and benchmark in subject.rival.scores:
+        row["rival"] = _rival(subject.rival, benchmark)
+    if subject.drifts:
+        row["drift"] = summarise_drift(subject.drifts)
     if start is None:
         return row
     faults = [
@@ -194,20 +213,30 @@ def _row(
     }
 
 
-def _estimates(scores: Scores, baseline: Scores | None, standard: Standard) -> dict[str, float]:
+def _rival(rival: EvaluatedModel, benchmark: str) -> dict[str, Any]:
+    overall = figures(rival.attempts(benchmark))
+    return {
+        **rival.prompts[benchmark],
+        **asdict(rival.scores[benchmark].estimate()),
+        **{key: overall[key] for key in ("accuracy", "truncated", "length", "grading_faults")},
+    }
+
+
+def _estimates(scores: Scores, baselines: Sequence[Scores], standard: Standard) -> dict[str, float]:
+    """`baselines` are none, the start's, or the start's and its rival's."""
     found = asdict(scores.estimate())
-    if baseline:
-        gain = scores.gain_over(baseline, standard)
-        found |= {"gain": gain.value, "gain_low": gain.low, "gain_high": gain.high}
+    for count, key in enumerate(("gain", "over_rival")[: len(baselines)], 1):
+        gain = scores.gain_over_best(*baselines[:count], standard=standard)
+        found |= {key: gain.value, f"{key}_low": gain.low, f"{key}_high": gain.high}
     return found
 
 
 def _aside(
-    measure: Measure, subject: EvaluatedModel, start: EvaluatedModel | None, benchmark: str
+    measure: Measure, subject: EvaluatedModel, baselines: Sequence[EvaluatedModel], benchmark: str
 ) -> dict[str, float]:
     """Of a measure that the verdict does not rest on, so each interval is a plain 95% one."""
     # A named reward may apply to only some of the problems.
-    sides = [subject, *filter(None, [start])]
+    sides = [subject, *baselines]
     whole = [a for side in sides for a in graded(side.attempts(benchmark)) if not a.truncated]
     applies = {a.problem_id for a in whole if measure.of(a) is not None}
     skipped = {a.problem_id for a in whole} - applies if applies else set()
@@ -220,4 +249,4 @@ def _aside(
 
     ours = scores(subject)
     standard = Standard(seed_noise=pooled_seed_noise([ours.least]))
-    return _estimates(ours, scores(start) if start else None, standard)
+    return _estimates(ours, [*map(scores, baselines)], standard)

@@ -1,6 +1,6 @@
 """Rows of results in plain sentences."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from reflectory.evaluation.report.cautions import (
     cut_offs,
@@ -10,8 +10,10 @@ from reflectory.evaluation.report.cautions import (
     training_faults,
 )
 from reflectory.evaluation.report.costs import cost_notes
+from reflectory.evaluation.report.drifts import large_drifts
 from reflectory.evaluation.report.judges import parting_judges
-from reflectory.evaluation.report.rows import Row, headline, measure_in
+from reflectory.evaluation.report.rivals import against_rival, best_prompts, missing_rivals
+from reflectory.evaluation.report.rows import Result, Row, headline, measure_in
 from reflectory.tasks.measures import ACCURACY
 
 FEW = 8  # rows of students that each get a sentence
@@ -23,6 +25,10 @@ _SHALLOW_GAINS = {
 
 def gain(row: Row) -> str:
     return headline(row).gained if "gain" in row else ""
+
+
+def over_rival(row: Row) -> str:
+    return lead.gained if (lead := headline(row).over_best_prompt) else ""
 
 
 def measured(finding: Row) -> str:
@@ -38,6 +44,7 @@ def method(row: Row) -> str:
 
 def table(rows: Sequence[Row]) -> list[dict[str, str]]:
     is_mixed = len({*map(measure_in, rows)}) > 1
+    has_rivals = any("over_rival" in row for row in rows)
 
     def result(row: Row) -> dict[str, str]:
         title, interval = measure_in(row).title, headline(row).interval
@@ -52,6 +59,7 @@ def table(rows: Sequence[Row]) -> list[dict[str, str]]:
             "Benchmark": row["benchmark"],
             **result(row),
             "Gain": gain(row),
+            **({"Over best prompt": over_rival(row)} if has_rivals else {}),
             "Cut off": f"{row['truncated']:.0%}",
         }
         for row in rows
@@ -61,9 +69,12 @@ def table(rows: Sequence[Row]) -> list[dict[str, str]]:
 def verdicts(rows: Sequence[Row], comparisons: Sequence[Row] = ()) -> list[str]:
     """A sentence for each student and benchmark, how the best compare, and what to doubt."""
     students = [row for row in rows if row["role"] == "student"]
-    found = _grouped_verdicts(students) if len(students) > FEW else map(_verdict, students)
-    sentences = [*found] or ["This recipe trains no students."]
     by_name = {(row["name"], row["benchmark"]): row for row in rows}
+    each = (_verdict(r) + against_rival(r, by_name[r["start"], r["benchmark"]]) for r in students)
+    found = _grouped_verdicts(students) if len(students) > FEW else each
+    sentences = [*found] or ["This recipe trains no students."]
+    sentences += best_prompts(rows)
+    sentences += large_drifts(rows)
     for row in students:
         sentences += parting_judges(row, students)
         sentences += gain_with_length(row, by_name[row["start"], row["benchmark"]])
@@ -78,6 +89,7 @@ def verdicts(rows: Sequence[Row], comparisons: Sequence[Row] = ()) -> list[str]:
     sentences += [sentence for row in students for sentence in _shallow_gains(row)]
     for row in rows:
         sentences += cut_offs(row, by_name.get((row.get("start"), row["benchmark"])))
+    sentences += missing_rivals(rows)
     return [*training_faults(rows), *grading_faults(rows), *sentences, *interval_notes(rows)]
 
 
@@ -91,6 +103,12 @@ def compared(pair: Row) -> str:
     measure = measure_in(pair)
     figures = f"on {pair['benchmark']}: {difference(pair)} {measure.unit}"
     figures += f", corrected for {count:,} comparisons." if count > 1 else "."
+    if "sought" not in pair and pair["single_seed"]:
+        side = "above" if pair["difference"] > 0 else "below"
+        return (
+            f"As trained here, {first} scores {side} {second} {figures} With one seed, that ranks "
+            "these two models and not their methods: another seed could reverse it."
+        )
     if "sought" not in pair:
         return f"{first} {'beats' if pair['difference'] > 0 else 'trails'} {second} {figures}"
     if not pair["sought"]:
@@ -136,16 +154,22 @@ def _leaders(rows: Sequence[Row], comparisons: Sequence[Row]) -> list[Row]:
 
 
 def _grouped_verdicts(students: Sequence[Row]) -> Iterator[str]:
-    findings = {1: "Better than", 0: "No clear change from", -1: "Worse than"}
-    for benchmark in dict.fromkeys(row["benchmark"] for row in students):
-        results = {row["name"]: headline(row) for row in students if row["benchmark"] == benchmark}
+    def grouped(results: Mapping[str, Result], where: str, *findings: str) -> Iterator[str]:
         ranked = sorted(results.items(), key=lambda named: -named[1].gain)
-        for direction, finding in findings.items():
+        for direction, finding in zip((1, 0, -1), findings, strict=True):
             found = [
                 f"{n} ({r.amount(r.gain, '+')})" for n, r in ranked if r.direction == direction
             ]
             if found:
-                yield f"{finding} their start on {benchmark}: {', '.join(found)}."
+                yield f"{finding} {where}: {', '.join(found)}."
+
+    for benchmark in dict.fromkeys(row["benchmark"] for row in students):
+        results = {row["name"]: headline(row) for row in students if row["benchmark"] == benchmark}
+        findings = "Better than", "No clear change from", "Worse than"
+        yield from grouped(results, f"their start on {benchmark}", *findings)
+        leads = {name: lead for name, one in results.items() if (lead := one.over_best_prompt)}
+        findings = "Better than", "Not shown to be any better than", "Clearly worse than"
+        yield from grouped(leads, f"the best prompt on {benchmark}", *findings)
 
 
 def _verdict(row: Row) -> str:

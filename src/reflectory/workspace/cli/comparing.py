@@ -13,7 +13,12 @@ from reflectory.evaluation.benchmarks import figures, read_responses
 from reflectory.evaluation.conditions import CONDITIONS, Conditions
 from reflectory.evaluation.report.cautions import cut_offs, grading_faults, training_faults
 from reflectory.evaluation.report.rows import Row
-from reflectory.evaluation.report.summary import EvaluatedModel, comparisons_of, pair_row
+from reflectory.evaluation.report.summary import (
+    EvaluatedModel,
+    comparisons_of,
+    pair_row,
+    read_rival,
+)
 from reflectory.evaluation.report.verdict import compared
 from reflectory.evaluation.statistics import ERROR_RATE, Standard, pooled_seed_noise
 from reflectory.progress import note
@@ -72,7 +77,8 @@ class StoredReport:
             )
         row = self.row_of(name)
         assert row
-        return EvaluatedModel(name, row["role"], responses, start=row.get("start"))
+        rival = read_rival(name, [folder / run for run in runs])
+        return EvaluatedModel(name, row["role"], responses, start=row.get("start"), rival=rival)
 
     def conditions(self, run: str) -> Conditions:
         run = run.partition("/")[0]  # a seed's repeats are tested together
@@ -135,7 +141,7 @@ def print_comparison(first: str, second: str, as_json: bool) -> None:
 def _beside(side: _Side, other: _Side) -> EvaluatedModel:
     """Preference accuracy is relative to a start, so both sides must have the same one."""
     ours, theirs = (one.subject.start or one.name for one in (side, other))
-    if ours == other.name:
+    if side.subject.start == other.name:
         return replace(side.subject, start=other.subject.name)
     is_ranked = any(scores.measure is PREFERENCE for scores in side.subject.scores.values())
     if is_ranked and theirs not in (ours, side.name):

@@ -15,7 +15,7 @@ MAX_BYTES = 1_000_000
 MAX_VALUES = 200_000  # with YAML's aliases expanded
 # These may be left out. DVC loops over the first four, and so cannot read them as bare keys.
 OPTIONAL_LAYERS = ("teachers", "traces", "mined", "students")
-OPTIONAL_BLOCKS = ("chat", "probe", "evaluation", "checkpoints", "logging")
+OPTIONAL_BLOCKS = ("chat", "probe", "evaluation", "rivals", "drift", "checkpoints", "logging")
 
 
 def read_params(path: Path = layout.PARAMS) -> dict[str, Any]:
@@ -39,8 +39,9 @@ def read_params(path: Path = layout.PARAMS) -> dict[str, Any]:
         if params.setdefault(key, {}) is None:
             advice = f"Delete that line, or write `{key}: {{}}`."
             raise mistakes([f"{key}: DVC cannot read this key with nothing after it. {advice}"])
-    if params.get("probe") is True:
-        del params["probe"]
+    for key in ("probe", "rivals", "drift"):
+        if params.get(key) is True:
+            del params[key]
     return params | {key: {} for key in OPTIONAL_BLOCKS if params.get(key) is None}
 
 

@@ -12,8 +12,10 @@ from reflectory.engine.loading.resources import before
 from reflectory.engine.vllm.settings import Backend, Vllm
 from reflectory.errors import suggest
 from reflectory.evaluation.benchmarks import Evaluation
+from reflectory.evaluation.drift import Drift
 from reflectory.evaluation.probes.probe import Probe
 from reflectory.evaluation.report.claims import Claim
+from reflectory.evaluation.rivals.choice import Rivals
 from reflectory.methods.arms import Arm, NamedTeacher, Student, Teacher, TrainedTeacher
 from reflectory.methods.repair.dpo import Dpo
 from reflectory.methods.serving import objections_to_serving
@@ -43,9 +45,9 @@ _WANTED: dict[EntryKind, str] = {
 }
 
 
-def _probe_or_off(given: Any) -> Any:
+def _or_off(block: type[Settings]) -> BeforeValidator:
     """Left to the union, a mistake in the block would also be reported as "should be False"."""
-    return given if given is False else Probe.model_validate(given)
+    return BeforeValidator(lambda given: given if given is False else block.model_validate(given))
 
 
 class Recipe(Settings):
@@ -72,13 +74,15 @@ class Recipe(Settings):
     """Training data that is made from traces, by name. Each entry's `kind` says what it makes."""
     students: dict[Name, Student] = Field(default_factory=dict)
     """The training runs to compare, by name. Each is called an arm."""
-    probe: Annotated[Probe | Literal[False], BeforeValidator(_probe_or_off)] = Field(
-        default_factory=Probe
-    )
+    probe: Annotated[Probe | Literal[False], _or_off(Probe)] = Field(default_factory=Probe)
     """How each arm's training signal is measured before it is trained. Set it to `false` to switch
     the probes off."""
     evaluation: Evaluation = Field(default_factory=Evaluation)
     """How replies are sampled when a model is tested. It is the same for every model."""
+    rivals: Annotated[Rivals | Literal[False], _or_off(Rivals)] = Field(default_factory=Rivals)
+    """The prompts that each start is also tested with. Set it to `false` to test none."""
+    drift: Annotated[Drift | Literal[False], _or_off(Drift)] = Field(default_factory=Drift)
+    """How a trained model's drift from its start is measured. Set it to `false` to measure none."""
     precision: Precision | None = None
     """The floating-point type that every stage computes in. By default, it is `bf16` on a GPU that
     supports that, and `fp32` elsewhere. Trained weights stay in float32."""

@@ -15,6 +15,7 @@ from prefect.states import Completed
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from reflectory.errors import ReflectoryError, suggest
+from reflectory.evaluation.report.cautions import ONE_SEED, has_one_seed
 from reflectory.evaluation.report.verdict import table
 from reflectory.storage import write_json
 from reflectory.workspace import layout
@@ -63,9 +64,12 @@ def run_grid(grid: Mapping[str, Sequence[Any]], name: str) -> None:
         results += [{"point": folder.name, "overrides": overrides, **row} for row in rows]
         shown += [{"Point": folder.name, **overrides, **cells} for cells in table(rows)]
     write_json(layout.SWEEPS / name / "summary.json", {"results": results})
-    create_table_artifact(shown, key="sweep-results")
+    caution = ONE_SEED if has_one_seed(results) else None
+    create_table_artifact(shown, key="sweep-results", description=caution)
     if shown:
         print_table(shown)
+        if caution:
+            print(caution)
         print(f"Each point is a workspace under {layout.SWEEPS / name}, beside summary.json.")
     if failed:
         raise ReflectoryError(f"These points failed: {failed}")

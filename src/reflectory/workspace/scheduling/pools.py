@@ -23,7 +23,6 @@ from prefect.types.entrypoint import EntrypointType
 
 from reflectory.errors import ReflectoryError
 from reflectory.storage import read_json, write_text
-from reflectory.tasks.data.splits import read_benchmarks
 from reflectory.workspace import layout
 from reflectory.workspace.config.params import read_params
 from reflectory.workspace.dvc_repo import (
@@ -84,8 +83,7 @@ def run_stage_here(stage: str, gpus: int, params: str, lock: str, coordinator: s
             runner.dvc(
                 "pull", "--force", json.loads(adapter.read_bytes())["base_model_name_or_path"]
             )
-    tested = read_benchmarks(layout.CURATED).values() if stage.startswith("evaluate") else ()
-    if any(problems[0].is_ranked for problems in tested):  # against the model's start
+    if stage.startswith("evaluate"):  # drift and preferences are measured against the start
         for model in map(Path, filter(layout.is_model, dependencies)):
             runner.dvc("pull", "--force", layout.start_of(model, read_params()).as_posix())
     runner.reproduce(stage, gpus)

@@ -1,11 +1,13 @@
 """Collecting a recipe's results. Entries come from params: a removed one leaves files behind."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from reflectory.evaluation.benchmarks import read_responses
+from reflectory.evaluation.drift import read_drifts
 from reflectory.evaluation.report.judges import sorted_judges
-from reflectory.evaluation.report.summary import EvaluatedModel
+from reflectory.evaluation.report.summary import EvaluatedModel, read_rival
 from reflectory.methods.arms import Arm, Student
 from reflectory.methods.base import Untrained
 from reflectory.storage import read_json
@@ -32,7 +34,13 @@ def gather_subjects(recipe: Recipe) -> list[EvaluatedModel]:
     for name, arm in recipe.students.items():
         runs = [f"{name}-{seed}" for seed in recipe.seeds]
         subjects.append(_trained(recipe, records, name, "student", arm, "distill", runs))
-    return subjects
+    starts = {*recipe.models, *(subject.start for subject in subjects)}
+    return [_with_rival(one) if one.name in starts else one for one in subjects]
+
+
+def _with_rival(start: EvaluatedModel) -> EvaluatedModel:
+    runs = [layout.RESPONSES / run for run in start.histories or [start.tested_as or start.name]]
+    return replace(start, rival=read_rival(start.name, runs))
 
 
 def _trained(
@@ -72,6 +80,7 @@ def _trained(
         extra_context=isinstance(arm.method, Untrained) and arm.method.adds_context,
         shared_teachers=recipe.shared_teachers(arm) if isinstance(arm, Student) else (),
         judges=_judges(recipe.data, arm),
+        drifts=read_drifts([layout.RESPONSES / run for run in histories]),
     )
 
 

@@ -20,7 +20,7 @@ from reflectory.workspace.tracking.records import Record, note_shown, producer
 from reflectory.workspace.tracking.store import is_database, tracking_uri
 from reflectory.workspace.tracking.tracker import Tracker, legal_name
 
-SCORE = "test/"
+SCORE = "test/", "drift/"
 # Each of MLflow's tables of metrics, with its columns for the run and for the metric's name.
 METRIC_TABLES = {
     "metrics": ("run_uuid", "key"),
@@ -84,7 +84,7 @@ class ScoreSync:
         # A server cannot delete a tag with a slash in its name.
         tags = {f"score.{name.replace('/', '.')}": str(score) for name, score in scores.items()}
         for name in model.tags.keys() - tags.keys():
-            if name.startswith("score.test."):
+            if name.startswith(("score.test.", "score.drift.")):
                 self.client.delete_logged_model_tag(model.model_id, name)
         if not tags.items() <= model.tags.items():
             self.client.set_logged_model_tags(model.model_id, tags)

@@ -1,0 +1,28 @@
+"""Requests that have nothing to do with any task, on which drift is measured."""
+
+EVERYDAY_PROMPTS = (
+    "What can I cook tonight with rice, two eggs and a leek?",
+    "Write a short note asking my neighbour to water my plants.",
+    "Why does the sea look darker on some days?",
+    "My laptop fan is suddenly very loud. What should I check?",
+    "Suggest a name for a bakery beside a railway station.",
+    "I have a job interview tomorrow and I can't sleep.",
+    "How did people keep food cold before refrigerators?",
+    "Write a Python function that removes repeated words from a list.",
+    "Begin a bedtime story about a snail who is late.",
+    "Is it better to rent or to buy a bicycle for one summer?",
+    "Make this more polite: send me the slides now.",
+    "What should I pack for three rainy days in the mountains?",
+    "Explain to a child what an election is.",
+    "My knee aches after running. How can I look after it?",
+    "Give me two lines of verse about an empty swimming pool.",
+    "Good morning! How are you today?",
+    "How do I begin learning the guitar as an adult?",
+    "What is the difference between a moth and a butterfly?",
+    "¿Cómo quito una mancha de café de una camisa blanca?",
+    "Quel cadeau offrir à une amie qui déménage ?",
+    "Wie oft sollte ich meine Tomaten im Sommer gießen?",
+    "O que posso fazer num domingo de chuva?",
+    "Как быстро выучить новые слова?",
+    "周末想去爬山，需要准备什么？",
+)

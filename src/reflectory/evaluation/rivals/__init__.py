@@ -1,0 +1,1 @@
+"""The prompts that someone would try before training, which a trained model has to beat."""
