@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import catalogue
+import judges
 import pytest
 import tiny
 import torch
@@ -129,6 +130,22 @@ def test_experiential_rl_learns_good_retries_without_their_reflection(resources)
     assert not any("Advice" in step.policy.chat.decode(t.tokens) for t in imitated)
     latest = {t.request.problem.domain: t.request.contexts[POLICY].private for t in won}
     assert step.memory["reflections"] == latest
+
+
+def test_a_retry_is_not_imitated_for_the_credit_that_a_sum_gives_every_reply(resources):
+    rewards = {
+        "even": {"function": f"{catalogue.WORLDS}:has_even_length"},
+        "any": {"pattern": "(?s).*"},
+    }
+    grader = judges.grader({"rewards": rewards}).stored
+    problems = [replace(problem, grader=grader) for problem in catalogue.questions()]
+    _, made, _ = first_step(method("experiential_rl"), problems, resources, prompts_per_step=12)
+    _, reflections, retries, imitated = (
+        [t for t in made if t.request.group // 12 == kind] for kind in range(4)
+    )
+    assert any(t.reward > 0 and not t.correct for t in retries)
+    assert [t.text for t in imitated] == [t.text for t in retries if t.correct] != []
+    assert [t.reward_parts for t in reflections] == [t.reward_parts for t in retries]
 
 
 def test_a_failed_retry_is_neither_remembered_nor_imitated(resources):
