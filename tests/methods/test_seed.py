@@ -82,6 +82,23 @@ def test_the_policy_writes_its_own_skills_and_never_acts_on_them(skills):
     assert not any("Tip" in policy.chat.decode(t.tokens) for t in trajectories)
 
 
+@pytest.mark.parametrize("prompts", [1, 3])
+def test_the_control_gives_the_same_episodes_only_other_problems_skills(skills, prompts):
+    def advice(**keys):
+        policy = talkative()
+        objective = tiny.objective_of(Seed(skills="s", **keys), policy, s=skills)
+        made = objective.collect(tiny.step_for(policy, prompts_per_step=prompts))
+        return [(t.request.problem, t.request.contexts.get(HINDSIGHT)) for t in made]
+
+    own, shuffled = advice(), advice(shuffled=True)
+    assert any(context for _, context in own)
+    for (problem, before), (_, after) in zip(own, shuffled, strict=True):
+        others = {context.private for other, context in own if context and other != problem}
+        assert bool(after) == bool(before and others)
+        assert not after or (after.private in others and problem.question in after.before)
+    assert any(context for _, context in shuffled) == (prompts > 1)
+
+
 def test_the_gradient_is_minus_the_gate_with_nothing_through_the_skill_view():
     policy = tiny.model()
     batch = Batch(tiny.step_for(policy), [with_skill(t, " Add up.") for t in episodes(policy)])

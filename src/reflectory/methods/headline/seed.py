@@ -50,6 +50,9 @@ class Seed(Grpo):
     library: Literal["fresh", "fixed"] = "fresh"
     """With `fresh`, the policy writes a skill for each episode. With `fixed`, which is the paper's
     ablation, the mined skills are used instead."""
+    shuffled: bool = False
+    """If true, each episode is scored under the skill of an episode of another problem. This is a
+    control experiment."""
     prompt: Annotated[str, with_placeholders("question", "skill")] = "{question}\n\nTip: {skill}"
     """The prompt under which an episode is scored again. It must contain `{question}` and
     `{skill}`."""
@@ -78,7 +81,8 @@ class Seed(Grpo):
         if self.library == "fresh":
             review = partial(write_skills, read_analysis(setup.resources.folder(self.skills)), bank)
         term = partial(hindsight_term, weight=self.weight, sharpness=self.sharpness)
-        return replace(host, reviews=(*host.reviews, review), terms=(*host.terms, term))
+        reviews = (review, partial(shuffle_skills, bank)) if self.shuffled else (review,)
+        return replace(host, reviews=(*host.reviews, *reviews), terms=(*host.terms, term))
 
 
 def gated_likelihood(logprobs: Tensor, with_skill: Tensor, sharpness: float) -> Tensor:
@@ -89,7 +93,7 @@ def gated_likelihood(logprobs: Tensor, with_skill: Tensor, sharpness: float) -> 
 
 def hindsight_term(batch: Batch, weight: float, sharpness: float) -> Signal:
     with_skill = batch.scores(View(batch.step.policy, HINDSIGHT)).sampled  # [positions]
-    has_skill = batch.spread([HINDSIGHT in t.request.contexts for t in batch.trajectories])
+    has_skill = batch.spread([*map(_has_skill, batch.trajectories)])
     return Signal(
         "hindsight",
         lambda policy, at: gated_likelihood(policy.sampled, with_skill[at], sharpness),
@@ -122,6 +126,27 @@ def look_up_skills(
     pools = (bank.texts.get(t.request.problem.id, every) for t in trajectories)
     chosen = [pool[int(random.integers(len(pool)))] for pool in pools]
     return [_with_skill(bank, *pair) for pair in zip(chosen, trajectories, strict=True)]
+
+
+def shuffle_skills(
+    bank: ContextBank, step: Step, trajectories: list[Trajectory]
+) -> list[Trajectory]:
+    """The same episodes have a skill, but it is another problem's. With no other, none has one."""
+    random, advised = step.random("shuffled"), [t.request for t in trajectories if _has_skill(t)]
+
+    def swapped(trajectory: Trajectory) -> Trajectory:
+        request = trajectory.request
+        if others := [other for other in advised if other.problem.id != request.problem.id]:
+            skill = others[int(random.integers(len(others)))].contexts[HINDSIGHT].private
+            return _with_skill(bank, skill, trajectory)
+        contexts = {key: text for key, text in request.contexts.items() if key != HINDSIGHT}
+        return replace(trajectory, request=replace(request, contexts=contexts))
+
+    return [swapped(t) if _has_skill(t) else t for t in trajectories]
+
+
+def _has_skill(trajectory: Trajectory) -> bool:
+    return HINDSIGHT in trajectory.request.contexts
 
 
 def _with_skill(bank: ContextBank, skill: str, trajectory: Trajectory) -> Trajectory:
