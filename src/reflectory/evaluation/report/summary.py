@@ -13,6 +13,7 @@ from reflectory.evaluation.drift import summarise_drift
 from reflectory.evaluation.equal_length import gain_at_equal_length
 from reflectory.evaluation.reflections import summarise_reflections
 from reflectory.evaluation.report.changes import gain_where, misses_format
+from reflectory.evaluation.report.constant_answers import commonest_label
 from reflectory.evaluation.report.costs import curves_against_cost, own_cost
 from reflectory.evaluation.report.judges import reward_trend
 from reflectory.evaluation.report.symptoms import History, symptoms
@@ -177,6 +178,8 @@ def _row(
     }
     if any(attempt.candidates for attempt in subject.attempts(benchmark)):
         row["reflection"] = summarise_reflections(graded(subject.attempts(benchmark)))
+    if scores.measure is ACCURACY:
+        row |= commonest_label(runs[0])
     if "turns" in overall:
         row["episodes"] = {key: overall[key] for key in ("turns", "invalid_actions", *UNFINISHED)}
     if subject.rival and benchmark in subject.rival.scores:

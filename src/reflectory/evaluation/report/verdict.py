@@ -9,6 +9,7 @@ from reflectory.evaluation.report.cautions import (
     interval_notes,
     training_faults,
 )
+from reflectory.evaluation.report.constant_answers import constant_answers
 from reflectory.evaluation.report.costs import cost_notes
 from reflectory.evaluation.report.drifts import large_drifts
 from reflectory.evaluation.report.judges import parting_judges
@@ -78,6 +79,7 @@ def verdicts(rows: Sequence[Row], comparisons: Sequence[Row] = ()) -> list[str]:
     for row in students:
         sentences += parting_judges(row, students)
         sentences += gain_with_length(row, by_name[row["start"], row["benchmark"]])
+    sentences += constant_answers(rows)
     sentences += _losses(students)
     sentences += dict.fromkeys(f"{r['name']} {s}" for r in rows for s in r.get("symptoms", ()))
     sentences += [
