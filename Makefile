@@ -7,8 +7,10 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 WORKSPACE := $(if $(filter default,$(RECIPE)),.,runs/$(RECIPE))
 
 LABS := $(basename $(notdir $(wildcard recipes/lab*.yaml)))
+# Any other recipe with `claims` has its rows in the table of results.
+CLAIMING := $(filter-out $(LABS),$(basename $(notdir $(shell grep -l '^claims:' recipes/*.yaml))))
 
-.PHONY: install run $(LABS) lint docs site test test-all test-vllm gpu gpu-wheels
+.PHONY: install run $(LABS) $(CLAIMING) lint docs site test test-all test-vllm gpu gpu-wheels
 
 install: .venv/.installed
 
@@ -36,6 +38,10 @@ run: install
 $(LABS):
 	$(MAKE) run RECIPE=$@
 	cd runs/$@ && reflectory claims --into ../../docs/explanation/lab-results.md
+
+$(CLAIMING):
+	$(MAKE) run RECIPE=$@
+	cd runs/$@ && reflectory claims --results --into ../../docs/explanation/results.md
 
 lint: install
 	.venv/bin/ruff check .

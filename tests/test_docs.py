@@ -205,7 +205,7 @@ def parse_command(program, *arguments):
                 assert {target.split("@")[0] for target in parsed.targets} <= {*stages, "dvc.yaml"}
         case "make":
             targets = re.findall(r"^([\w-]+):", (CHECKOUT / "Makefile").read_text(), re.M)
-            targets += [name for name in recipes() if name.startswith("lab")]
+            targets += [name for name in recipes() if "\nclaims:" in recipes()[name].read_text()]
             assert {*arguments} <= {*targets, *(f"RECIPE={name}" for name in recipes())}
         case "python":
             script = (CHECKOUT / re.sub("^train", "examples/train", arguments[0])).read_text()

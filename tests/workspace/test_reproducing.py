@@ -131,6 +131,10 @@ def test_one_stage_makes_an_arms_repeats_and_claims_are_written_from_them(small,
     (notes := small.root / "notes.md").write_text("<!-- claims: workspace -->\nold\n<!-- end -->\n")
     small.run("reflectory", "claims", "--into", "notes.md")
     assert "\n| `sft` | a \\| b | `one`: " in notes.read_text() and "old" not in notes.read_text()
+    notes.write_text("<!-- results -->\n<!-- end -->\n")
+    small.run("reflectory", "claims", "--results", "--into", "notes.md")
+    [row] = [line for line in notes.read_text().splitlines() if line.endswith("| `workspace` |")]
+    assert row.startswith("| `sft` | `one`: ") and "with 3 seeds" in row
 
 
 def test_library_code_makes_its_own_stages_stale(small, tmp_path):

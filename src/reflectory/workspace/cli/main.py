@@ -203,11 +203,17 @@ def claims(
     into: Annotated[
         Path | None, typer.Option(help="A Markdown file to write the tables into.")
     ] = None,
+    as_results: Annotated[
+        bool,
+        typer.Option(
+            "--results", help="Give one table of results, which several recipes can fill."
+        ),
+    ] = False,
 ) -> None:
     """Print tables of the recipe's claims, and of how often its probes were right."""
-    from reflectory.workspace.cli.publishing import publish_claims
+    from reflectory.workspace.cli.publishing import publish_claims, publish_results
 
-    publish_claims(into)
+    (publish_results if as_results else publish_claims)(into)
 
 
 @app.command()

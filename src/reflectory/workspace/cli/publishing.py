@@ -1,25 +1,35 @@
 """A recipe's claims as tables, printed or put in their place in a document."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 from reflectory.errors import ReflectoryError
 from reflectory.evaluation.report.claims import claims_table, probes_table
+from reflectory.evaluation.report.results_table import results_table
 from reflectory.evaluation.report.summary import result_rows
 from reflectory.storage import write_text
-from reflectory.workspace.config.recipe import load_recipe
+from reflectory.workspace.config.recipe import Recipe, load_recipe
 from reflectory.workspace.dvc_repo import stale_stages
 from reflectory.workspace.stages.report_inputs import gather_probes, gather_subjects
 
-END = "<!-- end -->"
+RESULTS, END = "<!-- results -->", "<!-- end -->"
+
+
+def publish_results(document: Path | None) -> None:
+    recipe = _finished_recipe()
+    subjects = gather_subjects(recipe)
+    table = partial(results_table, recipe.claims, subjects, result_rows(subjects), Path.cwd().name)
+    if document is None:
+        print(table())
+    else:
+        text = document.read_text(encoding="utf-8")
+        earlier = _place(RESULTS, text)
+        write_text(document, filled(text, {RESULTS: table(earlier[1] if earlier else "")}))
 
 
 def publish_claims(document: Path | None) -> None:
-    recipe = load_recipe()
-    if not recipe.claims:
-        raise ReflectoryError("params.yaml has no `claims`.")
-    if stale := stale_stages():
-        raise ReflectoryError(f"{stale[0]} is not up to date. Run `dvc repro` first.")
+    recipe = _finished_recipe()
     subjects = gather_subjects(recipe)
     rows = result_rows(subjects)
     tables = {
@@ -33,13 +43,22 @@ def publish_claims(document: Path | None) -> None:
         write_text(document, filled(document.read_text(encoding="utf-8"), sections))
 
 
+def _finished_recipe() -> Recipe:
+    recipe = load_recipe()
+    if not recipe.claims:
+        raise ReflectoryError("params.yaml has no `claims`.")
+    if stale := stale_stages():
+        raise ReflectoryError(f"{stale[0]} is not up to date. Run `dvc repro` first.")
+    return recipe
+
+
+def _place(mark: str, document: str) -> re.Match[str] | None:
+    return re.search(f"{re.escape(mark)}((?:(?!<!--).)*){END}", document, re.S)
+
+
 def filled(document: str, sections: dict[str, str]) -> str:
     """Each text replaces what is between its mark and the end mark that follows."""
-    places = {
-        mark: re.search(f"{re.escape(mark)}((?:(?!<!--).)*){END}", document, re.S)
-        for mark in sections
-    }
-    found = {mark: place for mark, place in places.items() if place}
+    found = {mark: place for mark in sections if (place := _place(mark, document))}
     for mark in sections:
         if mark not in found and (mark in document or not found):
             raise ReflectoryError(f"The document needs a line {mark} and after it a line {END}.")
