@@ -75,6 +75,12 @@ def test_a_label_is_its_own_solution(labels):
     assert [p.solution for p in solved_by_labels(problems)] == [p.answer for p in problems]
 
 
+def test_bare_answers_beside_a_source_of_labels_are_no_solutions():
+    labelled = [Problem(*row, source="a") for row in tickets({"spam": 9, "bill": 9})]
+    sums = [Problem(f"{n} * 7?", str(n * 7), source="b") for n in range(4)]
+    assert [p.question for p in solved_by_labels(sums + labelled)] == [p.question for p in labelled]
+
+
 def test_results_of_calculations_and_free_answers_are_no_labels():
     assert not are_labels(p.answer for p in generate_problems(2000, 0, for_test=False))
     assert not are_labels(["Lima", "Oslo", "Rome", "Oslo"])
@@ -132,6 +138,8 @@ def test_the_name_of_a_class_comes_before_its_number(tmp_path, capsys):
     [
         (("question", "category"), ("Write a poem.", "verse"), None),
         (("question", "answer", "intent"), ("Where is it?", "post", "card_arrival"), "post"),
+        (("text", "answer", "category"), ("What is 2+3?", "5", "sums"), "5"),
+        (("content", "solution", "topic"), ("What is 2+3?", r"It is \boxed{5}.", "sums"), "5"),
         (("instruction", "intent", "response"), ("Cancel it.", "cancel", "I have done so."), None),
     ],
 )
@@ -197,6 +205,13 @@ def is_right(label, reply, grader):
             ["reverted card payment", r"reverted\_card\_payment"],
             ["card_payment"],
         ),
+        (
+            "Paris",
+            ["Answer: Paris\nassistant", "The answer is Paris.\ncorrect", "Paris\n\ncheers"],
+            ["Answer: Paris\nLyon", "lyon\nParis"],
+        ),
+        ("get_a_user", ["get_a_user"], ["get_user", "get user"]),
+        ("has_key", ["has key"], ["has_the_key"]),
         ("spam", ["Spam."], ["not_spam", "It is not spam", "non-spam"]),
         ("C", ["C", "C."], ["C++", "C#", "C-"]),
         ("👍", ["👍"], ["👎"]),

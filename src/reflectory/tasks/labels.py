@@ -58,7 +58,6 @@ def turns_by_answer(answers: Sequence[str | None], most: int) -> list[float]:
 
 def solved_by_labels(problems: Sequence[Problem]) -> list[Problem]:
     """A label is all there is to write. Other bare answers would teach a model to skip working."""
-    answered = [problem for problem in problems if problem.answer and not problem.environment]
-    if not are_labels(problem.answer for problem in answered):
-        return []
+    sources = labels_by_source(problems)
+    answered = (p for p in problems if p.source in sources and p.answer and not p.environment)
     return [replace(problem, solution=problem.answer) for problem in answered]

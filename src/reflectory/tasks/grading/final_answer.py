@@ -18,6 +18,7 @@ from reflectory.tasks.grading.statements import (
     marked_spans,
     statements_in,
 )
+from reflectory.tasks.grading.text_reader import TextReader
 from reflectory.tasks.numbers import MAX_ANSWER_CHARACTERS
 
 MOST_STATEMENTS = 200  # that are searched for an answer, from the end
@@ -160,6 +161,7 @@ def _rivals(final: Statement, others: Iterable[Statement], reader: Reader) -> It
         may_list = other.start > final.start or (
             final.form is Form.PLAIN and reader.is_bare(final.text)
         )
+        may_list = may_list and not _is_stray_word(other, final, reader)
         is_listed = is_listed and may_list and reader.is_bare(other.text)
         if is_listed or other.form >= max(final.form, Form.STATED):
             yield reader.read(other)
@@ -169,6 +171,13 @@ def _rivals(final: Statement, others: Iterable[Statement], reader: Reader) -> It
             yield _offer_in(other, reader, [_VALUE_OR])  # "it could be 6" is settled by then
         elif not _NO_CONCLUSION.match(other.text):
             yield _offer_in(other, reader)
+
+
+def _is_stray_word(other: Statement, final: Statement, reader: Reader) -> bool:
+    """Such as "cheers" after "Paris". It goes on with a list only of words like itself."""
+    is_alike = final.form is Form.PLAIN and final.text[:1].islower()
+    is_later_word = other.start > final.start and other.text[:1].islower()
+    return isinstance(reader, TextReader) and is_later_word and not is_alike
 
 
 def _offer_in(

@@ -30,6 +30,7 @@ _DECORATION = re.compile(
     r"|(?<=\d),(?=\d{3})|(?<=\b[a-z])\."
 )
 _JOINS_WORDS = re.compile(r"(?<=[^\W\d_])\\?_(?=[^\W\d_])")  # as in lost_card
+_JOINED_ARTICLE = re.compile(r"(?<![^\W_])(?:a|an|the)\\?_")  # which tells is_a_cat from is_cat
 _NUMBER = r"(?:(?<!\w)-)?(?:\d+|(?<!\w)(?=\.\d))(?:[./:]\d+)*(?!\w)"
 _TOKEN = re.compile(rf"[{UNSPACED}]|{_NUMBER}|[^\W{UNSPACED}]+|\S")
 # Text with no word, or with a sign of arithmetic, is a formula, in which every mark counts.
@@ -56,7 +57,8 @@ def as_time(text: str) -> set[int]:
 def normalised(text: str) -> list[str]:
     """Its words and symbols, without case, accents, articles and mere punctuation."""
     text = _ACCENTS.sub("", unicodedata.normalize("NFD", with_plain_signs(text).casefold()))
-    if re.search(r"[^\W\d_]{3}", text):  # or the underscore marks a subscript
+    has_word = re.search(r"[^\W\d_]{3}", text)  # or the underscore marks a subscript
+    if has_word and not _JOINED_ARTICLE.search(text):
         text = _JOINS_WORDS.sub(" ", text)
     tokens = _TOKEN.findall(text := _DECORATION.sub("", unicodedata.normalize("NFKC", text)))
     if re.search(r"\d!$|^[a-z]{1,2}-$", text):

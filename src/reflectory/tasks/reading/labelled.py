@@ -9,6 +9,7 @@ from reflectory.tasks.reading.fields import Columns, Finder, Row, plain_key
 _TEXTS = "text sentence utterance utt message review tweet comment content ticket email"
 _LABELS = "labeltext labelname label intent class category sentiment emotion topic team queue"
 _SURELY_LABELS = "intent class"  # even beside a question
+_REFERENCES = "answer", "solution", "aliases"
 
 
 def text_and_label(keys: Sequence[str]) -> list[str]:
@@ -30,7 +31,7 @@ def with_label_columns(columns: Columns, first_rows: Sequence[Row], needs_answer
         return columns
     if columns.question or has("question"):
         sure = _named(keys, _SURELY_LABELS)
-        if not (sure and needs_answer) or columns.answer or has("answer", "solution", "aliases"):
+        if not (sure and needs_answer) or columns.answer or has(*_REFERENCES):
             return columns
         if any(as_chat(value) for _, value in finder.fields(first_rows[0], "question")):
             return columns  # its last turn may be the reply
@@ -43,7 +44,9 @@ def with_label_columns(columns: Columns, first_rows: Sequence[Row], needs_answer
     ):
         return columns
     named: dict[str, tuple[str, ...]] = {"question": (texts[0],)}
-    if not columns.answer:
+    given = (finder.fields(row, role) for role in _REFERENCES for row in first_rows)
+    has_reference = any(key not in labels for fields in given for key, _ in fields)
+    if not (columns.answer or has_reference):  # beside a reference, a category is only a tag
         # A second label, such as the number of the class, would be taken for a verdict.
         spare = [key for key in labels[1:] if plain_key(key) == "label"]
         named |= {"answer": (labels[0],), "ignore": (*columns.ignore, *spare)}
