@@ -153,6 +153,21 @@ def test_a_baseline_that_gets_there_is_named_with_both_costs(method, levels, wit
     assert found == [expected] * bool(within)
 
 
+def test_an_arm_that_trails_is_not_offered_more_without_naming_its_teachers_cost():
+    taught = arm("taught", "opd", 60, run(5e11, 0.4, 0.5, 0.6), teacher=4e12)
+    [found] = said(taught, arm("plain", "grpo", 80, run(2e12, 0.5, 0.6, 0.8)))
+    assert found.endswith(
+        "flop_budget of 4.0e12 in place of its steps or epochs. With its teachers and data, it has "
+        "already cost 5.0e12 FLOP."
+    )
+
+
+def test_imitating_a_teacher_is_no_plain_baseline():
+    taught = arm("taught", "w2s_opd", 70, run(5e11, 0.4, 0.6, 0.7), teacher=4e12)
+    copying = arm("copying", "sft", 70, run(5e11, 0.4, 0.7, 0.8), teacher=4e12)
+    assert not [sentence for sentence in said(taught, copying) if "reaches" in sentence]
+
+
 def test_the_baselines_are_methods():
     assert {*BASELINES} <= all_methods().keys()
 

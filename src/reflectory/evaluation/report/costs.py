@@ -104,17 +104,38 @@ def _unequal(pair: Row, trained: dict[str, Row]) -> Iterator[str]:
         if key != FLOPS and behind.get("cost_leaves_out"):
             return
         if more and less and more >= UNEQUAL * less:
+            name, own = behind["name"], behind["cost"][FLOPS]
+            teaching = f" With its teachers and data, it has already cost {_charged(behind)}."
             yield (
-                f"{ahead['name']} cost {more / less:.1f} times as much as {behind['name']} {scope} "
-                f"({amount(more)} against {amount(less)} FLOP). {behind['name']} might do as well "
-                f"with a flop_budget of {amount(more - less + behind['cost'][FLOPS])}."
+                f"{ahead['name']} cost {more / less:.1f} times as much as {name} {scope} "
+                f"({amount(more)} against {amount(less)} FLOP). {name} might do as well with a "
+                f"flop_budget of {amount(more - less + own)} in place of its steps or epochs."
+                + teaching
+                * (key == FLOPS and _is_taught(behind))
             )
             return
 
 
+def _is_taught(arm: Row) -> bool:
+    """Whether it reads any teacher, traces or mined data."""
+    cost = arm["cost"]
+    return bool(arm.get("cost_leaves_out")) or cost.get("flops_charged") != cost[FLOPS]
+
+
+def _charged(arm: Row) -> str:
+    flops = arm["cost"].get("flops_charged")
+    if flops is None:
+        return "more"
+    return f"{'at least ' * bool(arm.get('cost_leaves_out'))}{amount(flops)} FLOP"
+
+
+def _is_baseline(arm: Row) -> bool:
+    return arm["method"] in BASELINES and not _is_taught(arm)
+
+
 def _reached(arm: Row, others: Collection[Row]) -> Iterator[str]:
     """The baseline that gets to the arm's last validation result most cheaply, if any does."""
-    if arm["method"] in BASELINES or not (curve := arm.get("validation_curve")):
+    if _is_baseline(arm) or not (curve := arm.get("validation_curve")):
         return
     (first_at, at_start), (_, level) = curve["points"][0], curve["points"][-1]
     if first_at or level <= at_start:
@@ -122,7 +143,7 @@ def _reached(arm: Row, others: Collection[Row]) -> Iterator[str]:
     found = []
     for other in others:
         theirs = other.get("validation_curve")
-        if not theirs or other["method"] not in BASELINES or other["start"] != arm["start"]:
+        if not theirs or not _is_baseline(other) or other["start"] != arm["start"]:
             continue
         # Arms with other `domains` or reply lengths are validated differently from the start.
         began = theirs["points"][0]
