@@ -141,7 +141,9 @@ stages:
         - .plans/inputs/files/graders/train.json
         - .plans/students/${key}.json
         - data/curated/train.parquet
+        - data/curated/validation.parquet
         - .plans/inputs/settings/students/${key}.json
+        - .plans/inputs/settings/decoding.json
         - .plans/inputs/settings/chat.json
         - .plans/inputs/settings/probe.json
       outs: ["reports/probes/${key}.json", "records/probe/${key}.json"]

@@ -73,6 +73,7 @@ nav:
       - explanation/architecture.md
       - explanation/evaluation.md
       - explanation/rivals.md
+      - explanation/probes.md
       - explanation/cost.md
       - explanation/curation.md
       - explanation/results.md

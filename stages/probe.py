@@ -1,6 +1,6 @@
-"""Say whether an arm's signal is worth training on.
+"""Forecast whether an arm will beat its start.
 
-It samples from the arm's starting model, updates no weights, and writes its findings to
+It examines the arm's signal, trains a short pilot that it does not keep, and writes its verdict to
 reports/probes/ARM.json. With `probe: false` in params.yaml, it loads no model.
 """
 

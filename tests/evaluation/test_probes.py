@@ -1,13 +1,14 @@
 import json
 import math
-from types import SimpleNamespace
 
 import pytest
 import tiny
+from probed import Shelf, findings, probe
 
-from reflectory.evaluation.probes.findings import Finding, verdict_on
-from reflectory.evaluation.probes.probe import Probe
-from reflectory.evaluation.probes.signal_checks import tied_groups
+from reflectory.engine.generation.generator import Sampling
+from reflectory.evaluation.probes.context_checks import ContextCheck
+from reflectory.evaluation.probes.rounds import Allowance
+from reflectory.evaluation.probes.signal_checks import SignalChecks
 from reflectory.methods.arms import Arm
 from reflectory.methods.baselines.sft import Sft
 from reflectory.tasks.problems import Problem
@@ -21,11 +22,11 @@ START, WISE, FOOLISH = [0.3, 0.3, 0.4], [0.55, 0.05, 0.4], [0.05, 0.55, 0.4]
 
 def probed(method, answer="a", grader="", count=200, **models):
     arm = Arm(start="start", method=method, training={"steps": 1, "max_new_tokens": 2})
-    resources = tiny.InMemory(**{n: tiny.constant_model(p) for n, p in models.items()})
-    resources.folders["start"] = tiny.constant_model(START)
+    models = {name: tiny.constant_model(p) for name, p in (models | {"start": START}).items()}
     problems = [Problem(f"b {n}", answer, "a", grader=grader) for n in range(count)]
-    found = Probe(total_rollouts=800).run(arm, problems, resources)
-    return found["verdict"], {finding["name"]: finding for finding in found["findings"]}
+    test = Sampling(max_new_tokens=2)
+    found = probe(arm, problems, Shelf(**models), (), test, total_rollouts=400, pilot_steps=0)
+    return found["verdict"], {k: v for k, v in findings(found).items() if "forecast" not in k}
 
 
 @pytest.mark.parametrize(
@@ -39,9 +40,9 @@ def probed(method, answer="a", grader="", count=200, **models):
     ids=str,
 )
 @pytest.mark.parametrize(
-    ("teacher", "verdict"), [(WISE, "promising"), (FOOLISH, "harmful"), (START, "no_sign")]
+    ("teacher", "verdict"), [(WISE, "promising"), (FOOLISH, "harmful"), (START, "no_gain")]
 )
-def test_the_verdict_follows_how_the_token_reward_ranks_replies(method, teacher, verdict):
+def test_the_verdict_follows_what_the_token_reward_would_gain(method, teacher, verdict):
     assert probed(method, t=teacher, t_before=START)[0] == verdict
 
 
@@ -70,14 +71,14 @@ def test_tied_groups_are_counted_before_any_is_discarded(method):
     tied = found["tied_groups"]["estimate"]
     assert (verdict, list(found)) == ("promising", ["tied_groups"])
     assert tied["low"] < (1 - 0.3 * 0.4) ** 8 < tied["high"]
-    assert probed(method, answer="unreachable")[0] == "no_sign"
+    assert probed(method, answer="unreachable")[0] == "cannot_tell"
 
 
 @pytest.mark.parametrize("method", ["grpo", {"name": "opd", "teacher": "t"}], ids=str)
 @pytest.mark.parametrize("count", [1, 5])
 def test_a_handful_of_problems_gives_no_advice(method, count):
     verdict, found = probed(method, count=count, t=FOOLISH)
-    assert verdict == "no_sign" and found
+    assert verdict == "cannot_tell" and found
     assert all("`probe.total_rollouts`" in finding["advice"] for finding in found.values())
 
 
@@ -87,7 +88,7 @@ def test_a_grader_that_fails_on_right_replies_is_blamed_and_not_the_problems(met
     grader = json.dumps({"name": "function", "function": f"{tmp_path}/marks.py:check"})
     verdict, found = probed(method, grader=grader, count=20, t=WISE)
     faults, signal, *_ = found.values()
-    assert (verdict, faults["name"]) == ("no_sign", "grading_faults")
+    assert (verdict, faults["name"]) == ("cannot_tell", "grading_faults")
     assert "Mend the grader" in signal["advice"] and "easier" not in signal["advice"]
 
 
@@ -95,21 +96,14 @@ def test_a_grader_that_fails_on_right_replies_is_blamed_and_not_the_problems(met
     ("tied", "words"), [(2, "Most groups have"), (10, "Some groups"), (18, "Most groups are tied")]
 )
 def test_most_groups_means_clearly_more_than_half(tied, words):
-    rewards = [0, 0] * tied + [0, 1] * (20 - tied)
-    replies = [SimpleNamespace(reward=reward) for reward in rewards]
-    groups = [[n, n + 1] for n in range(0, 40, 2)]
-    batch = SimpleNamespace(trajectories=replies, groups=groups, step=SimpleNamespace(logged={}))
-    assert tied_groups(batch).advice.startswith(words)
+    [found] = SignalChecks(tied=[1] * tied + [0] * (20 - tied)).findings(20)
+    assert found.advice.startswith(words)
 
 
-def test_without_rollouts_or_answers_there_is_no_verdict():
-    assert probed("sft") == ("not_probed", {})
+def test_without_answers_there_is_no_verdict():
+    assert probed("sft", answer=None) == ("not_probed", {})
     verdict, found = probed({"name": "opd", "teacher": "t"}, answer=None, t=WISE)
     assert (verdict, list(found)) == ("not_probed", ["overlap/constant", "entropy_gap/constant"])
-
-
-def test_signals_that_disagree_are_not_called_promising():
-    assert verdict_on([Finding("", None, 0, "", side) for side in ("for", "against")]) == "mixed"
 
 
 def test_a_probe_tells_a_problems_own_context_from_anothers(tmp_path):
@@ -125,8 +119,15 @@ def test_a_probe_tells_a_problems_own_context_from_anothers(tmp_path):
     bank = ContextBank(
         "tips", {p.id: [p.answer] for p in problems[:6]}, "{question} tip {skill}", "skill"
     )
-    gain, lead = Probe(temperature=0, max_new_tokens=3).try_context(model, problems, bank)
+
+    def found(picks_cap):
+        sampling = Sampling(temperature=0, max_new_tokens=1)
+        check = ContextCheck(model, bank, sampling, picks_cap=picks_cap)
+        check.run(problems, Allowance(), 0)
+        return check.findings()
+
+    gain, lead = found(picks_cap=True)
     assert (gain.problems, gain.estimate.value, gain.leaning) == (6, 1, "for")
     assert lead.estimate.value == 1
-    [cut_off] = Probe(temperature=0, max_new_tokens=1).try_context(model, problems, bank)
+    [cut_off] = found(picks_cap=False)
     assert cut_off.leaning == "neither" and "cut off" in cut_off.advice

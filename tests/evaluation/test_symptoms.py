@@ -1,49 +1,40 @@
 import pytest
 
+from reflectory.evaluation.report.summary import EvaluatedModel, result_rows
 from reflectory.evaluation.report.symptoms import symptoms
+from reflectory.evaluation.report.verdict import verdicts
+from reflectory.tasks.problems import Attempt
 
-HEALTHY = {
-    "overlap": 0.8,
-    "entropy": 1.0,
-    "teacher_entropy": 0.9,
-    "length": 100,
-    "truncated": 0,
-    "reward": 0.5,
-    "teacher_reward/right": -0.1,
-    "teacher_reward/wrong": -0.3,
-}
+HEALTHY = {"teacher_reward/right": -0.1, "teacher_reward/wrong": -0.3}
+MISLED = HEALTHY | {"teacher_reward/right": -0.4}
+
+
+def test_only_a_teacher_that_at_first_favours_wrong_replies_is_a_mismatch():
+    [found] = symptoms([[MISLED] * 2 + [HEALTHY] * 6])
+    assert found.startswith("shows teacher mismatch") and "-0.30 against -0.40" in found
+    assert symptoms([[HEALTHY] * 2 + [MISLED] * 6]) == []
+
+
+def test_a_run_without_a_teacher_a_right_reply_or_enough_steps_has_none():
+    for run in [{"loss": 1}] * 9, [{"teacher_reward/wrong": 0}] * 9, [MISLED] * 3:
+        assert symptoms([run]) == []
+
+
+def subject(name, rights, start=None):
+    exams = {
+        f"exam{number}": [
+            Attempt(f"{n:03}", "Q", "1", "R", n < right, False, 5) for n in range(100)
+        ]
+        for number, right in enumerate(rights)
+    }
+    role = "student" if start else "start"
+    return EvaluatedModel(name, role, [exams], "opd", start, {name: [MISLED] * 8} if start else {})
 
 
 @pytest.mark.parametrize(
-    ("first", "last", "expected"),
-    [
-        ({}, {}, None),
-        ({"teacher_reward/right": -0.4}, {}, "teacher mismatch"),
-        ({"overlap": 0.5}, {"overlap": 0.5}, "teacher mismatch"),
-        ({"overlap": 0.4}, {"overlap": 0.55}, None),
-        ({}, {"length": 30}, "length exploitation"),
-        ({}, {"length": 250, "truncated": 0.6, "reward": 0.3}, "length exploitation"),
-        ({}, {"length": 30, "reward": 0.7}, None),
-        ({}, {"entropy": 0.1}, "entropy collapse"),
-        ({}, {"entropy": 0.1, "teacher_entropy": 0.1}, None),
-    ],
+    ("rights", "is_raised"),
+    [((30, 48), True), ((48, 52), True), ((50, 52), False), ((80, 30), False), ((80, 80), False)],
 )
-def test_each_symptom_and_its_harmless_twin(first, last, expected):
-    found = symptoms([[HEALTHY | first] * 4 + [HEALTHY | last] * 4])
-    assert [sentence.partition(":")[0] for sentence in found] == [f"shows {expected}"] * bool(
-        expected
-    )
-
-
-def test_a_teacher_with_another_tokenizer_is_judged_on_what_can_be_measured():
-    healthy = {name: HEALTHY[name] for name in HEALTHY.keys() - {"overlap", "teacher_entropy"}}
-    healthy["chunks/masked_share"] = 0.05
-    assert symptoms([[healthy] * 4 + [healthy | {"entropy": 0.1}] * 4]) == []
-    [found] = symptoms([[healthy] * 4 + [healthy | {"length": 250}] * 4])
-    assert found.startswith("shows length exploitation")
-    [found] = symptoms([[healthy] * 4 + [healthy | {"chunks/masked_share": 0.6}] * 4])
-    assert found.startswith("shows unscored text") and "5% to 60%" in found
-
-
-def test_a_run_without_a_teacher_or_with_few_steps_has_none():
-    assert symptoms([[{"loss": 1}] * 9]) == symptoms([[HEALTHY | {"overlap": 0}] * 3]) == []
+def test_a_sign_is_raised_only_with_a_worse_result_and_no_clear_gain(rights, is_raised):
+    rows = result_rows([subject("base", (50, 50)), subject("arm", rights, "base")])
+    assert any("teacher mismatch" in sentence for sentence in verdicts(rows)) == is_raised

@@ -28,13 +28,15 @@ from reflectory.engine.chat.encoding import ChatSettings
 from reflectory.engine.chat.tool_format import ANY_TOOL
 from reflectory.engine.chunk_scores import score_chunks
 from reflectory.engine.generation.episodes import append_turns, encode_prompts
+from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.loading.pretrained import save_model, wrap
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import TEACHER, Author, Request
 from reflectory.engine.vllm.scoring import ServedScorer
 from reflectory.errors import ReflectoryError
-from reflectory.evaluation.probes.probe import Probe
+from reflectory.evaluation.probes.probe import Probing
+from reflectory.evaluation.probes.settings import Probe
 from reflectory.evaluation.report.symptoms import symptoms
 from reflectory.methods.arms import Arm
 from reflectory.methods.distillation.mopd import Mopd
@@ -446,10 +448,14 @@ def test_the_probe_ranks_replies_and_compares_no_distributions(name, folders):
         method={"name": name, "teacher": "t"},
         training={"steps": 1, "max_new_tokens": 24},
     )
-    problems = [replace(QUESTION, answer="125")] * 16
-    found = Probe(total_rollouts=64).run(arm, problems, Resources(folders, ChatSettings()))
+    problems = [replace(QUESTION, answer="125", seed=seed) for seed in range(16)]
+    resources, test = Resources(folders, ChatSettings()), Sampling(max_new_tokens=24)
+    found = Probing(
+        Probe(total_rollouts=64, pilot_steps=0), arm, problems, resources, test=test
+    ).run()
     assert found["verdict"] == "promising"
-    assert [finding["name"].partition("/")[0] for finding in found["findings"]] == ["ranking"]
+    names = [finding["name"].partition("/")[0] for finding in found["findings"]]
+    assert names == ["forecast", "forecast", "ranking"]
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,7 @@ def test_library_code_makes_its_own_stages_stale(small, tmp_path):
     assert small.repro() == set()
     for file, stale in {
         "evaluation/report/report.html": {"report"},
-        "evaluation/probes/probe.py": {"probe@one", "probe@two", "report"},
+        "evaluation/probes/probe.py": {"probe@one", "probe@two"},
     }.items():
         with (library / "reflectory" / file).open("a") as source:
             source.write("\nCHANGED = 1\n")

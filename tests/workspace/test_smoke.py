@@ -69,7 +69,9 @@ def test_the_probe_command_gives_the_stages_findings(smoke):
     printed = smoke.run("reflectory", "probe", "direct")
     assert f"direct: {smoke.json('reports/probes/direct.json')['advice']}" in printed
     assert "  overlap/weak: " in printed and "Running stage 'distill" not in printed
+    assert "Its pilot of " in printed and not [*smoke.root.glob(".checkpoints/probe*")]
     assert "Did you mean 'direct'" in smoke.refused("reflectory", "probe", "driect")
+    assert " of 3 arms" in smoke.run("reflectory", "probe-score")
 
 
 def test_an_arm_chats_beside_its_start(smoke):

@@ -19,7 +19,7 @@ from reflectory.workspace import layout
 from reflectory.workspace.commands import tool
 from reflectory.workspace.config.params import read_params
 from reflectory.workspace.dependencies.fingerprints import OPTIONAL, PACKAGE, code_hashes, digest
-from reflectory.workspace.dependencies.stage_inputs import essential
+from reflectory.workspace.dependencies.stage_inputs import DECODING, essential
 from reflectory.workspace.dependencies.user_files import (
     Uses,
     file_uses,
@@ -70,6 +70,7 @@ def _write_settings(params: dict[str, Any]) -> None:
     write("precision", "precision")
     for block in ("backend", "chat", "probe", "evaluation", "drift"):
         write(f"settings/{block}", block)
+    write("settings/decoding", *(f"evaluation.{key}" for key in DECODING))
     write("settings/report", "seeds", *layout.LAYERS, "students")
     for layer in (*layout.LAYERS, "students"):
         for name in params[layer]:

@@ -1,1 +1,1 @@
-"""Checking an arm's signal before training on it."""
+"""Forecasting, before an arm is trained, whether it will beat its start."""

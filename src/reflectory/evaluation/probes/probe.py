@@ -1,159 +1,318 @@
-"""Before training: is an arm's signal worth training on?"""
+"""Before training: will an arm beat its start? Start reading at `Probing.run`."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
-from itertools import zip_longest
-from statistics import fmean
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from pydantic import Field, PositiveInt
-
-from reflectory.engine.attempts import as_attempt, roll_out
 from reflectory.engine.generation.generator import Sampling
-from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.resources import Resources
-from reflectory.engine.model import LanguageModel
-from reflectory.engine.spending import SPENT
-from reflectory.engine.trajectory import POLICY, Request
+from reflectory.engine.spending import SPENT, Size
+from reflectory.engine.trajectory import Request
+from reflectory.evaluation.benchmarks import Evaluation
+from reflectory.evaluation.probes.budget import Budget
+from reflectory.evaluation.probes.context_checks import ContextCheck
 from reflectory.evaluation.probes.findings import (
-    VERDICTS,
+    FIX_THE_GRADER,
     Finding,
     side_of,
     unless_too_few,
+)
+from reflectory.evaluation.probes.first_step import FirstStep, group_size
+from reflectory.evaluation.probes.forecasts import (
+    Forecast,
+    Verdict,
+    cannot_tell,
+    combined,
     verdict_on,
 )
-from reflectory.evaluation.probes.signal_checks import FIX_THE_GRADER, check_signals, ungraded
-from reflectory.evaluation.scores import Scores
-from reflectory.methods.arms import Arm
+from reflectory.evaluation.probes.labels import Labels
+from reflectory.evaluation.probes.pilot import Pilot, frozen_start
+from reflectory.evaluation.probes.pilot_checks import Comparison, Drift, drift_of
+from reflectory.evaluation.probes.rounds import (
+    FIRST_ROUND,
+    MOST_PROBLEMS,
+    Allowance,
+    prompt_tokens,
+    shuffled,
+)
+from reflectory.evaluation.probes.settings import Probe
+from reflectory.methods.arms import Arm, PhaseSettings
+from reflectory.methods.base import Method
 from reflectory.progress import note
 from reflectory.seeding import derive_seed
 from reflectory.tasks.problems import Problem
-from reflectory.tasks.prompts import ContextBank
-from reflectory.training.batch import Step
-from reflectory.training.objective import Objective, Setup
+from reflectory.training.diagnostics import Diverged
+from reflectory.training.objective import Setup
 from reflectory.training.rollouts import demonstrations
-from reflectory.training.settings import Training
 
-DEFAULT_GROUP_SIZE = 4  # replies to rank, for a method that itself samples only one
-MAX_TRUNCATED_SHARE = 0.25  # from here on, accuracy says more about length than about the context
+# Shares of the budget, for an arm that has a teacher and for one that has none. A teacher's worth
+# shows best in its signal, and that of grades or solutions only in training.
+TRAINING_SHARE = {True: 0.25, False: 0.45}
+SIGNAL_SHARE = {True: 0.65, False: 0.25}  # of what training has left
+CONTEXT_SHARE = 0.25  # of what is left then
+# A pilot is not the arm: first steps can lose what later ones win. This is of a score's span.
+PILOTS_ERROR = 0.04
+ENOUGH_VALIDATION, SET_ASIDE = 64, 0.25  # with fewer, this share of the training problems joins
+
+_ABOUT = {
+    "forecast": "The gain over its start that the verdict goes by.",
+    "forecast/signal": "The gain that its signal promises, on training problems.",
+    "forecast/pilot": "The gain that the pilot points to, on problems that it did not train on.",
+}
 
 
-class Probe(Sampling):
-    """How each arm's training signal is measured before it is trained."""
+@dataclass
+class Probing:
+    """One arm's probe. It loads weights of its own, and is never given a test problem."""
 
-    problems: int = Field(default=64, ge=2)
-    """The number of training problems that the starting model tries both with and without a
-    method's private context, such as a hint. This block's sampling keys apply to those attempts."""
-    samples: PositiveInt = 1
-    """The number of attempts at each of those problems, with and without the context."""
-    total_rollouts: int = Field(default=256, ge=2)
-    """The number of replies on which the arm's rewards and teachers are examined. They are sampled
-    with the arm's own training settings."""
-    seed: int = 0
-    """The random seed for the probe's choice of problems and its sampling."""
+    settings: Probe
+    arm: Arm
+    problems: list[Problem]  # to train on, before the arm has chosen among them
+    resources: Resources
+    validation: Sequence[Problem] = ()
+    test: Sampling = field(default_factory=Evaluation)  # how the trained arm will be decoded
 
-    def run(self, arm: Arm, problems: Sequence[Problem], resources: Resources) -> dict[str, Any]:
-        """Every phase is tried on the arm's starting model."""
-        spent, model = SPENT.copy(), resources.model(arm.start)
-        findings: list[Finding] = []
-        for number, (method, phase) in enumerate(zip_longest(arm.methods, arm.schedule), 1):
-            found: list[Finding] = []
-            if phase:
-                objective = method.objective(Setup(model, problems, resources, arm.start))
-                found += self.try_signals(model, objective, phase.training)
-            for bank in method.context_banks(resources):
-                tried = self.try_context(model, problems, bank)
-                remedy = "Raise `probe.problems`, or trace more problems."
-                found += [unless_too_few(finding, remedy) for finding in tried]
-            prefix = f"phase_{number}/" if len(arm.schedule) > 1 else ""
-            findings += [replace(finding, name=prefix + finding.name) for finding in found]
+    def run(self) -> dict[str, Any]:
+        """What `reports/probes/ARM.json` holds."""
+        before = SPENT.copy()
+        self._findings, self._parts = list[Finding](), dict[str, Forecast]()
+        self._chosen = self.arm.chosen_from(self.problems, self.resources)
+        self._budget = Budget(self.settings.budget, self._arms_prompts)
+        self._has_teacher = any(named.target.scores_tokens for named in self.arm.references())
+        self._drift: Drift | None = None
+
+        self._train_pilot()
+        with self._budget.checking():
+            self._labels = self._find_labels()
+        first_step = self._check_premises()
+        if self._pilot:
+            self._try_pilot(self._pilot, first_step)
+        verdict, advice = self._verdict(first_step)
+        steps = sum(map(len, self._pilot.history)) if self._pilot else 0
         return {
-            "verdict": (verdict := verdict_on(findings)),
-            "advice": VERDICTS[verdict],
-            "findings": list(map(asdict, findings)),
-            "cost": dict(SPENT - spent),
+            "verdict": verdict,
+            "advice": advice,
+            "findings": [*map(asdict, self._findings)],
+            "cost": dict(SPENT - before),
+            **self._budget.account(steps=steps, drift=self._drift.nats if self._drift else None),
         }
 
-    def try_signals(
-        self, model: LanguageModel, objective: Objective, training: Training
-    ) -> Iterator[Finding]:
-        """Take training's first step, as far as the update."""
+    def _train_pilot(self) -> None:
+        arm, resources, seed = self.arm, self.resources, derive_seed("pilot", self.settings.seed)
+        self._pilot: Pilot | None = None
+        self._has_diverged = False
+        self._held_out, trained = self._split()
+        # A model that has to be sharded does not fit on the probe's one device.
+        is_possible = arm.schedule and arm.compute.strategy == "ddp" and self._held_out and trained
+        if not (is_possible and self.settings.pilot_steps):
+            self._start = resources.model(arm.start)
+            return
+        policy = resources.trainable(arm.start)
+        if arm.adapter:
+            arm.adapter.attach(policy, seed)
+            frozen_start(arm, policy, resources)  # or a method would load the model again
+        left_out = frozenset(p.id for p in self.problems) - {p.id for p in trained}
+        setup = Setup(policy, trained, resources, arm.start, left_out=left_out)
+        share = self.settings.budget * TRAINING_SHARE[self._has_teacher]
+        if pilot := Pilot.planned(arm, setup, share, self.settings.pilot_steps):
+            note("Training a pilot.")
+            try:
+                pilot.train(seed)
+                self._pilot, self._budget.arms_flops = pilot, pilot.arms_flops()
+            except Diverged as error:
+                note(f"In the pilot: {error}")
+                self._has_diverged = True
+        self._start = frozen_start(arm, policy, resources)
+
+    def _split(self) -> tuple[list[Problem], list[Problem]]:
+        """The problems that the pilot is judged on, and those that it trains on."""
+
+        def usable(problems: Sequence[Problem]) -> list[Problem]:
+            own = (p for p in problems if p.domain in (self.arm.domains or [p.domain]))
+            return shuffled([*filter(_can_be_tested, own)], "held out", self.settings.seed)
+
+        held_out = usable(self.validation)
+        if len(held_out) < ENOUGH_VALIDATION:
+            spare = usable(self.problems)
+            held_out += spare[: int(SET_ASIDE * len(spare))]
+        held_out = [p for p in held_out if p.is_ranked == held_out[0].is_ranked][:MOST_PROBLEMS]
+        ids = {problem.id for problem in held_out}
+        return held_out, [problem for problem in self._chosen if problem.id not in ids]
+
+    def _find_labels(self) -> Labels | None:
+        if not self.arm.schedule or any(problem.is_ranked for problem in self._chosen):
+            return None
+        return Labels.of(shuffled(self._chosen, "labels", self.settings.seed), self._start)
+
+    def _check_premises(self) -> FirstStep | None:
+        """Every phase is tried on the start. The last one's signal gives the forecast."""
+        arm, first_step = self.arm, None
+        for number, method in enumerate(arm.methods, 1):
+            found: list[Finding] = []
+            if arm.schedule and (first_step := self._first_step(arm.schedule[number - 1])):
+                own = first_step.checks.findings(first_step.problems)
+                found += [unless_too_few(one, "Raise `probe.total_rollouts`.") for one in own]
+            for check in self._context_checks(method):
+                remedy = "Raise `probe.problems`, or trace more problems."
+                found += [unless_too_few(one, remedy) for one in check.findings()]
+                if not arm.schedule and (gain := check.gain_over("direct")):
+                    self._parts["signal"] = gain  # nothing is trained, so the context is all
+            prefix = f"phase_{number}/" if len(arm.schedule) > 1 else ""
+            self._findings += [replace(one, name=prefix + one.name) for one in found]
+        if first_step and (gain := first_step.forecast()):
+            self._parts["signal"] = gain
+        return first_step
+
+    def _first_step(self, phase: PhaseSettings) -> FirstStep | None:
+        start, settings = self._start, self.settings
+        left_out = frozenset(p.id for p in self.problems) - {p.id for p in self._chosen}
+        setup = Setup(start, self._chosen, self.resources, self.arm.start, left_out=left_out)
+        objective = phase.method.objective(setup)
+        problems, training = objective.problems, phase.training.in_steps(len(objective.problems))
         if objective.source is demonstrations:
-            return
-        group = objective.rollouts if objective.rollouts > 1 else DEFAULT_GROUP_SIZE
-        # A problem drawn twice would count as two in the intervals.
-        prompts = min(max(self.total_rollouts // group, 1), len(objective.problems))
-        note(f"Probing the signals of {prompts * group} rollouts.")
-        in_steps = training.in_steps(len(objective.problems))
-        sized = in_steps.model_copy(update={"prompts_per_step": prompts})
-        step = Step(0, derive_seed("probe", self.seed), model, sized)
-        plain = replace(objective, source=None, generate=None, rollouts=group)
-        rollouts = plain.collect(step)
-        yield from ungraded(step)
-        if rollouts:
-            loss_batch = plain.loss_batch(step, rollouts)
-            for finding in check_signals(loss_batch.batch, loss_batch.signals):
-                yield unless_too_few(finding, "Raise `probe.total_rollouts`.")
+            problems = [p for p in problems if p.answer is not None and not p.is_ranked]
+        problems = self._that_fit(shuffled(problems, "signal", settings.seed)[:MOST_PROBLEMS])
+        if not problems:
+            return None
+        if self._has_teacher or objective.source is demonstrations:
+            # These learn from replies of any length, which must end to be right or wrong.
+            training = training.model_copy(update={"max_new_tokens": self._cap(problems)})
+        labels = self._labels if all(map(_can_be_tested, problems)) else None
+        first_step = FirstStep(start, objective, training, labels, self.test.temperature)
+        size = settings.total_rollouts and max(settings.total_rollouts // group_size(objective), 1)
+        share = SIGNAL_SHARE[self._has_teacher] / len(self.arm.schedule)
+        note(f"Probing the signal of {phase.method.name}.")
+        with self._budget.checking(share, size) as allowance:
+            first_step.run(problems, allowance, settings.seed, settings.smallest_gain)
+        return first_step
 
-    def try_context(
-        self, model: LanguageModel, problems: Sequence[Problem], bank: ContextBank
-    ) -> Iterator[Finding]:
-        """Accuracy with a problem's own text, against none and against another problem's."""
-        chosen = [p for p in problems if p.id in bank.texts and p.answer is not None]
-        if len(chosen := chosen[: self.problems]) < 2:
-            advice = f"Too few problems have a {bank.placeholder} to try. Trace more of them."
-            yield Finding(bank.name, None, len(chosen), advice, "neither")
-            return
-        scores, cut_off, faults = {}, 0.0, list[bool]()
-        for name, offset in {"direct": None, "own": 0, "control": 1}.items():
-            requests = list(self._requests(chosen, bank, offset))
-            rollouts = roll_out(
-                LocalGenerator(model), requests, self, self.seed, f"Probing {bank.name} ({name})"
+    def _context_checks(self, method: Method) -> Iterator[ContextCheck]:
+        settings = self.settings
+        for bank in method.context_banks(self.resources):
+            own = [problem for problem in self._chosen if problem.id in bank.texts]
+            own = shuffled(own, "context", settings.seed)[: settings.problems or MOST_PROBLEMS]
+            sampling = Sampling(
+                **settings.model_dump(include={"temperature", "top_p", "batch_rows"}),
+                max_new_tokens=settings.max_new_tokens or self._trained_cap or self._cap(own),
             )
-            attempts = [as_attempt(rollout) for rollout in rollouts]
-            scores[name] = Scores.of(attempts)
-            faults += [bool(attempt.grading_fault) for attempt in attempts]
-            cut_off = max(cut_off, fmean(attempt.truncated for attempt in attempts))
+            picks_cap = not settings.max_new_tokens
+            check = ContextCheck(self._start, bank, sampling, settings.samples, picks_cap)
+            note(f"Probing {bank.name}.")
+            with self._budget.checking(CONTEXT_SHARE, settings.problems) as allowance:
+                check.run(own, allowance, settings.seed)
+            yield check
 
-        gain, lead = (scores["own"].gain_over(scores[other]) for other in ("direct", "control"))
-        if any(faults) and side_of(gain, 0) == "neither":
-            advice = f"{fmean(faults):.1%} of the replies could not be graded. {FIX_THE_GRADER}"
-            yield Finding(bank.name, gain, len(chosen), advice, "neither")
+    def _try_pilot(self, pilot: Pilot, first_step: FirstStep | None) -> None:
+        if not pilot.has_learnt and "signal" in self._parts:
+            return  # its few groups were tied by chance, since others are not
+        drift = Drift(0)
+        if first_step and first_step.kept:
+            temperature = 1 if first_step.labels else first_step.training.temperature
+            drift = self._drift = drift_of(pilot, first_step.kept, temperature)
+        if drift.is_still or not (problems := self._that_fit(self._held_out)):
             return
-        if cut_off >= MAX_TRUNCATED_SHARE:
-            advice = (
-                f"Up to {cut_off:.0%} of replies were cut off, so this says little. Raise "
-                "`probe.max_new_tokens`."
+        note("Comparing the pilot with its start.")
+        allowance = Allowance(self._budget.left, guess=pilot.flops_of_a_prompt())
+        comparison = Comparison(pilot, self._start, problems, allowance)
+        if problems[0].is_ranked:
+            rounds = comparison.by_ranking()
+        elif self._labels and self._drift:
+            rounds = comparison.by_labels(self._labels, self.test.temperature, drift)
+        else:
+            own = {"max_new_tokens": self._cap(problems), "batch_rows": self.settings.batch_rows}
+            rounds = comparison.by_replies(self.test.model_copy(update=own), self.settings.seed)
+        for gain in rounds:
+            if self._drift and not drift.is_far:
+                gain = gain.doubted(PILOTS_ERROR * gain.span)
+            self._parts["pilot"] = gain
+            if gain.is_settled(self.settings.smallest_gain):
+                break
+
+    def _verdict(self, first_step: FirstStep | None) -> tuple[Verdict, str]:
+        parts, drift, least = self._parts, self._drift, self.settings.smallest_gain
+        counted = [*parts.values()]
+        if drift and drift.is_far and (tried := parts.get("pilot")):
+            # Imitation is meant to go far, so its signal still counts unless it did harm.
+            imitates = first_step and first_step.objective.source is demonstrations
+            if tried.value < 0 or not imitates:
+                counted = [replace(tried, problems=sum(one.problems for one in counted))]
+        is_still = bool(drift and drift.is_still)
+        forecast = None if is_still or self._has_diverged else combined(counted, least)
+        named = {"forecast": forecast} | {f"forecast/{name}": one for name, one in parts.items()}
+        self._findings[:0] = [_as_finding(name, one) for name, one in named.items() if one]
+
+        if self._has_diverged:
+            return "harmful", (
+                "The probe expects its training to fail, because the pilot diverged. Lower its "
+                "learning_rate, or raise its warmup_steps."
             )
-            yield Finding(bank.name, gain, len(chosen), advice, "neither")
-            return
-        advice = {
-            "for": "The starting model does better with this context than without.",
-            "against": "The starting model does worse with this context. Reword it, or drop it.",
-            "neither": "This context is not shown to help, so plain training may do as well.",
-        }[side_of(gain, 0)]
-        yield Finding(bank.name, gain, len(chosen), advice, side_of(gain, 0))
-        advice = {
-            "for": "A problem's own text helps more than another's: the model reads it.",
-            "against": "Another problem's text does better than a problem's own.",
-            "neither": "Another problem's text does about as well, so its content may not matter.",
-        }[side_of(lead, 0)]
-        yield Finding(f"{bank.name}/over_control", lead, len(chosen), advice)
+        has_faults = any(FIX_THE_GRADER in finding.advice for finding in self._findings)
+        if has_faults and "signal" not in parts:
+            return cannot_tell(FIX_THE_GRADER)
+        if is_still:
+            return "no_gain", (
+                "The probe expects no gain over its start, because the whole run would hardly "
+                "change the model. Its learning rate is too low, or its signal is empty."
+            )
+        if forecast:
+            verdict, advice = verdict_on(forecast, least)
+            unseen = " No pilot ran, so this ignores the arm's learning rate and length."
+            return verdict, advice + unseen * bool(self.arm.schedule and not self._pilot)
+        if not any(map(_can_be_tested, self._chosen)) or not (self.arm.schedule or self._findings):
+            return "not_probed", "It has no answers, or trains nothing, so there is no verdict."
+        if parts:
+            return cannot_tell("It measured too few problems. Raise `probe.budget`, or add some.")
+        return cannot_tell("It saw no better and worse replies to compare. Raise `probe.budget`.")
 
-    def _requests(
-        self, problems: Sequence[Problem], bank: ContextBank, offset: int | None
-    ) -> Iterator[Request]:
-        """Each problem with the text of the one `offset` places on."""
-        for index, problem in enumerate(problems):
-            texts = bank.texts[problems[(index + (offset or 0)) % len(problems)].id]
-            for sample in range(self.samples):
-                context = bank.show(problem.question, texts[sample % len(texts)])
-                yield Request(problem, contexts={} if offset is None else {POLICY: context})
+    @property
+    def _arms_prompts(self) -> float:
+        lengths = [phase.training for phase in self.arm.schedule]
+        steps = [training.most_steps(len(self._chosen)) or math.inf for training in lengths]
+        return sum(n * t.prompts_per_step for n, t in zip(steps, lengths, strict=True)) or math.inf
+
+    @property
+    def _trained_cap(self) -> int:
+        return self.arm.schedule[-1].training.max_new_tokens if self.arm.schedule else 0
+
+    def _that_fit(self, problems: Sequence[Problem]) -> list[Problem]:
+        """Curation may not have measured them with a reply, if the arm writes none to them."""
+        start = self._start
+        least = (
+            self._labels.longest if self._labels else min(self._trained_cap, start.max_length // 4)
+        )
+        return [p for p in problems if prompt_tokens(start, Request(p)) + least <= start.max_length]
+
+    def _cap(self, problems: Sequence[Problem]) -> int:
+        """The test's own cap, as far as the models' contexts and the budget allow.
+
+        A cap costs nothing until replies reach it, which those of a ruined pilot all may.
+        """
+        teachers = (named.name for named in self.arm.references() if named.target.scores_tokens)
+        context = min(m.max_length for m in (self._start, *map(self.resources.model, teachers)))
+        prompts = (prompt_tokens(self._start, Request(problem)) for problem in problems)
+        size, room = Size.of(self._start), max(context - max(prompts, default=0), 1)
+        affordable = self._budget.left / (2 * FIRST_ROUND * (size.trunk + size.head))
+        longer = min(self.test.max_new_tokens, affordable)
+        return int(min(max(longer, min(self._trained_cap, self.test.max_new_tokens)), room))
+
+
+def _can_be_tested(problem: Problem) -> bool:
+    return problem.answer is not None or problem.is_ranked
+
+
+def _as_finding(name: str, forecast: Forecast) -> Finding:
+    estimate = forecast.interval()
+    return Finding(name, estimate, forecast.problems, _ABOUT[name], side_of(estimate, 0))
 
 
 def probe_metrics(probed: dict[str, Any]) -> dict[str, float]:
-    return {
+    metrics = {
         f"{finding['name']}/{part}": number
         for finding in probed["findings"]
         for part, number in (finding["estimate"] or {}).items()
     }
+    if pilot := probed["pilot"]:
+        metrics["share"] = probed["share"]
+        metrics |= {f"pilot/{name}": value for name, value in pilot.items() if value is not None}
+    return metrics

@@ -1,13 +1,13 @@
-"""Comparisons that a recipe names beforehand, and its probes' record, as Markdown tables."""
+"""Comparisons that a recipe names beforehand, as a Markdown table."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from pydantic import Field
 
-from reflectory.evaluation.report.rows import Row, headline
+from reflectory.evaluation.report.rows import Row
 from reflectory.evaluation.report.summary import EvaluatedModel
-from reflectory.evaluation.report.verdict import gain
+from reflectory.evaluation.report.tables import markdown
 from reflectory.settings import Settings
 
 EACH_ALONE = (
@@ -69,40 +69,5 @@ def claims_table(
         ]
 
     heads = ["Method", "Claim", "Arm", "Difference", "Control", "Tokens of a run"]
-    table = _markdown(heads, [cells(arm, claim) for arm, claim in claims.items()])
+    table = markdown(heads, [cells(arm, claim) for arm, claim in claims.items()])
     return f"{table}\n\n{EACH_ALONE}"
-
-
-def probes_table(probes: Mapping[str, Row], rows: Sequence[Row]) -> str:
-    """A verdict is right if it is `promising` just when the arm clearly gained on a benchmark."""
-    cells, shares = [], []
-    for arm, probed in probes.items():
-        if probed["verdict"] != "not_probed":
-            own = (row for row in rows if row["name"] == arm)
-            best = max(own, key=lambda row: headline(row).gain_low)
-            is_right = (probed["verdict"] == "promising") == (headline(best).direction > 0)
-            outcome = f"{gain(best)} on `{best['benchmark']}`"
-            verdict = probed["verdict"].replace("_", " ")
-            cells.append(
-                [f"{arm} ({best['method']})", verdict, outcome, "yes" if is_right else "no"]
-            )
-            if sampled := best["cost"]["tokens/sampled"]:
-                shares.append(probed["cost"]["tokens/sampled"] / sampled)
-    if not cells:
-        return ""
-    right = sum(row[-1] == "yes" for row in cells)
-    record = f"{right} of {len(cells)} arms ({right / len(cells):.0%})"
-    text = f"The probe's verdict was right on {record}."
-    if shares:
-        spread = f"{min(shares):.0%} to {max(shares):.0%}"
-        text += f" It sampled {spread} as many tokens as one run of the arm."
-    heads = ["Arm", "Verdict", "Surest gain over its start", "Right"]
-    return f"{text}\n\n{_markdown(heads, cells)}"
-
-
-def _markdown(heads: list[str], rows: list[list[str]]) -> str:
-    def line(cells: list[str]) -> str:
-        plain = (" ".join(c.split()).replace("|", "\\|").replace("<", "&lt;") for c in cells)
-        return f"| {' | '.join(plain)} |"
-
-    return "\n".join([line(heads), "|---" * len(heads) + "|", *map(line, rows)])

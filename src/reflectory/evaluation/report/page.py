@@ -10,6 +10,7 @@ import jinja2
 from reflectory.evaluation.report import cautions, charts, drifts, rivals, verdict
 from reflectory.evaluation.report.changes import changes
 from reflectory.evaluation.report.costs import amount
+from reflectory.evaluation.report.probe_record import spending
 from reflectory.evaluation.report.rows import Row, headline, metrics_in, parts, rival_of
 from reflectory.evaluation.report.summary import EvaluatedModel, pair_rows, result_rows
 from reflectory.storage import FORMAT, write_json, write_text
@@ -60,6 +61,7 @@ def write_report(
         amount=amount,
         progress=charts.progress_charts(rows),
         probes=probes,
+        spending=spending,
         shown=[subject for subject in subjects if subject.specimens],
         shades=shades,
         counts=counts,

@@ -16,7 +16,7 @@ from reflectory.evaluation.report.changes import gain_where, misses_format
 from reflectory.evaluation.report.constant_answers import commonest_label
 from reflectory.evaluation.report.costs import curves_against_cost, own_cost
 from reflectory.evaluation.report.judges import reward_trend
-from reflectory.evaluation.report.symptoms import History, symptoms
+from reflectory.evaluation.report.symptoms import History, symptoms, without_false_alarms
 from reflectory.evaluation.rivals.stored import RIVAL, read_prompts
 from reflectory.evaluation.scores import Scores
 from reflectory.evaluation.statistics import ALONE, Standard, pooled_seed_noise, problems_needed
@@ -93,11 +93,12 @@ def read_rival(name: str, runs: Sequence[Path]) -> EvaluatedModel | None:
 
 def result_rows(subjects: Sequence[EvaluatedModel]) -> list[dict[str, Any]]:
     by_name, comparisons = {subject.name: subject for subject in subjects}, comparisons_of(subjects)
-    return [
+    rows = [
         _row(subject, benchmark, by_name.get(subject.start or ""), comparisons)
         for subject in subjects
         for benchmark in subject.responses[0]
     ]
+    return without_false_alarms(rows)
 
 
 def pair_rows(subjects: Sequence[EvaluatedModel]) -> list[dict[str, Any]]:

@@ -1,79 +1,39 @@
-"""What a distillation run's curves say about it. The thresholds are ours."""
+"""What a distillation run's curves say about why it did not gain."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
+
+from reflectory.evaluation.report.rows import Row, headline
 
 History = Sequence[Mapping[str, float]]
 
-LOW_OVERLAP = 0.6
-STALLED = 0.02  # of overlap gained
 ROUNDING = 1e-3  # of a mean token reward
-LENGTH_FACTOR = 1.5
-COLLAPSED = 0.25  # of the entropy at the start
-MORE_MASKED = 0.2  # of the student's tokens
 FEWEST_STEPS = 4
-_OF_TEACHERS = {"overlap", "chunks/masked_share"}  # with the student's tokenizer, and with another
+_REWARDS = "teacher_reward/right", "teacher_reward/wrong"
 
 
 def symptoms(runs: Sequence[History]) -> list[str]:
-    """Sentences that lack their subject. Each run's first and last quarter are compared."""
-    watched = [[step for step in run if _OF_TEACHERS & step.keys()] for run in runs]
-    if not (watched := [run for run in watched if len(run) >= FEWEST_STEPS]):
+    """Sentences that lack their subject, from the first quarter of the steps with a teacher."""
+    watched = ([step for step in run if step.keys() & _REWARDS] for run in runs)
+    first = [step for run in watched for step in run[: len(run) // FEWEST_STEPS]]
+    logged = [[step[name] for step in first if name in step] for name in _REWARDS]
+    if not all(logged):
         return []
-    first = _means([step for run in watched for step in run[: len(run) // 4]])
-    last = _means([step for run in watched for step in run[-(len(run) // 4) :]])
-    signs = _mismatch, _exploitation, _collapse, _evasion
-    return [sentence for sign in signs for sentence in sign(first, last)]
+    right, wrong = map(fmean, logged)
+    if right >= wrong - ROUNDING:
+        return []
+    return [
+        f"shows teacher mismatch: at first, wrong answers earned more from the teacher than "
+        f"right ones ({wrong:.2f} against {right:.2f} a token). Try another, or uni_opd."
+    ]
 
 
-def _means(steps: History) -> dict[str, float]:
-    names = {name for step in steps for name in step}
-    return {name: fmean(step[name] for step in steps if name in step) for name in names}
-
-
-def _mismatch(first: Mapping[str, float], last: Mapping[str, float]) -> Iterator[str]:
-    right, wrong = (first.get(f"teacher_reward/{side}") for side in ("right", "wrong"))
-    if right is not None and wrong is not None and right < wrong - ROUNDING:
-        yield (
-            f"shows teacher mismatch: at first, wrong answers earned more from the teacher than "
-            f"right ones ({wrong:.2f} against {right:.2f} a token). Try another, or uni_opd."
-        )
-    elif "overlap" not in first.keys() & last.keys():
-        return  # the teacher has another tokenizer
-    elif last["overlap"] < min(LOW_OVERLAP, first["overlap"] + STALLED):
-        yield (
-            f"shows teacher mismatch: it ends with only {last['overlap']:.0%} of its likeliest "
-            f"tokens among the teacher's, from {first['overlap']:.0%}. Try cold_start."
-        )
-
-
-def _exploitation(first: Mapping[str, float], last: Mapping[str, float]) -> Iterator[str]:
-    if "window" in first or not {"length", "reward"} <= first.keys() & last.keys():
-        return
-    shorter, longer = sorted([first["length"], last["length"]])
-    if longer >= LENGTH_FACTOR * shorter and last["reward"] <= first["reward"]:
-        yield (
-            f"shows length exploitation: its replies went from {first['length']:.0f} to "
-            f"{last['length']:.0f} tokens, with {last['truncated']:.0%} cut off, and got no "
-            "better. Try regulated_opd."
-        )
-
-
-def _collapse(first: Mapping[str, float], last: Mapping[str, float]) -> Iterator[str]:
-    if "teacher_entropy" not in last:
-        return
-    if last["entropy"] < min(COLLAPSED * first["entropy"], last["teacher_entropy"] / 2):
-        yield (
-            f"shows entropy collapse: its entropy fell from {first['entropy']:.2f} to "
-            f"{last['entropy']:.2f}, against the teacher's {last['teacher_entropy']:.2f}, so its "
-            "replies have lost variety. Try entropy_opd."
-        )
-
-
-def _evasion(first: Mapping[str, float], last: Mapping[str, float]) -> Iterator[str]:
-    before, after = (means.get("chunks/masked_share", 0) for means in (first, last))
-    if "chunks/masked_share" in first and after > before + MORE_MASKED:
-        yield (
-            f"shows unscored text: the share of its tokens that the teacher cannot score went from "
-            f"{before:.0%} to {after:.0%}. Read its replies, and try a lower learning_rate."
-        )
+def without_false_alarms(rows: Sequence[Row]) -> list[Row]:
+    """A sign stays only on a result below the start's, of an arm that clearly gained nowhere."""
+    gained = {row["name"] for row in rows if headline(row).direction > 0}
+    return [
+        row | {"symptoms": []}
+        if row.get("symptoms") and (row["name"] in gained or headline(row).gain >= 0)
+        else row
+        for row in rows
+    ]

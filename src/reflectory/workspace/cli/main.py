@@ -143,7 +143,7 @@ def probe(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Say, before training, whether an arm's signal is worth training on."""
+    """Forecast whether each arm will beat its start, without training it in full."""
     from reflectory.workspace.cli.probing import print_probes
 
     print_probes(arms or [], as_json)
@@ -214,6 +214,18 @@ def claims(
     from reflectory.workspace.cli.publishing import publish_claims, publish_results
 
     (publish_results if as_results else publish_claims)(into)
+
+
+@app.command()
+def probe_score(
+    workspaces: Annotated[
+        list[Path] | None, typer.Argument(help="The workspaces to pool. By default, this one.")
+    ] = None,
+) -> None:
+    """Print how often the probes were right, over one workspace or several."""
+    from reflectory.workspace.cli.probing import print_probe_score
+
+    print_probe_score(workspaces or [Path()])
 
 
 @app.command()

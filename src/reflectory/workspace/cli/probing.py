@@ -3,8 +3,11 @@
 import json
 import subprocess
 import sys
+from collections.abc import Sequence
+from pathlib import Path
 
 from reflectory.errors import ReflectoryError, suggest
+from reflectory.evaluation.report.probe_record import probes_table, spending
 from reflectory.evaluation.report.verdict import measured
 from reflectory.storage import read_json
 from reflectory.workspace import layout
@@ -34,3 +37,20 @@ def print_probes(arms: list[str], as_json: bool) -> None:
         print(f"{arm}: {probed['advice']}")
         for finding in probed["findings"]:
             print(f"  {finding['name']}: {measured(finding)}. {finding['advice']}")
+        if spent := spending(probed):
+            print(f"  {spent}")
+
+
+def print_probe_score(workspaces: Sequence[Path]) -> None:
+    """Of the probes and the report that each workspace holds. It runs no stage."""
+    probes, rows = {}, []
+    for folder in {path.resolve(): path for path in workspaces}.values():
+        if not (summary := folder / layout.REPORTS / "summary.json").is_file():
+            raise ReflectoryError(f"{summary} is missing. Run `dvc repro` in that workspace first.")
+        for row in read_json(summary)["results"]:
+            stored = folder / layout.PROBES / f"{row['name']}.json"
+            if row["role"] == "student" and stored.is_file():
+                name = f"{folder}: {row['name']}" if workspaces[1:] else row["name"]
+                probes[name] = read_json(stored)
+                rows.append(row | {"name": name})
+    print(probes_table(probes, rows) or "No arm has a probe with a verdict.")

@@ -5,7 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from reflectory.errors import ReflectoryError
-from reflectory.evaluation.report.claims import claims_table, probes_table
+from reflectory.evaluation.report.claims import claims_table
+from reflectory.evaluation.report.probe_record import probes_table
 from reflectory.evaluation.report.results_table import results_table
 from reflectory.evaluation.report.summary import result_rows
 from reflectory.storage import write_text

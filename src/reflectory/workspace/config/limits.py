@@ -88,7 +88,7 @@ def _of_training(recipe: Recipe, arm: Arm) -> Iterator[Limit]:
         method, reply = part.method, part.training.max_new_tokens
         has_contexts = type(method).context_banks is not Method.context_banks
         if recipe.probe and isinstance(arm, Student) and has_contexts:
-            yield from _of(recipe, method, [start], recipe.probe.max_new_tokens)
+            yield from _of(recipe, method, [start], recipe.probe.max_new_tokens or reply)
         if not isinstance(method, Sft):
             yield from _of(recipe, method, [start], reply)
         elif not method.demonstrations:

@@ -13,7 +13,7 @@ from reflectory.engine.vllm.settings import Backend, Vllm
 from reflectory.errors import suggest
 from reflectory.evaluation.benchmarks import Evaluation
 from reflectory.evaluation.drift import Drift
-from reflectory.evaluation.probes.probe import Probe
+from reflectory.evaluation.probes.settings import Probe
 from reflectory.evaluation.report.claims import Claim
 from reflectory.evaluation.rivals.choice import Rivals
 from reflectory.methods.arms import Arm, NamedTeacher, Student, Teacher, TrainedTeacher

@@ -21,6 +21,7 @@ _FREE_FORM = ("options", "arguments", "extra")  # and of maps whose keys are not
 # As `Endpoint.DELIVERY`. Importing that would make every stage depend on the endpoints' code.
 OF_ENDPOINTS = {"key_variable", "concurrency", "retries", "timeout_seconds"}
 _OF_LENGTH = {"steps", "epochs", "flop_budget"}
+DECODING = ("max_new_tokens", "temperature", "top_p")  # the keys of `evaluation` that probes read
 
 
 @dataclass(frozen=True)

@@ -40,10 +40,10 @@ def gpus_wanted(stage: str, declared: int, params: dict[str, Any]) -> int:
         arm = params[layer][key.partition("-")[0]]
         served = {*backend.get("scorers", ())} - {*(backend.get("urls") or ())}
         scoring = len(served & {*_texts_in(arm)}) * int(backend.get("scorer_gpus", 1))
-        if kind == "probe":
-            return declared + scoring
         compute = arm.get("compute") or {}
         each = 2 if compute.get("frozen_views") == "own_gpu" else 1
+        if kind == "probe":  # its pilot trains in one process
+            return max(declared, each) + scoring
         training = max(declared, each * int(compute.get("processes", 1)))
         return training + generating + scoring if "start" in arm else declared
     except (KeyError, TypeError, ValueError, AttributeError):
