@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import catalogue
 import pytest
+import tiny
 import torch
 from probed import (
     TRAIN,
@@ -17,9 +18,12 @@ from probed import (
 )
 
 from reflectory.engine.generation.generator import Sampling
+from reflectory.evaluation.probes.first_step import FirstStep
 from reflectory.evaluation.probes.labels import Labels
 from reflectory.evaluation.probes.probe import probe_metrics
+from reflectory.evaluation.probes.rounds import Allowance
 from reflectory.methods.arms import Student
+from reflectory.methods.baselines.grpo import Grpo
 from reflectory.training import trainer
 
 slow = pytest.mark.slow
@@ -125,6 +129,26 @@ def test_a_start_that_is_never_right_gives_cannot_tell_and_not_a_no():
     probed = probe(arm_of(TAUGHT), unreachable(TRAIN), validation=unreachable(VALIDATION))
     assert probed["verdict"] == "cannot_tell" and "may well help" in probed["advice"]
     assert not any(name.startswith("forecast") for name in probe_metrics(probed))
+
+
+def test_a_reward_so_rare_that_only_the_pilot_met_it_still_counts():
+    pool = [replace(p, answer=f"never {p.question}", solution=None) for p in TRAIN]
+    policy = router(12)
+    objective = tiny.objective_of(Grpo(), policy, pool)
+    step = FirstStep(policy, objective, tiny.Training(steps=1, max_new_tokens=3), None, 0)
+    step.run(pool, Allowance(most=8), 0, 0.02)
+    assert step.forecast() is None
+    assert replace(step, pilot_learnt=True).forecast().value == 0.05
+
+
+def test_thumbs_down_are_not_mistaken_for_solutions_to_imitate():
+    def rated(problem, is_good):
+        replies = [problem.answer, None] if is_good else [None, "?"]
+        return replace(problem, feedback=json.dumps([replies]))
+
+    thumbs = [rated(problem, place % 4 == 0) for place, problem in enumerate(TRAIN)]
+    probed = probe(arm_of("kto"), thumbs, pilot_steps=0)
+    assert findings(probed)["forecast/signal"]["estimate"]["value"] > 0
 
 
 def test_labels_are_used_only_where_the_model_replies_with_them():

@@ -12,7 +12,7 @@ from reflectory.engine.rewards import assign_rewards
 from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import Request, Trajectory
 from reflectory.evaluation.probes.forecasts import FEWEST_TO_SETTLE, Forecast
-from reflectory.evaluation.probes.labels import Labels, scores_of, span_of
+from reflectory.evaluation.probes.labels import Labels, are_shares, scores_of, span_of
 from reflectory.evaluation.probes.reweighting import (
     Array,
     agreement,
@@ -25,6 +25,7 @@ from reflectory.evaluation.probes.signal_checks import SignalChecks
 from reflectory.seeding import derive_seed
 from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Batch, Step
+from reflectory.training.losses.policy_gradient import likelihood
 from reflectory.training.losses.signals import Signal
 from reflectory.training.objective import Objective
 from reflectory.training.rollouts import demonstrated, demonstrations
@@ -54,6 +55,7 @@ class FirstStep:
     labels: Labels | None
     temperature: float  # of the test
     checks: SignalChecks = field(default_factory=SignalChecks)
+    pilot_learnt: bool = False  # then some groups are not tied, even if all of these are
     problems: int = 0
     has_teacher: bool = False  # and no signal from the grader
     # For a few problems: replies that hold the start's log-probabilities, each with its share.
@@ -87,7 +89,8 @@ class FirstStep:
         before = np.full_like(scores, 1 / scores.shape[1])
         if self.labels:
             before = label_shares(logprobs, self.temperature)
-        if self.objective.source is not demonstrations and not np.ptp(scores, axis=1).any():
+        is_graded = self.pilot_learnt and self.checks.tied is not None
+        if not (self.objective.source is demonstrations or is_graded or np.ptp(scores, 1).any()):
             return None
         if not self.has_teacher:
             return self._by_design(logprobs, before, scores, span)
@@ -99,7 +102,7 @@ class FirstStep:
 
     def _by_design(self, logprobs: Array, shares: Array, scores: Array, span: float) -> Forecast:
         level = (shares * scores).sum(axis=1)
-        best = self._taught if self.objective.source is demonstrations else scores.max()
+        best = self._taught or (1 if are_shares(scores) else scores.max())
         room = Forecast.mean_of(np.asarray(best) - level, span)
         if room.value <= 0:  # the solutions are no better than the start's own replies
             return room
@@ -138,7 +141,7 @@ class FirstStep:
         size = len(self.labels.tokens) if self.labels else group_size(self.objective)
         whole = [r for r in batch.groups if len(r) == size and np.isfinite(table[:, r]).all()]
         self._graded += [table[:, rows] for rows in whole]
-        if imitates:
+        if imitates and likelihood in self.objective.terms:  # others also read bad replies
             self._taught += [_score_of_solution(step, replies[r[0]].request.problem) for r in whole]
 
     def _token_rewards(self, batch: Batch, signals: Sequence[Signal]) -> Tensor:

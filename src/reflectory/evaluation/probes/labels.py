@@ -90,10 +90,13 @@ def scores_of(graded: Sequence[Trajectory]) -> Array:
     return np.array([None if t.reward is None else measure.of(a) for t, a in pairs], dtype=float)
 
 
+def are_shares(scores: Array) -> bool:
+    """Such scores are taken to run from 0 to 1, whichever of them were seen."""
+    return bool(scores.min() >= 0 and scores.max() <= 1)
+
+
 def span_of(scores: Array) -> float:
-    """Scores from 0 to 1 are taken for shares, which span that whole range."""
-    is_share = scores.min() >= 0 and scores.max() <= 1
-    return 1.0 if is_share else float(np.ptp(scores)) or 1.0
+    return 1.0 if are_shares(scores) else float(np.ptp(scores)) or 1.0
 
 
 def _are_labels(texts: Sequence[str]) -> bool:

@@ -180,6 +180,7 @@ class Probing:
             training = training.model_copy(update={"max_new_tokens": self._cap(problems)})
         labels = self._labels if all(map(_can_be_tested, problems)) else None
         first_step = FirstStep(start, objective, training, labels, self.test.temperature)
+        first_step.pilot_learnt = bool(self._pilot and self._pilot.has_learnt)
         size = settings.total_rollouts and max(settings.total_rollouts // group_size(objective), 1)
         share = SIGNAL_SHARE[self._has_teacher] / len(self.arm.schedule)
         note(f"Probing the signal of {phase.method.name}.")
@@ -237,6 +238,8 @@ class Probing:
             imitates = first_step and first_step.objective.source is demonstrations
             if tried.value < 0 or not imitates:
                 counted = [replace(tried, problems=sum(one.problems for one in counted))]
+        if "signal" not in parts and not any(one.value for one in counted):
+            counted = []  # that a short pilot changed no score says nothing of the whole run
         is_still = bool(drift and drift.is_still)
         forecast = None if is_still or self._has_diverged else combined(counted, least)
         named = {"forecast": forecast} | {f"forecast/{name}": one for name, one in parts.items()}
@@ -261,7 +264,7 @@ class Probing:
             return verdict, advice + unseen * bool(self.arm.schedule and not self._pilot)
         if not any(map(_can_be_tested, self._chosen)) or not (self.arm.schedule or self._findings):
             return "not_probed", "It has no answers, or trains nothing, so there is no verdict."
-        if parts:
+        if counted:
             return cannot_tell("It measured too few problems. Raise `probe.budget`, or add some.")
         return cannot_tell("It saw no better and worse replies to compare. Raise `probe.budget`.")
 
