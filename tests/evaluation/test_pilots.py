@@ -54,7 +54,7 @@ def test_the_verdict_foretells_the_result_within_a_fifth_of_the_real_cost(arm, h
     assert (gain > 0.05) == helps
     assert probed["verdict"] in (["promising"] if helps else ["no_gain", "harmful"])
     assert 0 < probed["pilot"]["flops"] < probed["cost"]["flops"] <= flops / 5
-    assert probed["share"] == pytest.approx(probed["cost"]["flops"] / flops, rel=0.25)
+    assert probed["share"] == pytest.approx(probed["cost"]["flops"] / flops, rel=0.4)
     assert probe_metrics(json.loads(json.dumps(probed)))["share"] == probed["share"]
 
 
@@ -109,7 +109,7 @@ def test_it_takes_the_arms_own_phases_and_adapter_and_changes_no_model(steps):
     before = catalogue.weights(router(12)).clone()
     arm = Student(start="start", phases=phases, adapter={"rank": 2})
     probed = probe(arm)
-    assert [step.training.learning_rate for _, step, _ in steps] == [0.02] * 4 + [0.01] * 4
+    assert [step.training.learning_rate for _, step, _ in steps] == [0.02] * 2 + [0.01] * 2
     assert all("lora_" in name for name in steps[0][2].parameters)
     assert "phase_2/tied_groups" in findings(probed)
     assert torch.equal(catalogue.weights(router(12)), before)

@@ -10,7 +10,9 @@ from reflectory.engine.spending import FLOPS, SPENT
 from reflectory.evaluation.probes.findings import MIN_PROBLEMS
 from reflectory.evaluation.probes.rounds import Allowance
 
-PLANNED = 0.9  # of the budget, since the arm's cost is only an estimate
+# How much of the budget to plan on, since the arm's cost is only an estimate. RL grows cheaper
+# than its first steps, because more and more of its groups are tied and need no update.
+PLANNED, PLANNED_FOR_RL = 0.9, 0.6
 WITHOUT_PILOT = 64  # the most problems for a check, while the arm's cost is not known
 
 
@@ -19,6 +21,7 @@ class Budget:
     share: float
     arms_prompts: float  # infinite if only a budget ends the arm
     arms_flops: float | None = None  # once a pilot has shown them
+    is_rl: bool = False
     _began: int = field(default_factory=lambda: SPENT[FLOPS])
     _of_checks: int = 0
     _on_top: int = 0  # of that, for the checks whose size the user has set
@@ -31,7 +34,8 @@ class Budget:
     def left(self) -> float:
         if self.arms_flops is None:
             return math.inf
-        return PLANNED * self.share * self.arms_flops - (self.spent - self._on_top)
+        planned = PLANNED_FOR_RL if self.is_rl else PLANNED
+        return planned * self.share * self.arms_flops - (self.spent - self._on_top)
 
     @contextmanager
     def checking(self, part: float = 1, given_size: int | None = None) -> Iterator[Allowance]:

@@ -109,6 +109,10 @@ class Pilot:
         """Whether any step had a reply with a gradient."""
         return any(row.get("tokens/trained") for rows in self.history for row in rows)
 
+    @property
+    def has_sampled(self) -> bool:
+        return any(row.get("tokens/sampled") for rows in self.history for row in rows)
+
     def train(self, seed: int) -> None:
         """In this process alone, whatever the arm's `compute` and the back end."""
         self._at_start = {name: own.detach().to("cpu", copy=True) for name, own in self._weights()}

@@ -46,10 +46,10 @@ from reflectory.training.diagnostics import Diverged
 from reflectory.training.objective import Setup
 from reflectory.training.rollouts import demonstrations
 
-# Shares of the budget, for an arm that has a teacher and for one that has none. A teacher's worth
-# shows best in its signal, and that of grades or solutions only in training.
-TRAINING_SHARE = {True: 0.25, False: 0.45}
-SIGNAL_SHARE = {True: 0.65, False: 0.25}  # of what training has left
+TRAINING_SHARE = 0.3  # of the budget
+# Of what is left, for an arm that has a teacher and for one that has none. A teacher's worth shows
+# best in its signal, and that of grades or solutions only in training.
+SIGNAL_SHARE = {True: 0.65, False: 0.25}
 CONTEXT_SHARE = 0.25  # of what is left then
 # A pilot is not the arm: first steps can lose what later ones win. This is of a score's span.
 PILOTS_ERROR = 0.04
@@ -114,12 +114,13 @@ class Probing:
             frozen_start(arm, policy, resources)  # or a method would load the model again
         left_out = frozenset(p.id for p in self.problems) - {p.id for p in trained}
         setup = Setup(policy, trained, resources, arm.start, left_out=left_out)
-        share = self.settings.budget * TRAINING_SHARE[self._has_teacher]
+        share = self.settings.budget * TRAINING_SHARE
         if pilot := Pilot.planned(arm, setup, share, self.settings.pilot_steps):
             note("Training a pilot.")
             try:
                 pilot.train(seed)
                 self._pilot, self._budget.arms_flops = pilot, pilot.arms_flops()
+                self._budget.is_rl = pilot.has_sampled and not self._has_teacher
             except Diverged as error:
                 note(f"In the pilot: {error}")
                 self._has_diverged = True
