@@ -248,7 +248,10 @@ def _metrics(record: Record) -> Iterator[Any]:
 
 def _params(record: Record) -> Iterator[Any]:
     # "students.ARM.training.steps" becomes "training.steps", so that arms line up in columns.
-    pending = [("" if "." in key else key, value) for key, value in record.params.items()]
+    pending = [
+        ("" if "." in key and isinstance(value, dict) else key, value)
+        for key, value in record.params.items()
+    ]
     while pending:
         key, value = pending.pop()
         if isinstance(value, list) and any(isinstance(item, dict) for item in value):
