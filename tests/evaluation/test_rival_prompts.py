@@ -17,6 +17,7 @@ from reflectory.engine.loading.new_tokenizers import word_tokenizer
 from reflectory.engine.trajectory import Ending
 from reflectory.errors import ReflectoryError
 from reflectory.evaluation.benchmarks import Evaluation
+from reflectory.evaluation.report.rivals import in_words
 from reflectory.evaluation.rivals.choice import Rivals
 from reflectory.evaluation.rivals.pools import Pool
 from reflectory.evaluation.rivals.prompts import RivalPrompt
@@ -28,7 +29,7 @@ from reflectory.tasks.messages import stored_tools, with_calls
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.synthetic.arithmetic import generate_problems
 
-BRIEF = Rivals().brief
+BRIEF, WORKING = Rivals().brief, Rivals().working
 TEST = Evaluation(max_new_tokens=8)
 TEAMS = ["delivery", "pin", "transfer", "cash", "identity", "exchange", "refund", "fraud"]
 EXACT = '{"name":"exact"}'
@@ -60,6 +61,10 @@ def doubled(prompt):
     return str(2 * int(prompt.rpartition("Double ")[2].partition(".")[0]))
 
 
+def worked(first, count):
+    return [replace(p, solution=f"Twice that is {p.answer}.") for p in sums(first, count)]
+
+
 def chosen(generator, tested, train, validation=(), **keys):
     return Rivals(**keys).choose(generator, TEST, {"exam": tested}, train, validation).get("exam")
 
@@ -77,12 +82,13 @@ def test_the_best_on_validation_is_chosen_and_no_test_problem_is_asked(works, na
         return doubled(prompt) if works(prompt.count("Double") > 1, BRIEF in prompt) else "1"
 
     generator, validation = Scripted(rule), sums(200, 70)
-    choice = chosen(generator, sums(500, 9), sums(100, 40), validation, problems=70)
+    choice = chosen(generator, sums(500, 9), worked(100, 40), validation, problems=70)
     assert choice.prompt.name == name and choice.tried[name]["value"] == 1
     asked = {doubled(prompt) for prompt in generator.asked}
     assert asked < {problem.answer for problem in validation}
     # The others were clearly worse after one round, so there was no second.
-    assert len(generator.asked) == 3 * 64
+    assert len(generator.asked) == 4 * 64
+    assert choice.described()["chosen_on"] == {"validation": 64, "training": 0}
 
 
 def test_prompts_that_are_close_are_compared_on_all_the_problems_allowed():
@@ -95,9 +101,11 @@ def test_prompts_that_are_close_are_compared_on_all_the_problems_allowed():
 def test_a_users_instruction_is_tried_alone_and_with_examples_and_may_place_the_question():
     generator = Scripted(lambda prompt: doubled(prompt) * ("[Double" in prompt))
     own = {"framed": "Work out [{question}] in \\boxed{}.", "calm": "Stay calm."}
-    choice = chosen(generator, sums(500, 3), sums(100, 40), instructions=own, brief=None)
+    choice = chosen(generator, sums(500, 3), worked(100, 40), instructions=own, brief=None)
     names = {"examples", "framed", "framed_with_examples", "calm", "calm_with_examples"}
-    assert choice.tried.keys() == names and choice.prompt.name == "framed_with_examples"
+    assert (
+        choice.tried.keys() == {*names, "working"} and choice.prompt.name == "framed_with_examples"
+    )
     assert choice.described()["messages"][-1]["content"] == own["framed"]
 
 
@@ -119,19 +127,120 @@ def test_examples_cover_the_labels_even_rare_ones():
     tested = [Problem("Where is my card?", "delivery", grader=EXACT)]
     choice = chosen(Scripted(), tested, train, problems=8)
     assert sorted(example.solution for example in choice.prompt.examples) == sorted(TEAMS)
+    assert "labels" not in choice.tried
     more = chosen(Scripted(), tested, train, problems=8, examples=16).prompt.examples
     assert sorted(example.solution for example in more) == sorted(TEAMS * 2)
 
 
-def test_worked_solutions_come_before_bare_answers_and_a_wrong_one_is_not_shown():
+def test_worked_solutions_are_not_mixed_with_bare_answers_and_a_wrong_one_is_not_shown():
     worked = [
         replace(p, solution=f"Add it to itself. The answer is {p.answer}.") for p in sums(0, 3)
     ]
     wrong = Problem("Double 7.", "14", "The answer is 15.")
     train, validation = [*sums(100, 30), *worked, wrong], sums(200, 4)
     shown = chosen(Scripted(), sums(500, 3), train, validation, problems=4, examples=5).prompt
-    assert {*shown.examples[:3]} == {*worked}
-    assert [example.solution for example in shown.examples[3:]] == [shown.examples[3].answer]
+    assert {*shown.examples} == {*worked}
+
+
+@pytest.mark.parametrize("is_own_solution", [False, True])
+def test_with_only_answers_the_examples_keep_the_models_working(is_own_solution):
+    def rule(prompt):
+        """It works out some problems unprompted, and all of them after seeing that done."""
+        is_shown_bare = prompt.count("Double") > 1 and "Twice" not in prompt
+        is_easy = doubled(prompt).endswith("0") and not is_shown_bare and BRIEF not in prompt
+        return f"Twice that is {doubled(prompt)}." if is_easy or "Twice" in prompt else "1"
+
+    train = [replace(p, solution=p.answer) if is_own_solution else p for p in sums(100, 80)]
+    choice = chosen(generator := Scripted(rule), sums(500, 3), train, problems=32)
+    assert choice.prompt.name == "examples"
+    assert [example.solution[:5] for example in choice.prompt.examples] == ["Twice"] * 4
+    assert (choice.tried["examples"]["value"], choice.tried["bare_answers"]["value"]) == (1, 0)
+    assert len(generator.asked) == Rivals(problems=32).most_replies
+
+
+def test_the_working_is_asked_for_alone_unless_that_is_switched_off():
+    generator = Scripted(lambda prompt: doubled(prompt) if WORKING in prompt else "1")
+    problems = sums(500, 3), sums(100, 40), sums(200, 3)
+    choice = chosen(generator, *problems, problems=8)
+    assert choice.tried.keys() == {"examples", "brief", "brief_with_examples", "working"}
+    assert in_words(choice.described()) == "a request to show the working"
+    assert choice.chosen_on == {"validation": 3, "training": 5}
+    assert "working" not in chosen(generator, *problems, problems=8, working=None).tried
+
+
+@pytest.mark.parametrize(
+    ("grader", "answer"),
+    [
+        (EXACT, lambda n: TEAMS[n % 2]),
+        ('{"name":"token_f1"}', lambda n: f"Thank you for message {n}."),
+        ('{"name":"pattern","pattern":"ok"}', lambda n: ""),
+    ],
+)
+def test_no_working_is_asked_for_labels_or_for_replies_that_are_graded_whole(grader, answer):
+    first, *train = [Problem(f"Message {n}", answer(n), grader=grader) for n in range(20)]
+    choice = chosen(Scripted(lambda prompt: "ok"), [first], train, problems=4)
+    assert choice.tried.keys() == {"examples", "brief", "brief_with_examples"}
+
+
+@pytest.mark.parametrize(("count", "examples"), [(30, 4), (8, 0)])
+def test_labels_that_the_examples_do_not_cover_are_listed(count, examples):
+    labels = [f"team_{first}{second}" for first in "abcde" for second in "uvwxyz"][:count]
+    train = [Problem(f"Ticket {n}.", labels[n % count], grader=EXACT) for n in range(4 * count)]
+
+    def rule(prompt):
+        """It can give any label that it has seen."""
+        label = labels[int(prompt.rpartition("Ticket ")[2].partition(".")[0]) % count]
+        return label if label in prompt else "other"
+
+    tested = [Problem("Help.", "only_in_the_test", grader=EXACT)]
+    choice = chosen(Scripted(rule), tested, train, problems=8, examples=examples)
+    assert choice.prompt.instruction.splitlines()[1:] == labels
+    assert choice.tried["labels"]["value"] == 1 > choice.tried["brief"]["value"]
+    assert in_words(choice.described()).endswith("a list of the labels")
+    assert "labels" not in chosen(Scripted(), tested, train, problems=2, labels=None).tried
+
+
+def test_the_benchmarks_grader_chooses_where_the_training_one_would_choose_otherwise():
+    generator = Scripted(lambda prompt: doubled(prompt) if WORKING in prompt else "ok")
+    train = sums(100, 20, grader='{"name":"pattern","pattern":"ok"}')
+    choice = chosen(generator, sums(500, 3), train, problems=4)
+    assert choice.prompt.name == "working" and choice.tried["brief"]["value"] == 0
+
+
+@pytest.mark.parametrize(
+    ("grader", "fields", "is_regraded"),
+    [
+        ('{"name":"numeric"}', {"answer": "4"}, True),
+        ('{"name":"numeric"}', {"answer": "Paris"}, False),
+        ('{"name":"numeric"}', {"answer": ""}, False),
+        ('{"name":"reasoning_gym"}', {"answer": "4"}, False),
+        ('{"name":"json_schema","column":"form"}', {"answer": "", "row": '{"form": {}}'}, True),
+        ('{"name":"json_schema","column":"form"}', {"answer": "", "row": '{"form": "{"}'}, False),
+        ('{"name":"json_schema","column":"form"}', {"answer": ""}, False),
+    ],
+)
+def test_a_problem_keeps_its_grader_if_the_benchmarks_cannot_grade_it(grader, fields, is_regraded):
+    tested = Problem("Tested?", "1", grader=grader, row='{"form": {}}')
+    [shown] = Pool.like([tested], [Problem("Trained?", grader=EXACT, **fields)], [], 4).to_show
+    assert shown.grader == (grader if is_regraded else EXACT)
+
+
+def test_the_stored_messages_are_those_that_the_model_was_shown():
+    generator = Scripted(chat=Chat(tiny.shared_tokenizer(), ChatSettings(system="The recipe's.")))
+    train = [conversation("Serve the shop.", p.question, answer=p.answer) for p in sums(0, 12)]
+    benchmarks = {
+        "shop": [conversation("Serve the shop.", "Hello.", "Welcome.", "Double 50.", answer="100")],
+        "bare": sums(60, 1),
+    }
+    choices = Rivals(problems=2).choose(generator, TEST, benchmarks, train)
+    for name, system in ("shop", "Serve the shop."), ("bare", "The recipe's."):
+        [problem], stored = benchmarks[name], choices[name].described()["messages"]
+        assert stored[0] == {"role": "system", "content": system}
+        choices[name].prompt.attempts(generator, [problem], TEST)
+        filled = [*stored[:-1], {"role": "user", "content": problem.question}]
+        ids = generator.chat.encode_messages(filled, 4096).ids
+        assert generator.chat.tokenizer.decode(ids) == generator.asked[-1]
+        assert stored[-1]["content"] == "{question}"
 
 
 def test_examples_are_of_several_kinds():
@@ -186,12 +295,13 @@ def test_each_benchmark_gets_examples_of_its_own_kind_and_like_ones_share_a_choi
     choices = Rivals(problems=4).choose(Scripted(), TEST, benchmarks, train)
     assert {example.source for example in choices["big"].prompt.examples} == {"big"}
     assert {*choices["routed"].prompt.examples} < {replace(p, solution=p.answer) for p in tickets}
-    assert choices["other"] is choices["third"]
+    assert choices["other"].prompt is choices["third"].prompt
 
 
 def test_with_no_training_problems_the_request_alone_is_tested():
     choice = chosen(generator := Scripted(), sums(0, 3), [])
-    assert (choice.prompt.name, choice.tried, generator.asked) == ("brief", {}, [])
+    assert (choice.prompt.name, choice.tried, generator.asked) == ("working", {}, [])
+    assert choice.chosen_on == {"validation": 0, "training": 0}
 
 
 def test_a_long_problem_gets_the_first_examples_and_a_longer_one_none():
@@ -268,7 +378,7 @@ def test_episodes_are_played_after_demonstrations_or_else_after_the_models_own_w
     train = [replace(games()[0], question=f"Round {n}.", dialogue=dialogue) for n in range(12)]
     generator = LocalGenerator(talker())
     test = Evaluation(max_new_tokens=24)
-    rivals = Rivals(examples=2, brief=None, problems=6)
+    rivals = Rivals(examples=2, brief=None, working=None, problems=6)
     [choice] = rivals.choose(generator, test, {"exam": games()}, [*train, *sums(0, 9)]).values()
     assert len(choice.prompt.examples) == 2
     for example in choice.prompt.examples:
@@ -283,7 +393,7 @@ def test_episodes_are_played_after_demonstrations_or_else_after_the_models_own_w
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"examples": 0, "brief": None}, "rivals: false"),
+        ({"examples": 0, "brief": None, "working": None, "labels": None}, "rivals: false"),
         ({"instructions": {"brief": "Be short."}}, "'brief' is taken"),
         ({"instructions": {"mine": " "}}, "instructions.mine"),
         ({"instructions": ["Be short."]}, "must be a map"),

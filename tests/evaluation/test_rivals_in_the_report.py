@@ -20,6 +20,7 @@ PROMPT = {
     "instruction": "Be brief.",
     "examples": 3,
     "validation": {"brief_with_examples": {"value": 0.5, "problems": 32}},
+    "chosen_on": {"validation": 0, "training": 32},
     "messages": [{"role": "user", "content": "<script>"}, {"role": "assistant", "content": "4"}],
 }
 
@@ -28,9 +29,9 @@ def right(count):
     return exam([n < count for n in range(100)], "accuracy")
 
 
-def with_rival(start, rival, **arms):
+def with_rival(start, rival, prompt=PROMPT, **arms):
     base, *trained = subjects(start, **arms)
-    prompted = EvaluatedModel("rival", "rival", [{"exam": rival}], prompts={"exam": PROMPT})
+    prompted = EvaluatedModel("rival", "rival", [{"exam": rival}], prompts={"exam": prompt})
     return [replace(base, rival=prompted), *trained]
 
 
@@ -66,8 +67,34 @@ def test_a_rival_that_is_worse_than_the_plain_prompt_flatters_nobody():
     for row in rows[1:]:
         assert [row[f"over_rival{end}"] for end in ("", "_low")] == [row["gain"], row["gain_low"]]
     same, up, prompt, *_ = verdicts(rows)
-    assert "best prompt, which is the plain one, is +1.0" in same and "prompt: +30.0" in up
-    assert prompt.endswith("so the plain prompt is the one to beat.")
+    assert "the better of the two prompts is +1.0" in same and "prompt: +30.0" in up
+    assert prompt.endswith("so it did not help on this test.")
+
+
+def test_a_clear_gain_is_not_denied_for_a_rival_that_scored_lower():
+    rival = exam([n >= 51 for n in range(100)], "accuracy")  # right on other problems
+    rows = result_rows(with_rival(right(50), rival, arm=[right(62)]))
+    assert rows[1]["gain_low"] > 0 > rows[1]["over_rival_low"]
+    said = " ".join(verdicts(rows))
+    assert "arm's lead over it could be chance" in said and "it did not help on this test" in said
+    assert "any better than a prompt" not in said and "one to beat" not in said
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({}, "It did best on 32 training problems."),
+        ({"chosen_on": {"validation": 1, "training": 31}}, "on 1 validation problem and 31 train"),
+        ({"validation": {}}, "It was compared with no other prompt."),
+    ],
+)
+def test_the_page_says_what_the_prompt_was_chosen_on_and_shows_all_of_it(changes, words, tmp_path):
+    long = " ".join(map(str, range(900)))
+    prompt = PROMPT | changes | {"messages": [{"role": "user", "content": long}]}
+    write_report(tmp_path, with_rival(right(20), right(60), prompt), {}, {})
+    page = (tmp_path / "index.html").read_text()
+    assert words in page and long in page and "validation problems" not in page
+    assert ("did best" in page) == bool(prompt["validation"])
 
 
 @given(st.lists(st.tuples(*[st.integers(-3, 3)] * 3), min_size=2, max_size=12))

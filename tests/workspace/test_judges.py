@@ -21,6 +21,8 @@ from reflectory.tasks.graders.base import Response
 from reflectory.tasks.graders.dispatch import IN_USE
 from reflectory.tasks.problems import Problem
 from reflectory.workspace.cli.demands import Demands
+from reflectory.workspace.cli.durations import Durations
+from reflectory.workspace.cli.estimates import describe_demands
 from reflectory.workspace.cli.previews import print_grades
 from reflectory.workspace.config.checks import check_recipe
 from reflectory.workspace.dependencies import judges
@@ -153,7 +155,21 @@ def test_the_check_counts_each_judges_memory_once_and_reads_no_weights():
     arm = plain.recipe.students["direct"]
     more = judged.training_memory(arm) - plain.training_memory(arm)
     assert more == 4 * (writer.num_parameters() + classifier)
-    assert judged.evaluation_memory() - plain.evaluation_memory() == 4 * classifier
+    assert judged.evaluation_memory() - plain.evaluation_memory() == more
+    unrivalled = Demands(judged.recipe.model_copy(update={"rivals": False}))
+    assert unrivalled.evaluation_memory() - plain.evaluation_memory() == 4 * classifier
+
+
+def test_the_check_counts_the_replies_of_rival_prompts():
+    changes = {"gpu": "h100", "students.direct.start": "weak", "rivals": {"problems": 10}}
+    on, off = (Demands(checked(changes | more)) for more in ({}, {"rivals": False}))
+    a_test = on.recipe.evaluation.samples * on.recipe.evaluation.max_new_tokens
+    assert on.evaluation_tokens() - off.evaluation_tokens() == 2 * a_test
+    assert on.replies_to_choose_rivals() == {"tiny": 60, "weak": 60}
+    assert "up to 120 graded replies to choose rival prompts; " in describe_demands(on.recipe)
+    assert "rival" not in describe_demands(off.recipe)
+    with_them, without = (Durations(one, one.gpu).evaluation(100) for one in (on, off))
+    assert with_them > without * len(on.tests()) / len(off.tests())
 
 
 def test_the_command_grades_a_conversation_with_a_local_judge(capsys):

@@ -42,6 +42,7 @@ def test_the_summary_has_a_row_for_every_model(smoke):
         "examples",
         "brief",
         "brief_with_examples",
+        "working",
     }
     assert "rival" not in rows["weak"] and "drift" not in rows["tiny"]
     # One start wrote its replies to the ordinary prompts once, for four trained models.

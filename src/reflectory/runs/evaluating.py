@@ -77,8 +77,8 @@ class EvaluationResult:
     rival: "EvaluationResult | None" = None
     """With `rivals_from`, the model's result with its best rival prompt."""
     prompt: dict[str, Any] | None = field(default=None, repr=False)
-    """For such a rival, the prompt's `name`, `instruction`, number of `examples`, `messages`, and
-    each tried prompt's result in `validation`."""
+    """For such a rival, the prompt's `name`, `instruction`, number of `examples`, `messages`, each
+    tried prompt's result in `validation`, and the kinds of problem that it was `chosen_on`."""
 
     def __str__(self) -> str:
         cut_off = f"; {self.truncated:.0%} of the replies were cut off" if self.truncated else ""

@@ -159,7 +159,9 @@ class Demands:
     def evaluation_memory(self) -> int:
         sampling = self.recipe.evaluation
         length = with_prompt(self.reply(sampling, "test"))
-        judges = self.number_bytes * self.judges("test")
+        # A rival is chosen with the training graders where the benchmark's cannot be used.
+        splits = ("test", "train") if self.recipe.rivals else ("test",)
+        judges = self.number_bytes * self.judges(*splits)
         if self.backend:
             reply, shapes = self.reply(sampling, "test"), map(self.shape, self.recipe.models)
             most = max(self.least_for_a_server(shape, reply) for shape in shapes)
@@ -175,20 +177,41 @@ class Demands:
             )
         )
 
-    def judges(self, split: str) -> int:
+    def judges(self, *splits: str) -> int:
         """The parameters of the models that grade these problems."""
         data = self.recipe.data
-        is_held_out = split == "test" and data.held_out_problems
-        sources = [*getattr(data, split).values(), *(data.train.values() if is_held_out else ())]
+        held_out = ("train",) if "test" in splits and data.held_out_problems else ()
+        sources = [one for split in (*splits, *held_out) for one in getattr(data, split).values()]
         models = {model for source in sources for model in models_of(source.grader).values()}
         return sum(map(self._parameters, models))
 
+    def tests(self) -> list[str]:
+        """For each time that the tests are taken, a model of the size that takes them."""
+        recipe, arms = self.recipe, self.recipe.arms().values()
+        trained = [arm.start for arm in arms for _ in range(self.runs(arm))]
+        prompted = [name for name, runs in self._with_rivals().items() for _ in range(runs)]
+        return [*recipe.models, *trained, *prompted]
+
     def evaluation_tokens(self) -> int:
         """For each test problem, over all models."""
-        recipe = self.recipe
-        runs = len(recipe.models) + sum(self.runs(arm) for arm in recipe.arms().values())
-        longest = self.reply(recipe.evaluation, "test")
-        return runs * recipe.evaluation.samples * longest
+        evaluation = self.recipe.evaluation
+        return len(self.tests()) * evaluation.samples * self.reply(evaluation, "test")
+
+    def replies_to_choose_rivals(self) -> dict[str, int]:
+        """The most by each start, which is if no two benchmarks share a choice."""
+        data, rivals = self.recipe.data, self.recipe.rivals
+        benchmarks = len(data.test) + bool(data.held_out_problems)
+        return dict.fromkeys(self._with_rivals(), benchmarks * rivals.most_replies if rivals else 0)
+
+    def _with_rivals(self) -> dict[str, int]:
+        """The runs of each start. A named pair's models are entries of `models`."""
+        recipe, starts = self.recipe, {arm.start for arm in self.recipe.students.values()}
+        teachers = {
+            name: self.runs(teacher)
+            for name, teacher in recipe.teachers.items()
+            if name in starts and isinstance(teacher, TrainedTeacher)
+        }
+        return dict.fromkeys(recipe.models, 1) | teachers if recipe.rivals else {}
 
     def runs(self, arm: Arm) -> int:
         if isinstance(arm, TrainedTeacher) and arm.seed == "each":

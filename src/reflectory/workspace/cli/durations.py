@@ -49,18 +49,15 @@ class Durations:
         return max(sampling, learning) if training.rollouts_ahead else sampling + learning
 
     def evaluation(self, problems: int) -> float:
-        """Seconds to test every model, one after another."""
+        """Seconds to test every model, one after another, and to choose the rival prompts."""
         demands, recipe = self.demands, self.demands.recipe
-        tested = [*recipe.models]
-        tested += [arm.start for arm in recipe.arms().values() for _ in range(demands.runs(arm))]
-        replies, length = (
-            problems * recipe.evaluation.samples,
-            demands.reply(recipe.evaluation, "test"),
-        )
+        replies = [(name, problems * recipe.evaluation.samples) for name in demands.tests()]
+        replies += demands.replies_to_choose_rivals().items()
+        length = demands.reply(recipe.evaluation, "test")
         gpus = demands.backend.frozen_gpus if demands.backend else 1
         return sum(
-            self._decoding(shape, recipe.evaluation, replies, length, gpus, is_shared=False)
-            for shape in map(demands.shape, tested)
+            self._decoding(shape, recipe.evaluation, count, length, gpus, is_shared=False)
+            for shape, count in ((demands.shape(name), count) for name, count in replies)
         )
 
     def _forward(self, shape: Shape, length: int) -> float:

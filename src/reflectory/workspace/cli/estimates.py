@@ -39,8 +39,11 @@ def describe_demands(recipe: Recipe) -> str:
                     f"    Its server needs {readable(needed)} and gets {readable(granted)}. "
                     f"Raise `backend.{key}`."
                 )
+    choosing = sum(demands.replies_to_choose_rivals().values())
     lines.append(
-        f"  evaluation: {demands.evaluation_tokens():,} tokens for each test problem; "
+        f"  evaluation: {demands.evaluation_tokens():,} tokens for each test problem"
+        + f", and up to {choosing:,} graded replies to choose rival prompts" * bool(choosing)
+        + "; "
         + ("at least" if recipe.backend else "about")
         + f" {readable(memory := demands.evaluation_memory())} of memory"
         + _unless_it_fits(memory, demands)
