@@ -18,6 +18,7 @@ from probed import (
 )
 
 from reflectory.engine.generation.generator import Sampling
+from reflectory.errors import ReflectoryError
 from reflectory.evaluation.probes.first_step import FirstStep
 from reflectory.evaluation.probes.labels import Labels
 from reflectory.evaluation.probes.probe import probe_metrics
@@ -127,11 +128,39 @@ def test_without_a_pilot_the_advice_says_what_it_cannot_see():
     assert "No pilot ran" in probed["advice"] and "tokens/trained" not in probed["cost"]
 
 
-def test_a_start_that_is_never_right_gives_cannot_tell_and_not_a_no():
-    def unreachable(problems):
-        return [replace(problem, answer=f"never {problem.question}") for problem in problems]
+def test_a_pilot_that_is_refused_stops_nothing(monkeypatch):
+    def refuse(*step):
+        raise ReflectoryError("too few problems")
 
-    probed = probe(arm_of(TAUGHT), unreachable(TRAIN), validation=unreachable(VALIDATION))
+    monkeypatch.setattr(trainer, "take_step", refuse)
+    probed = probe(arm_of(TAUGHT))
+    assert probed["verdict"] == "promising" and "No pilot ran" in probed["advice"]
+
+
+def test_an_assumed_gain_is_not_worded_as_a_measurement():
+    advice = [
+        findings(probe(arm_of(method), pilot_steps=0))["forecast/signal"]["advice"]
+        for method in ("sft", TAUGHT)
+    ]
+    assert ["assumption" in one for one in advice] == [True, False]
+
+
+def unreachable(problems):
+    return [replace(problem, answer=f"never {problem.question}") for problem in problems]
+
+
+def test_an_earlier_phase_is_no_sign_that_rl_met_a_reward():
+    training = {"steps": 40, "prompts_per_step": 8, "max_new_tokens": 3, "learning_rate": 1e-3}
+    arm = Student(
+        start="start", phases=[{"method": m, "training": training} for m in ("sft", "grpo")]
+    )
+    probed = probe(arm, unreachable(TRAIN), validation=unreachable(VALIDATION))
+    assert probed["pilot"]["steps"] and probed["verdict"] == "cannot_tell"
+
+
+@pytest.mark.parametrize("method", [TAUGHT, "grpo"])
+def test_a_start_that_is_never_right_gives_cannot_tell_and_not_a_no(method):
+    probed = probe(arm_of(method), unreachable(TRAIN), validation=unreachable(VALIDATION))
     assert probed["verdict"] == "cannot_tell" and "may well help" in probed["advice"]
     assert not any(name.startswith("forecast") for name in probe_metrics(probed))
 

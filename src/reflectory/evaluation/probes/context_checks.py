@@ -52,6 +52,8 @@ class ContextCheck:
         """All three conditions have one cap and the same random numbers."""
         prompts = (prompt_tokens(self.model, one) for own in asked.values() for one in own)
         longest = min(longest, self.model.max_length - max(prompts))
+        if self.picks_cap and 0 < longest < self.sampling.max_new_tokens:  # for longer prompts
+            self.sampling = self.sampling.model_copy(update={"max_new_tokens": longest})
         while True:
             generator, cap = LocalGenerator(self.model), self.sampling.max_new_tokens
             found = {

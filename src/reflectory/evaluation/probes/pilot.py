@@ -110,6 +110,11 @@ class Pilot:
         return any(row.get("tokens/trained") for rows in self.history for row in rows)
 
     @property
+    def had_untied_groups(self) -> bool:
+        """Whether the grader told two replies to one prompt apart, in the last phase."""
+        return any(row.get("tied_groups", 1) < 1 for row in self.history[-1])
+
+    @property
     def has_sampled(self) -> bool:
         return any(row.get("tokens/sampled") for rows in self.history for row in rows)
 

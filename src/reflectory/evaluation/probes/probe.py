@@ -9,11 +9,13 @@ from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.spending import SPENT, Size
 from reflectory.engine.trajectory import Request
+from reflectory.errors import ReflectoryError
 from reflectory.evaluation.benchmarks import Evaluation
 from reflectory.evaluation.probes.budget import Budget
 from reflectory.evaluation.probes.context_checks import ContextCheck
 from reflectory.evaluation.probes.findings import (
     FIX_THE_GRADER,
+    MIN_PROBLEMS,
     Finding,
     side_of,
     unless_too_few,
@@ -60,6 +62,10 @@ _ABOUT = {
     "forecast/signal": "The gain that its signal promises, on training problems.",
     "forecast/pilot": "The gain that the pilot points to, on problems that it did not train on.",
 }
+_ASSUMED = (
+    "An assumption, and no measured gain: grades and solutions are expected to win a part of the "
+    "room above the start."
+)
 
 
 @dataclass
@@ -115,15 +121,15 @@ class Probing:
         left_out = frozenset(p.id for p in self.problems) - {p.id for p in trained}
         setup = Setup(policy, trained, resources, arm.start, left_out=left_out)
         share = self.settings.budget * TRAINING_SHARE
-        if pilot := Pilot.planned(arm, setup, share, self.settings.pilot_steps):
-            note("Training a pilot.")
-            try:
+        try:
+            if pilot := Pilot.planned(arm, setup, share, self.settings.pilot_steps):
+                note("Training a pilot.")
                 pilot.train(seed)
                 self._pilot, self._budget.arms_flops = pilot, pilot.arms_flops()
                 self._budget.is_rl = pilot.has_sampled and not self._has_teacher
-            except Diverged as error:
-                note(f"In the pilot: {error}")
-                self._has_diverged = True
+        except ReflectoryError as error:  # with its few problems and steps, where the arm may not
+            note(f"In the pilot: {error}")
+            self._has_diverged = isinstance(error, Diverged)
         self._start = frozen_start(arm, policy, resources)
 
     def _split(self) -> tuple[list[Problem], list[Problem]]:
@@ -178,10 +184,11 @@ class Probing:
             return None
         if self._has_teacher or objective.source is demonstrations:
             # These learn from replies of any length, which must end to be right or wrong.
-            training = training.model_copy(update={"max_new_tokens": self._cap(problems)})
+            cap = self._cap(problems, has_context=bool(objective.guides or objective.reviews))
+            training = training.model_copy(update={"max_new_tokens": cap})
         labels = self._labels if all(map(_can_be_tested, problems)) else None
         first_step = FirstStep(start, objective, training, labels, self.test.temperature)
-        first_step.pilot_learnt = bool(self._pilot and self._pilot.has_learnt)
+        first_step.pilot_learnt = bool(self._pilot and self._pilot.had_untied_groups)
         size = settings.total_rollouts and max(settings.total_rollouts // group_size(objective), 1)
         share = SIGNAL_SHARE[self._has_teacher] / len(self.arm.schedule)
         note(f"Probing the signal of {phase.method.name}.")
@@ -206,8 +213,9 @@ class Probing:
             yield check
 
     def _try_pilot(self, pilot: Pilot, first_step: FirstStep | None) -> None:
-        if not pilot.has_learnt and "signal" in self._parts:
-            return  # its few groups were tied by chance, since others are not
+        has_groups = first_step and first_step.checks.tied is not None
+        if not pilot.has_learnt and (has_groups or "signal" in self._parts):
+            return  # its few groups may have been tied by chance
         drift = Drift(0)
         if first_step and first_step.kept:
             temperature = 1 if first_step.labels else first_step.training.temperature
@@ -225,7 +233,7 @@ class Probing:
             own = {"max_new_tokens": self._cap(problems), "batch_rows": self.settings.batch_rows}
             rounds = comparison.by_replies(self.test.model_copy(update=own), self.settings.seed)
         for gain in rounds:
-            if self._drift and not drift.is_far:
+            if not drift.is_far:
                 gain = gain.doubted(PILOTS_ERROR * gain.span)
             self._parts["pilot"] = gain
             if gain.is_settled(self.settings.smallest_gain):
@@ -237,14 +245,16 @@ class Probing:
         if drift and drift.is_far and (tried := parts.get("pilot")):
             # Imitation is meant to go far, so its signal still counts unless it did harm.
             imitates = first_step and first_step.objective.source is demonstrations
-            if tried.value < 0 or not imitates:
-                counted = [replace(tried, problems=sum(one.problems for one in counted))]
+            if tried.problems >= MIN_PROBLEMS and (tried.value < 0 or not imitates):
+                counted = [tried]
         if "signal" not in parts and not any(one.value for one in counted):
             counted = []  # that a short pilot changed no score says nothing of the whole run
         is_still = bool(drift and drift.is_still)
         forecast = None if is_still or self._has_diverged else combined(counted, least)
         named = {"forecast": forecast} | {f"forecast/{name}": one for name, one in parts.items()}
-        self._findings[:0] = [_as_finding(name, one) for name, one in named.items() if one]
+        is_assumed = first_step and not first_step.has_teacher
+        about = _ABOUT | ({"forecast/signal": _ASSUMED} if is_assumed else {})
+        self._findings[:0] = [_as_finding(n, one, about[n]) for n, one in named.items() if one]
 
         if self._has_diverged:
             return "harmful", (
@@ -261,8 +271,9 @@ class Probing:
             )
         if forecast:
             verdict, advice = verdict_on(forecast, least)
-            unseen = " No pilot ran, so this ignores the arm's learning rate and length."
-            return verdict, advice + unseen * bool(self.arm.schedule and not self._pilot)
+            lack = "Its pilot showed nothing" if self._pilot else "No pilot ran"
+            unseen = f" {lack}, so this ignores the arm's learning rate and length."
+            return verdict, advice + unseen * bool(self.arm.schedule and "pilot" not in parts)
         if not any(map(_can_be_tested, self._chosen)) or not (self.arm.schedule or self._findings):
             return "not_probed", "It has no answers, or trains nothing, so there is no verdict."
         if counted:
@@ -287,7 +298,7 @@ class Probing:
         )
         return [p for p in problems if prompt_tokens(start, Request(p)) + least <= start.max_length]
 
-    def _cap(self, problems: Sequence[Problem]) -> int:
+    def _cap(self, problems: Sequence[Problem], has_context: bool = False) -> int:
         """The test's own cap, as far as the models' contexts and the budget allow.
 
         A cap costs nothing until replies reach it, which those of a ruined pilot all may.
@@ -297,7 +308,8 @@ class Probing:
         prompts = (prompt_tokens(self._start, Request(problem)) for problem in problems)
         size, room = Size.of(self._start), max(context - max(prompts, default=0), 1)
         affordable = self._budget.left / (2 * FIRST_ROUND * (size.trunk + size.head))
-        longer = min(self.test.max_new_tokens, affordable)
+        # A method's private context needs room too.
+        longer = min(self.test.max_new_tokens, affordable, room // 2 if has_context else room)
         return int(min(max(longer, min(self._trained_cap, self.test.max_new_tokens)), room))
 
 
@@ -305,9 +317,9 @@ def _can_be_tested(problem: Problem) -> bool:
     return problem.answer is not None or problem.is_ranked
 
 
-def _as_finding(name: str, forecast: Forecast) -> Finding:
+def _as_finding(name: str, forecast: Forecast, advice: str) -> Finding:
     estimate = forecast.interval()
-    return Finding(name, estimate, forecast.problems, _ABOUT[name], side_of(estimate, 0))
+    return Finding(name, estimate, forecast.problems, advice, side_of(estimate, 0))
 
 
 def probe_metrics(probed: dict[str, Any]) -> dict[str, float]:
