@@ -18,9 +18,10 @@ data:
 
 shared:
   # Both starts first learn to reply with a bare label, so that later gains are not of that kind.
-  warm_start: &warm_start {steps: 6, prompts_per_step: 4, learning_rate: 3.0e-5}
+  # A much shorter warm start can leave a model giving one label to everything, which RL keeps.
+  warm_start: &warm_start {steps: 6, prompts_per_step: 8, learning_rate: 1.0e-4, decay: linear}
   budget: &budget
-    steps: 20
+    flop_budget: 1.0e+13
     prompts_per_step: 8
     learning_rate: 2.0e-5
     decay: linear
@@ -39,8 +40,8 @@ models:
 teachers:
   weak:
     start: small
-    method: {name: grpo, rollouts: 8}
-    training: {<<: *budget, steps: 40, learning_rate: 3.0e-5}
+    method: {name: grpo, rollouts: 16}
+    training: {<<: *budget, flop_budget: 6.0e+12, prompts_per_step: 16, learning_rate: 3.0e-5}
 
 students:
   direct:
