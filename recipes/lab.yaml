@@ -137,6 +137,10 @@ students:
 
 probe: {problems: 256, total_rollouts: 512, max_new_tokens: 8, batch_rows: 512}
 
+# The lab's models know only the words of their task, and have never read a prompt with examples.
+rivals: false
+drift: false
+
 # Sampled: greedy replies follow the habit from the start, so they could show no harm.
 evaluation: {temperature: 1, samples: 4, max_new_tokens: 8, batch_rows: 512}
 

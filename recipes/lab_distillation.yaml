@@ -133,6 +133,10 @@ students:
 
 probe: {problems: 128, total_rollouts: 256, <<: *brief}
 
+# The lab's models know only the words of their task, and have never read a prompt with examples.
+rivals: false
+drift: false
+
 evaluation: {temperature: 1, samples: 2, <<: *brief, max_new_tokens: 16}
 
 claims:
