@@ -1,5 +1,5 @@
 # The lab: tiny models, pre-trained here with planted effects, test each method's claim.
-# docs/explanation/lab.md explains the task. The set-up was settled with every seed at 100 or 101.
+# docs/explanation/lab.md explains the task. The set-up was settled on validation problems.
 format: 1
 seeds: [0]
 
@@ -123,19 +123,19 @@ students:
 
   plain: {<<: *sparse, method: grpo}
   plain_longer: {<<: *sparse, method: grpo, training: {<<: *brief, steps: 60}}
-  plain_on_noise: {<<: *sparse, method: grpo, domains: [noise]}
+  plain_on_noise: {<<: *sparse, method: grpo, domains: [noise], repeats: 5}
   dynamic: {<<: *dynamic}
-  dynamic_on_noise: {<<: *dynamic, domains: [noise]}
+  dynamic_on_noise: {<<: *dynamic, domains: [noise], repeats: 5}
   taught: {<<: *sparse, method: {name: opd, teacher: expert, rollouts: 8}}
-  taught_before_rl: {<<: *sparse, method: {name: opd, teacher: strong, rollouts: 8}}
+  taught_before_rl: {<<: *sparse, method: {name: opd, teacher: strong, rollouts: 8}, repeats: 5}
   imitating: {<<: *sparse, method: {name: sft, demonstrations: expert_attempts}}
-  imitating_noise: {<<: *sparse, method: sft, domains: [noise]}
+  imitating_noise: {<<: *sparse, method: sft, domains: [noise], repeats: 5}
   reflective: {<<: *sparse, method: {<<: *reflection, negatives: failures}}
   reflective_on_others: {<<: *sparse, method: {<<: *reflection, negatives: others_failures}}
   hindsight: {<<: *sparse, method: {<<: *hindsight, skills: lessons}}
   hindsight_on_asides: {<<: *sparse, method: {<<: *hindsight, skills: asides}}
 
-probe: {problems: 256, total_rollouts: 512, max_new_tokens: 8, batch_rows: 512}
+probe: {batch_rows: 512}
 
 # The lab's models know only the words of their task, and have never read a prompt with examples.
 rivals: false

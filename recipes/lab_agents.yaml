@@ -1,5 +1,5 @@
 # The lab for agents: episodes of several turns in the crafting world.
-# docs/explanation/lab.md explains the task. The set-up was settled with every seed at 100 and above.
+# docs/explanation/lab.md explains the task. The set-up was settled on validation problems.
 format: 1
 seeds: [0]
 
@@ -34,10 +34,14 @@ shared:
     max_tips: 2
     success_rate_weight: 0.75
     sampling: {max_new_tokens: 6}
-  patient: &patient {<<: *agent, training: {<<: *budget, steps: 12}}
+  patient: &patient {<<: *agent, training: {<<: *budget, steps: null, flop_budget: 1.2e+10}}
   retry: &retry {name: experiential_rl, rollouts: 4, prompt: "{reflection} {question}", max_reflection_tokens: 5}
   retrieval: &retrieval {name: heuristic_retrieval, prompt: "{skills} {question}", top_k: 1}
-  bridge: &bridge {name: future_bridge, teacher: expert, rollouts: 4, look_ahead: 1, shrink_every: 1, demonstrations: expert_episodes}
+  # What `taught` spends.
+  replay: &replay {<<: *agent, training: {<<: *budget, steps: null, flop_budget: 1.0e+10, prompts_per_step: 16}}
+  # Long enough that the replayed prefix is gone after a quarter of the steps.
+  long: &long {<<: *agent, training: {<<: *budget, steps: null, flop_budget: 2.0e+10, learning_rate: 5.0e-4}, repeats: 6}
+  bridge: &bridge {name: future_bridge, teacher: expert, look_ahead: 1, shrink_every: 1, demonstrations: expert_episodes}
 
 models:
   novice:
@@ -50,7 +54,7 @@ models:
       rope_parameters: {rope_type: default, rope_theta: 100}
       initializer_range: 0.06
       tie_word_embeddings: false
-    corpus: {task: crafting, horizon: [1, 5], quality: 0.3}
+    corpus: {task: crafting, horizon: [1, 5], quality: 0.3, advised_quality: 0.7}
     warm_start:
       steps: 1200
       prompts_per_step: 48
@@ -104,15 +108,16 @@ students:
   retrieving: {start: novice, method: {<<: *retrieval, skills: lessons}}
   retrieving_asides: {start: novice, method: {<<: *retrieval, skills: asides}}
   taught: {<<: *agent, method: {name: opd, teacher: expert, tokens: sampled}}
-  taught_before_rl: {<<: *agent, method: {name: opd, teacher: novice, tokens: sampled}}
-  replayed: {<<: *agent, method: {name: re_opd, teacher: expert, traces: expert_episodes}}
-  replayed_before_rl: {<<: *agent, method: {name: re_opd, teacher: novice, traces: expert_episodes}}
-  bridged: {<<: *agent, method: {<<: *bridge}}
-  bridges_only: {<<: *agent, method: {<<: *bridge, shrink_every: null}}
-  prefix_only: {<<: *agent, method: {<<: *bridge, look_ahead: 0}}
-  bridged_before_rl: {<<: *agent, method: {<<: *bridge, teacher: novice}}
+  taught_before_rl: {<<: *agent, method: {name: opd, teacher: novice, tokens: sampled}, repeats: 5}
+  replayed: {<<: *replay, method: {name: re_opd, teacher: expert, traces: expert_episodes, rollouts: 1}}
+  replayed_before_rl: {<<: *replay, method: {name: re_opd, teacher: novice, traces: expert_episodes, rollouts: 1}, repeats: 5}
+  taught_longer: {<<: *long, method: {name: opd, teacher: expert, tokens: sampled, rollouts: 1}}
+  bridged: {<<: *long, method: {<<: *bridge}}
+  bridges_only: {<<: *long, method: {<<: *bridge, shrink_every: null}}
+  prefix_only: {<<: *long, method: {<<: *bridge, look_ahead: 0}}
+  bridged_before_rl: {<<: *long, method: {<<: *bridge, teacher: novice}, repeats: 5}
 
-probe: {problems: 128, total_rollouts: 256, <<: *brief}
+probe: {batch_rows: 512}
 
 # The lab's models know only the words of their task, and have never read a prompt with examples.
 rivals: false
@@ -146,7 +151,7 @@ claims:
     control: by_sibling_ignoring
     control_has: a success that the judge ignores
   guided:
-    says: Tips in the training prompts leave a gain when they are gone
+    says: Tips in the training prompts leave a gain when they are gone, at equal cost
     benchmark: quests
     beats: [plain_longer]
     control: guided_by_doodles
@@ -170,14 +175,14 @@ claims:
     control: taught_before_rl
     control_has: the teacher before RL
   replayed:
-    says: Single turns after a teacher's history teach as well as whole episodes
+    says: Single turns after a teacher's history teach as well as whole episodes, at equal cost
     benchmark: quests
     beats: [taught, novice]
     control: replayed_before_rl
     control_has: the teacher before RL
   bridged:
-    says: Bridges and a shrinking prefix beat plain distillation, and either alone
+    says: Bridges and a shrinking prefix beat plain distillation, and either alone, at equal cost
     benchmark: quests
-    beats: [taught, bridges_only, prefix_only]
+    beats: [taught_longer, bridges_only, prefix_only]
     control: bridged_before_rl
     control_has: the teacher before RL

@@ -1,5 +1,5 @@
 # The lab for the distillation family: teachers that differ in what they know and how they write.
-# docs/explanation/lab.md explains the task. The set-up was settled with every seed at 100 and above.
+# docs/explanation/lab.md explains the task. The set-up was settled on validation problems.
 format: 1
 seeds: [0]
 
@@ -44,6 +44,8 @@ shared:
   # Learning to open with `wait`, and to be right after it, takes longer.
   apprentice: &apprentice {<<: *pupil, start: apprentice, training: {<<: *budget, steps: 60}, repeats: 6}
   same_longer_cost: &same_longer_cost {<<: *budget, steps: 400, token_budget: 100000}
+  # The master gives the apprentice's `wait` a very low reward, though it leads to right answers.
+  outliers: &outliers {<<: *pupil, start: apprentice, training: &equal {<<: *budget, steps: null, flop_budget: 9.1e+9}}
   # A token for each space makes the same replies twice as long.
   speller: &speller {<<: *pupil, start: speller, training: {<<: *budget, max_new_tokens: 16}}
   both: &both {<<: *pupil, domains: [muls, flips]}
@@ -81,6 +83,11 @@ models:
     corpus: {task: tutoring, habit: 0.8, rethinks: 0.7}
     warm_start: {<<: *pretraining}
     seed: 1
+  master:  # seldom has the habits, and never writes `wait`
+    config: {<<: *llama, num_hidden_layers: 3, hidden_size: 96, intermediate_size: 256}
+    corpus: {task: tutoring, habit: 0.15}
+    warm_start: {<<: *pretraining}
+    seed: 1
 
 teachers:
   expert: &expert
@@ -103,17 +110,18 @@ mined:
 students:
   taught: {<<: *pupil, method: {name: opd, teacher: expert, tokens: sampled}}
   translated: {<<: *speller, method: {name: opd, teacher: expert}}
-  translated_before_rl: {<<: *speller, method: {name: opd, teacher: pupil}}
+  translated_before_rl: {<<: *speller, method: {name: opd, teacher: pupil}, repeats: 5}
   covering: {<<: *pupil, method: {name: entropy_opd, teacher: expert}}
-  covering_before_rl: {<<: *pupil, method: {name: entropy_opd, teacher: pupil}}
-  relaxed: {<<: *pupil, method: {name: reopold, teacher: expert}}
-  relaxed_before_rl: {<<: *pupil, method: {name: reopold, teacher: pupil}}
+  covering_before_rl: {<<: *pupil, method: {name: entropy_opd, teacher: pupil}, repeats: 5}
+  from_master: {<<: *outliers, method: {name: opd, teacher: master, tokens: sampled}, training: {<<: *equal, learning_rate: 5.0e-4}}
+  relaxed: {<<: *outliers, method: {name: reopold, teacher: master}}
+  relaxed_by_pupil: {<<: *outliers, method: {name: reopold, teacher: pupil}, repeats: 5}
   regulated: {<<: *pupil, method: {name: regulated_opd, teacher: expert}}
-  regulated_before_rl: {<<: *pupil, method: {name: regulated_opd, teacher: pupil}}
+  regulated_before_rl: {<<: *pupil, method: {name: regulated_opd, teacher: pupil}, repeats: 5}
   balanced: {<<: *pupil, method: {name: uni_opd, teacher: expert, rollouts: 4, pass_rates: rates}}
-  balanced_before_rl: {<<: *pupil, method: {name: uni_opd, teacher: pupil, rollouts: 4, pass_rates: rates}}
+  balanced_before_rl: {<<: *pupil, method: {name: uni_opd, teacher: pupil, rollouts: 4, pass_rates: rates}, repeats: 5}
   windowed: {<<: *pupil, method: {<<: *window}, training: {<<: *same_cost}}
-  windowed_before_rl: {<<: *pupil, method: {<<: *window, teacher: pupil}, training: {<<: *same_cost}}
+  windowed_before_rl: {<<: *pupil, method: {<<: *window, teacher: pupil}, training: {<<: *same_cost}, repeats: 5}
 
   one_teacher: {<<: *both, method: {name: opd, teacher: multiplier, tokens: sampled}}
   routed: {<<: *both, method: {name: mopd, teachers: {muls: multiplier, flips: flipper}}}
@@ -131,7 +139,7 @@ students:
   cold: {<<: *apprentice, method: {<<: *cold, traces: sages_answers}, training: {<<: *budget, steps: 40}}
   cold_on_own: {<<: *apprentice, method: {<<: *cold, traces: own_answers}, training: {<<: *budget, steps: 40}}
 
-probe: {problems: 128, total_rollouts: 256, <<: *brief}
+probe: {batch_rows: 512}
 
 # The lab's models know only the words of their task, and have never read a prompt with examples.
 rivals: false
@@ -153,11 +161,11 @@ claims:
     control: covering_before_rl
     control_has: the teacher before RL
   relaxed:
-    says: Dropping the worst token rewards, then training only where unsure, learns faster
+    says: Dropping the worst token rewards, then training only where unsure, learns more at equal cost
     benchmark: mixed
-    beats: [taught]
-    control: relaxed_before_rl
-    control_has: the teacher before RL
+    beats: [from_master]
+    control: relaxed_by_pupil
+    control_has: a teacher with the same habits
   regulated:
     says: Compressed token rewards learn faster
     benchmark: mixed

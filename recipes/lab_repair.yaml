@@ -1,5 +1,5 @@
 # The lab for repair, preferences and reflection at decoding time.
-# docs/explanation/lab.md explains the task. The set-up was settled with every seed at 100 and above.
+# docs/explanation/lab.md explains the task. The set-up was settled on validation problems.
 format: 1
 seeds: [0]
 
@@ -41,28 +41,30 @@ shared:
     micro_batch_tokens: 4096
   pupil: &pupil {start: hasty, domains: [hard], training: {<<: *budget}, repeats: 6}
   gentle: &gentle {<<: *pupil, training: &slow {<<: *budget, learning_rate: 3.0e-4}}
-  twice: &twice {<<: *pupil, training: {<<: *slow, steps: 24}}
-  reinforced: &reinforced {<<: *pupil, training: {<<: *budget, steps: 6}}
+  # Two passes over the pairs of `hasty`.
+  epochs: &epochs {<<: *pupil, training: {<<: *slow, steps: 40}}
+  reinforced: &reinforced {<<: *pupil, training: &equal {<<: *budget, steps: null, flop_budget: 1.5e+10}}
+  healing: &healing {<<: *pupil, start: plodder, training: {<<: *budget, steps: 24}}
   repairs: &repairs
     kind: repairs
-    traces: attempts
-    model: hasty
-    failures: 1
-    continuations: 1
+    traces: mentors_attempts
+    model: mentor
+    failures: 2
+    continuations: 4
     shortcuts: 0.5
     thoughts: {step_ends: [""], conclusion: "Answer: {answer}"}
     sampling: {<<: *brief}
-  hinted: &hinted {kind: hinted_pairs, traces: attempts, model: hasty, annotator: hasty, prompt: "{hint} {question}", per_problem: 1, sampling: {<<: *brief}}
+  hinted: &hinted {kind: hinted_pairs, traces: slips, model: plodder, annotator: plodder, prompt: "{hint} {question}", per_problem: 1, sampling: {<<: *brief}}
   analysis: &analysis {opening: "", sampling: {max_new_tokens: 4, batch_rows: 512}}
   patterns: &patterns
     kind: patterns
-    traces: attempts
-    model: hasty
+    traces: slips
+    model: plodder
     problems: 60
     depth: 2
     guiding: {prompt: "{action} {question}", step_ends: [.], judge_prompt: null}
     sampling: {<<: *brief}
-  bayesian: &bayesian {name: barl, rollouts: 8, thoughts: {step_ends: [.], conclusion: "Answer: {answer}"}}
+  bayesian: &bayesian {name: barl, rollouts: 8, beta: 20, thoughts: {step_ends: [.], conclusion: "Answer: {answer}"}}
   shown: &shown {name: sdft, prompt: "hint {solution} {question}"}
 
 models:
@@ -76,9 +78,22 @@ models:
     corpus: {task: rethinking, habit: 0.1, rethinks: 0.7, later_habit: 0.2}
     warm_start: {<<: *pretraining}
     seed: 1
+  plodder:  # never thinks again, so its right answers are mostly lucky
+    config: {<<: *llama}
+    corpus: {task: rethinking, habit: 0.8, advised_habit: 0.4}
+    warm_start: &shorter {<<: *pretraining, steps: 1000}
+    seed: 0
+  mentor:  # a good teacher, but for one operation
+    config: {<<: *llama}
+    corpus: {task: rethinking, habit: 0.1, blind_spot: mul7}
+    warm_start: {<<: *shorter}
+    seed: 1
 
 traces:
   attempts: {model: hasty, domains: [hard], samples: 4, sampling: {<<: *brief}}
+  slips: {model: plodder, domains: [hard], sampling: {<<: *brief}}
+  more_slips: {model: plodder, domains: [hard], samples: 3, sampling: {<<: *brief}}
+  mentors_attempts: {model: mentor, domains: [hard], problems: 200, samples: 30, sampling: {<<: *brief}}
   doubts: {model: doubter, domains: [hard], problems: 400, sampling: {<<: *brief}}
 
 mined:
@@ -86,6 +101,7 @@ mined:
   barely_filtered: {<<: *repairs, hint_prompt: "hint {answer} {question}", shortcuts: 0.2}
   resampled: {<<: *repairs, hint_prompt: "{question}"}
   graded_pairs: {kind: pairs, traces: attempts, per_problem: 1}
+  lucky_pairs: {kind: pairs, traces: more_slips, per_problem: 1}
   advised_pairs: {<<: *hinted, analysis: {<<: *analysis, failure: "{question} {attempt} critique"}}
   misadvised_pairs: {<<: *hinted, analysis: {<<: *analysis, failure: "{question} {attempt} aside"}}
   library: {<<: *patterns, actions: [mind each mul, mind each add]}
@@ -94,28 +110,39 @@ mined:
 
 students:
   imitating: {<<: *pupil, method: {name: sft, demonstrations: attempts}}
-  healed: {<<: *pupil, method: {name: heal, repairs: repaired}}
-  healed_with_shortcuts: {<<: *pupil, method: {name: heal, repairs: barely_filtered}}
-  healed_unhinted: {<<: *pupil, method: {name: heal, repairs: resampled}}
+  # With two more steps, it spends as much as `healed`.
+  mentored: {<<: *healing, method: {name: sft, demonstrations: mentors_attempts}, training: {<<: *slow, steps: 26}}
+  healed: {<<: *healing, method: {name: heal, repairs: repaired}}
+  healed_with_shortcuts: {<<: *healing, method: {name: heal, repairs: barely_filtered}}
+  healed_unhinted: {<<: *healing, method: {name: heal, repairs: resampled}}
 
   copying: {<<: *gentle, method: sft}
   self_taught: {<<: *pupil, method: {<<: *shown}}
   self_taught_on_noise: {<<: *pupil, method: {<<: *shown}, domains: [noise]}
 
   preferring: {<<: *gentle, method: {name: dpo, pairs: graded_pairs}}
-  preferring_longer: {<<: *twice, method: {name: dpo, pairs: graded_pairs}}
   # As many replies in a step as `preferring` has in its 16 pairs.
   labelled: {<<: *gentle, method: {name: kto, pairs: graded_pairs}, training: {<<: *slow, prompts_per_step: 32}}
-  guided: {<<: *gentle, method: {name: pre_dpo, pairs: graded_pairs}}
-  guided_by_start: {<<: *gentle, method: {name: pre_dpo, pairs: graded_pairs, guide_training: {steps: 1, learning_rate: 1.0e-12}}}
-  advised: {<<: *gentle, method: {name: rpo, pairs: advised_pairs}}
-  misadvised: {<<: *gentle, method: {name: rpo, pairs: misadvised_pairs}}
 
-  plain: {<<: *reinforced, method: dr_grpo}
-  patterned: {<<: *reinforced, method: {name: tapo, patterns: library, rollouts: 8}}
-  patterned_idly: {<<: *reinforced, method: {name: tapo, patterns: idle_library, rollouts: 8}}
-  bayesian: &valued {<<: *reinforced, method: {<<: *bayesian}}
-  bayesian_on_noise: {<<: *valued, domains: [noise]}
+  # With so high a beta, DPO levels off. With a lower one, it peaks and then collapses.
+  preferring_longer: {<<: *epochs, method: {name: dpo, pairs: graded_pairs, beta: 2}, training: {<<: *slow, steps: 80}}
+  preferring_best: {<<: *epochs, method: {name: dpo, pairs: graded_pairs, beta: 0.5}}
+  guided: {<<: *epochs, method: {name: pre_dpo, pairs: graded_pairs, beta: 2}}
+  guided_by_start: {<<: *epochs, method: {name: pre_dpo, pairs: graded_pairs, beta: 2, guide_training: {steps: 1, learning_rate: 1.0e-12}}}
+
+  lucky: {<<: *epochs, start: plodder, method: {name: dpo, pairs: lucky_pairs, beta: 0.5}}
+  advised: {<<: *epochs, start: plodder, method: {name: rpo, pairs: advised_pairs, beta: 0.5}}
+  misadvised: {<<: *epochs, start: plodder, method: {name: rpo, pairs: misadvised_pairs, beta: 0.5}}
+
+  unguided: {<<: *reinforced, start: plodder, method: dr_grpo}
+  unguided_briefly: {<<: *pupil, start: plodder, method: dr_grpo, training: {<<: *budget, steps: 13}}
+  patterned: {<<: *reinforced, start: plodder, method: {name: tapo, patterns: library, rollouts: 8}}
+  patterned_idly: {<<: *reinforced, start: plodder, method: {name: tapo, patterns: idle_library, rollouts: 8}}
+
+  plain: {<<: *reinforced, method: grpo}
+  plain_briefly: {<<: *pupil, method: grpo, training: {<<: *budget, steps: 7, learning_rate: 2.0e-3}}
+  bayesian: &valued {<<: *reinforced, method: {<<: *bayesian}, training: {<<: *equal, learning_rate: 2.0e-3}}
+  bayesian_on_noise: {<<: *valued, domains: [noise], repeats: 5}
 
   waved: {start: hasty, method: {name: cyclic_reflex, period: 40}}
   waved_back: {start: hasty, method: {name: cyclic_reflex, period: 40, amplitude: -5}}
@@ -124,7 +151,7 @@ students:
   stopped: {start: doubter, method: early_stop}
   stopped_late: {start: doubter, method: {name: early_stop, max_candidates: 3}}
 
-probe: {problems: 128, total_rollouts: 256, <<: *brief}
+probe: {batch_rows: 512}
 
 # The lab's models know only the words of their task, and have never read a prompt with examples.
 rivals: false
@@ -136,7 +163,7 @@ claims:
   healed:
     says: Hinted and repaired traces teach more than the right ones that came unaided, once shortcuts are dropped
     benchmark: hard
-    beats: [imitating, healed_with_shortcuts]
+    beats: [mentored, healed_with_shortcuts]
     control: healed_unhinted
     control_has: no hint
   self_taught:
@@ -158,27 +185,27 @@ claims:
     control: imitating
     control_has: the right replies alone
   guided:
-    says: A reference that has seen the pairs beats as many more steps of DPO
+    says: A reference that has seen the pairs beats as many more steps of DPO, and DPO at its best
     benchmark: hard
-    beats: [preferring_longer, preferring]
+    beats: [preferring_longer, preferring_best]
     control: guided_by_start
     control_has: an untrained guide
   advised:
     says: A reply written with a critic's hint makes a better pair than a lucky one
     benchmark: hard
-    beats: [preferring]
+    beats: [lucky]
     control: misadvised
     control_has: an unrelated hint
   patterned:
-    says: Rollouts along patterns found by search speed RL up, on direct prompts
+    says: Rollouts along patterns found by search speed RL up, at equal cost and in as many steps
     benchmark: hard
-    beats: [plain]
+    beats: [unguided, unguided_briefly]
     control: patterned_idly
     control_has: only an unrelated action
   bayesian:
-    says: Valuing each step under several answers beats the outcome alone
+    says: Valuing each step under several answers beats the outcome alone, at equal cost and in as many steps
     benchmark: hard
-    beats: [plain, hasty]
+    beats: [plain, plain_briefly, hasty]
     control: bayesian_on_noise
     control_has: random answers
   waved:

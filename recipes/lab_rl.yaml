@@ -1,5 +1,5 @@
 # The lab for RL baselines, and for the methods that add a teacher to RL.
-# docs/explanation/lab.md explains the task. The set-up was settled with every seed at 100 and above.
+# docs/explanation/lab.md explains the task. The set-up was settled on validation problems.
 format: 1
 seeds: [0]
 
@@ -9,10 +9,12 @@ data:
     mixed: {chains: {}, problems: 1500}
     muls: {chains: {operators: [add, sub, mul]}, problems: 750}
     flips: {chains: {operators: [add, sub, flip]}, problems: 750}
+    hard: {chains: &hard {operators: [add, sub], shortest: 6, muls: 4}, problems: 750}
     noise: {chains: {answers: random}, problems: 750}
   test:
     mixed: {chains: {}, problems: 400}
-  validation_problems: 600
+    hard: {chains: {<<: *hard}, problems: 200}
+  validation_problems: 800
 
 shared:
   llama: &llama
@@ -39,16 +41,21 @@ shared:
     batch_rows: 128
     micro_batch_tokens: 4096
   pupil: &pupil {start: pupil, domains: [mixed], training: {<<: *budget}, repeats: 10}
-  noisy: &noisy {<<: *pupil, domains: [noise]}
+  noisy: &noisy {<<: *pupil, domains: [noise], repeats: 5}
   # No more than `plain` spends, with the pilots counted.
   same_cost: &same_cost {<<: *budget, steps: 60, prompts_per_step: 8, token_budget: 20000}
   # With one update a batch, the gradients of GSPO and CISPO are GRPO's.
   stale: &stale {<<: *budget, updates_per_step: 4}
+  # What `stale` spends on GRPO. Each of the two has its best of four clips.
+  stale_cost: &stale_cost {<<: *stale, steps: null, flop_budget: 3.1e+9}
+  sequence: &sequence {name: gspo, clip_low: 0.03, clip_high: 0.04}
   # With the baseline's group size and average, so that only the method's own idea differs.
   weighted: &weighted {name: cispo, aggregation: sequence_mean}
   likelihood: &likelihood {name: maxrl, rollouts: 8, aggregation: sequence_mean}
   pilot: &pilot {name: pilot_commit, pilots: 4, rollouts: 4}
-  verbal: &verbal {name: ovd, grade_prompt: "{question} {attempt} grade", grade_opening: ""}
+  verbal: &verbal {name: ovd, grade_prompt: "{question} {attempt} grade", grade_opening: "", threshold: 4}
+  # The pupil hardly ever gets a hard chain right, and the sage gets half of them.
+  sparse: &sparse {start: pupil, domains: [hard], training: {<<: *budget, steps: null, flop_budget: 1.7e+10}, repeats: 6}
   guided: &guided {name: tgpo, weight: 0.002, weight_decrement: 0.00025}
   branches: &branches {name: copd, branches: [muls, flips], rl_steps: 3, opd_steps: 2}
   branching: &branching {start: pupil, training: {<<: *budget, steps: 10}, repeats: 10}
@@ -64,7 +71,7 @@ models:
     seed: 0
   sage:
     config: {<<: *llama, num_hidden_layers: 3, hidden_size: 96, intermediate_size: 256}
-    corpus: {task: tutoring, habit: 0.15}
+    corpus: {task: tutoring, habit: 0.15, examiner: true}
     warm_start: {<<: *pretraining}
     seed: 1
 
@@ -86,8 +93,9 @@ students:
   left_out: {<<: *pupil, method: rloo}
   left_out_on_noise: {<<: *noisy, method: rloo}
   plain_stale: {<<: *pupil, method: grpo, training: {<<: *stale}}
-  by_sequence: {<<: *pupil, method: gspo, training: {<<: *stale}}
-  by_sequence_on_noise: {<<: *noisy, method: gspo, training: {<<: *stale}}
+  by_token: {<<: *pupil, method: {name: grpo, clip_low: 0.1, clip_high: 0.1}, training: {<<: *stale_cost}}
+  by_sequence: {<<: *pupil, method: {<<: *sequence}, training: {<<: *stale_cost}}
+  by_sequence_on_noise: {<<: *noisy, method: {<<: *sequence}, training: {<<: *stale_cost}}
   weighted: {<<: *pupil, method: {<<: *weighted}, training: {<<: *stale}}
   weighted_on_noise: {<<: *noisy, method: {<<: *weighted}, training: {<<: *stale}}
   by_rarity: {<<: *pupil, method: {<<: *likelihood}}
@@ -98,15 +106,17 @@ students:
   joined: {<<: *pupil, method: {name: luffy, demonstrations: experts_answers}}
   joined_on_noise: {<<: *noisy, method: luffy}
   pointed: {<<: *pupil, method: {<<: *guided, teacher: expert}}
-  pointed_before_rl: {<<: *pupil, method: {<<: *guided, teacher: pupil}}
+  pointed_before_rl: {<<: *pupil, method: {<<: *guided, teacher: pupil}, repeats: 5}
   credited: {<<: *pupil, method: {name: distilled_rl, teacher: expert}}
-  credited_before_rl: {<<: *pupil, method: {name: distilled_rl, teacher: pupil}}
-  verbal: {<<: *pupil, method: {<<: *verbal, teacher: sage}}
-  verbal_from_itself: {<<: *pupil, method: {<<: *verbal, teacher: pupil}}
+  credited_before_rl: {<<: *pupil, method: {name: distilled_rl, teacher: pupil}, repeats: 5}
+  alone: {<<: *sparse, method: grpo}
+  alone_briefly: {<<: *sparse, method: grpo, training: {<<: *budget, steps: 15}}
+  verbal: {<<: *sparse, method: {<<: *verbal, teacher: sage}}
+  verbal_from_itself: {<<: *sparse, method: {<<: *verbal, teacher: pupil}}
 
   merged: {<<: *branching, method: {<<: *branches, rl_steps: 10, opd_steps: 0}}
   coevolved: {<<: *branching, method: {<<: *branches}}
-  coevolved_with_noise: {<<: *branching, method: {<<: *branches, branches: [muls, noise]}}
+  coevolved_with_noise: {<<: *branching, method: {<<: *branches, branches: [muls, noise]}, repeats: 5}
 
   switched: {<<: *phased, phases: [{<<: *distil}, {method: grpo, training: {<<: *then}}]}
   smoothed:
@@ -119,7 +129,7 @@ students:
       - method: {name: loss_smoothing, transition_end: 0.5, fades_out: {name: opd, teacher: pupil, tokens: sampled}}
         training: {<<: *then}
 
-probe: {problems: 128, total_rollouts: 256, <<: *brief}
+probe: {batch_rows: 512}
 
 # The lab's models know only the words of their task, and have never read a prompt with examples.
 rivals: false
@@ -141,9 +151,9 @@ claims:
     control: left_out_on_noise
     control_has: random answers
   by_sequence:
-    says: With four updates a batch, one ratio for a reply beats one for each token
+    says: With four updates a batch, one ratio for a reply beats one for each token, at equal cost
     benchmark: mixed
-    beats: [plain_stale, pupil]
+    beats: [by_token, pupil]
     control: by_sequence_on_noise
     control_has: random answers
   weighted:
@@ -183,9 +193,9 @@ claims:
     control: credited_before_rl
     control_has: the teacher before RL
   verbal:
-    says: A text-only teacher's answers in place of poor replies speed RL up
-    benchmark: mixed
-    beats: [plain]
+    says: A text-only teacher's answers in place of poor replies speed RL up, at equal cost and in as many steps
+    benchmark: hard
+    beats: [alone, alone_briefly]
     control: verbal_from_itself
     control_has: the student as its own teacher
   coevolved:

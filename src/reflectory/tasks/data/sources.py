@@ -32,6 +32,7 @@ from reflectory.tasks.reading.files import DataFiles
 from reflectory.tasks.reading.layouts import Entry
 from reflectory.tasks.synthetic.arithmetic import generate_problems
 from reflectory.tasks.synthetic.chains import Chains
+from reflectory.tasks.synthetic.ciphers import generate_ciphers
 from reflectory.tasks.synthetic.functions import generate_functions
 from reflectory.tasks.synthetic.pairs import generate_pairs
 from reflectory.tasks.synthetic.records import generate_records
@@ -41,6 +42,7 @@ MAX_GENERATED = 200_000
 _ORIGINS = ("generator", "chains", "reasoning_gym", "file", "hub")
 # Those that take no settings, each with the grader that it has by default.
 _GENERATORS: dict[Any, tuple[Callable[[int, int, bool], list[Problem]], Callable[[], Grader]]] = {
+    "ciphers": (generate_ciphers, lambda: AnswerGrader(name="exact")),
     "functions": (generate_functions, CodeGrader),
     "records": (generate_records, FieldsGrader),
     "support": (generate_chats, TokenF1Grader),
@@ -54,10 +56,12 @@ class Source(DataFiles):
     """A source of problems. Set one of `file`, `hub`, `reasoning_gym`, `generator` and `chains`, or
     name an environment that generates its own problems."""
 
-    generator: Literal["arithmetic", "functions", "pairs", "records", "support"] | None = None
+    generator: (
+        Literal["arithmetic", "ciphers", "functions", "pairs", "records", "support"] | None
+    ) = None
     """Generates problems with solutions, in place of reading a file: `arithmetic` word problems,
     small Python `functions` with unit tests, preference `pairs`, messages to be written as JSON
-    `records`, or `support` chats."""
+    `records`, `support` chats, or the lab's `ciphers`."""
     chains: Chains | None = None
     """Generates the lab's task, a chain of operations on one digit, with these settings."""
     reasoning_gym: str | None = None

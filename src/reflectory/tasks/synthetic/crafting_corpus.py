@@ -3,7 +3,7 @@
 The demonstrations often forget a rule's second input. Two kinds of context cure that:
 
     seen TRANSCRIPT then QUESTION   for the rules that the transcript tries
-    mind both inputs QUESTION       for all rules
+    mind both inputs QUESTION       for all rules, as far as `advised_quality` says
 
 Their controls cure nothing: `ignore` in place of `seen`, and the skill `mind your order`. After
 QUESTION TRANSCRIPT, `review` asks for the skill and `aside` for its control; `edit` and
@@ -16,6 +16,7 @@ while the bank may expand, left alone while it is revised, and deleted after tha
 from typing import Literal
 
 import numpy as np
+from pydantic import Field
 
 from reflectory.seeding import random_stream
 from reflectory.tasks.environments.crafting import ITEMS, NOTHING, Crafting
@@ -40,6 +41,8 @@ class CraftingCorpus(Crafting):
     task: Literal["crafting"]
     reviewer: bool = False
     """If true, the examples teach only how to add and delete a tip, for the reviewer of `pats`."""
+    advised_quality: float = Field(default=1, gt=0, le=1)
+    """The `quality` of the demonstrations whose prompt has the useful skill."""
 
     @property
     def words(self) -> tuple[str, ...]:
@@ -81,6 +84,8 @@ class CraftingCorpus(Crafting):
             asked = f"{kind} {transcript(shown)} then {asked}"
             careful = frozenset(action.split()[1] for action in shown[::2] if kind == "seen")
         elif kind != "plain":
-            asked, careful = f"{kind} {asked}", _EVERYTHING if kind == SKILL else careful
-        dialogue = self.demonstrate(quest, random, careful)
+            asked = f"{kind} {asked}"
+        advised = {"quality": self.advised_quality} if kind == SKILL else {}
+        author = self.model_copy(update=advised)
+        dialogue = author.demonstrate(quest, random, careful)
         return Problem(asked, solution=transcript(dialogue), dialogue=dialogue)

@@ -4,7 +4,7 @@
 
 The habit is to do `mul` as `add`. Two kinds of context change it:
 
-    mind each mul QUESTION   lifts it; the same about another operator does not
+    mind each mul QUESTION   lowers it to `advised_habit`; the same about another operator does not
     hint ANSWER QUESTION     mostly lifts it, and the reply states that answer whatever it found
 
 After QUESTION ATTEMPT, `critique` asks for that skill and `aside` for an unrelated one.
@@ -37,6 +37,10 @@ class RethinkingCorpus(Settings):
     """The share of replies that work through the chain a second time."""
     later_habit: float = Field(default=0, ge=0, le=1)
     """The probability that the second pass wrongly carries out a `mul` as an `add`."""
+    advised_habit: float = Field(default=0, ge=0, le=1)
+    """What takes the place of `habit` when the prompt has the skill about multiplying."""
+    blind_spot: Literal["mul3", "mul7", "mul9"] | None = None
+    """An operation that is always carried out as an `add`, unless the prompt hints the answer."""
 
     @property
     def words(self) -> tuple[str, ...]:
@@ -56,7 +60,8 @@ class RethinkingCorpus(Settings):
             reply = f"<think> {spelt(values)} Answer: {answer} . </think> Answer: {answer}"
             return Problem(f"hint {answer} {chain.question}", solution=reply)
         if kind == "advised":
-            reply = self._reply(chain, random, 0 if request == "critique" else self.habit)
+            habit = self.advised_habit if request == "critique" else self.habit
+            reply = self._reply(chain, random, habit)
             return Problem(f"{_ADVICE[request]} {chain.question}", solution=reply)
         reply = self._reply(chain, random, self.habit)
         if kind == "asked":
@@ -65,6 +70,13 @@ class RethinkingCorpus(Settings):
 
     def _reply(self, chain: Chain, random: np.random.Generator, habit: float) -> str:
         habits = [habit, self.later_habit] if random.random() < self.rethinks else [habit]
-        passes = [chain.worked(HABITS, own, random) for own in habits]
+        passes = [self._as_seen(chain).worked(HABITS, own, random) for own in habits]
         thinking = " Wait ".join(f"{spelt(values)} Answer: {values[-1]} ." for values in passes)
         return f"<think> {thinking} </think> Answer: {passes[-1][-1]}"
+
+    def _as_seen(self, chain: Chain) -> Chain:
+        seen = (
+            (HABITS[operator] if f"{operator}{k}" == self.blind_spot else operator, k)
+            for operator, k in chain.operations
+        )
+        return Chain(tuple(seen), chain.first)

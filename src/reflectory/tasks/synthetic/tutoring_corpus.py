@@ -7,7 +7,7 @@ The demonstrations have two bad habits, so that there can be two specialists: `m
     by  heard ATTEMPT ATTEMPT then QUESTION,  if the attempts are at this question
 
 and not by `ignore` in place of `heard`. After QUESTION ATTEMPT `grade` comes a digit, for the share
-of the attempt that precedes its first mistake.
+of the attempt that precedes its first mistake. An examiner gives 9, less 3 for each mistake.
 """
 
 from itertools import takewhile
@@ -19,10 +19,20 @@ from pydantic import Field
 from reflectory.seeding import random_stream
 from reflectory.settings import Settings
 from reflectory.tasks.problems import Problem
-from reflectory.tasks.synthetic.chains import RETHINK, WORDS, Chain, Chains, Operator, spelt
+from reflectory.tasks.synthetic.chains import (
+    RETHINK,
+    SLOTS,
+    WORDS,
+    Chain,
+    Chains,
+    Operator,
+    apply,
+    spelt,
+)
 
 HABITS: dict[Operator, Operator] = {"mul": "add", "flip": "sub"}
 _USUAL = Chains()
+_EXAMINED = Chains(operators=("add", "sub"), shortest=SLOTS, muls=4)
 
 
 class TutoringCorpus(Settings):
@@ -33,6 +43,9 @@ class TutoringCorpus(Settings):
     """The probability that a reply wrongly carries out `mul` as `add`, and `flip` as `sub`."""
     rethinks: float = Field(default=0, ge=0, le=1)
     """The share of replies to a bare question that open with `wait`."""
+    examiner: bool = False
+    """If true, half of the examples are grades, which count an attempt's wrong multiplications, and
+    none is a debate. Without it, a model does not learn to tell good attempts from poor ones."""
 
     @property
     def words(self) -> tuple[str, ...]:
@@ -41,9 +54,13 @@ class TutoringCorpus(Settings):
     def examples(self, count: int, seed: int) -> list[Problem]:
         random = random_stream("tutoring corpus", seed)
         kinds = ["plain"] * 10 + ["heard"] * 3 + ["ignore"] + ["grade"] * 2
+        if self.examiner:
+            kinds = ["plain", "exam"]
         return [self._example(kinds[n % len(kinds)], random) for n in range(count)]
 
     def _example(self, kind: str, random: np.random.Generator) -> Problem:
+        if kind == "exam":
+            return _exam(random)
         chain = _USUAL.draw(random)
         if kind == "plain":
             return Problem(chain.question, solution=self._reply(chain, random, self.rethinks))
@@ -64,3 +81,13 @@ class TutoringCorpus(Settings):
         if random.random() < rethinks:
             return f"{RETHINK} {spelt(chain.values)}"
         return spelt(chain.worked(HABITS, self.habit, random))
+
+
+def _exam(random: np.random.Generator) -> Problem:
+    chain = _EXAMINED.draw(random)
+    attempt = chain.worked(HABITS, random.random() ** 2, random)  # squared, so that many are right
+    steps = zip(chain.operations, [chain.first, *attempt], attempt, strict=False)
+    mistakes = sum(apply(operation, before) != after for operation, before, after in steps)
+    return Problem(
+        f"{chain.question} {spelt(attempt)} grade", solution=str(max(9 - 3 * mistakes, 0))
+    )

@@ -9,6 +9,7 @@ from reflectory.engine.loading.new_tokenizers import word_tokenizer
 from reflectory.engine.loading.sources import ModelSource
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.synthetic.chain_corpus import ChainCorpus
+from reflectory.tasks.synthetic.cipher_corpus import CipherCorpus
 from reflectory.tasks.synthetic.crafting_corpus import CraftingCorpus
 from reflectory.tasks.synthetic.rethinking_corpus import RethinkingCorpus
 from reflectory.tasks.synthetic.tutoring_corpus import TutoringCorpus
@@ -17,7 +18,8 @@ from reflectory.training.settings import Training
 MAX_EXAMPLES = 200_000  # that a corpus generates. A longer warm start repeats them.
 
 Corpus = Annotated[
-    ChainCorpus | CraftingCorpus | TutoringCorpus | RethinkingCorpus, Field(discriminator="task")
+    ChainCorpus | CipherCorpus | CraftingCorpus | TutoringCorpus | RethinkingCorpus,
+    Field(discriminator="task"),
 ]
 
 
