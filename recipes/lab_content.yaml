@@ -32,15 +32,15 @@ shared:
     micro_batch_tokens: 4096
   brief: &brief {max_new_tokens: 6, batch_rows: 512}
   budget: &budget
-    steps: 20
+    steps: 30
     prompts_per_step: 16
-    learning_rate: 2.0e-3
+    learning_rate: 1.0e-3
     max_new_tokens: 6
     batch_rows: 128
     micro_batch_tokens: 4096
-  sparse: &sparse {start: guesser, training: {<<: *budget}, repeats: 8}
+  sparse: &sparse {start: guesser, training: {<<: *budget}, repeats: 10}
   # What `reflective` spends. A tied group is not trained on, so `plain` spends less.
-  same_cost: &same_cost {<<: *sparse, training: {<<: *budget, steps: null, flop_budget: 4.5e+9}}
+  same_cost: &same_cost {<<: *sparse, training: {<<: *budget, steps: null, flop_budget: 7.0e+9}}
   reflection: &reflection {name: reflect_rl, prompt: "draft {attempt} fix {question}"}
   hindsight: &hindsight {name: seed, skills: lessons, prompt: "{skill} {question}", weight: 0.1, kl: 0, analyser_training: null}
   failures: &failures {kind: golden_negatives, traces: expert_attempts, needs_working: false}
