@@ -124,7 +124,7 @@ students:
   # As many replies in a step as `preferring` has in its 16 pairs.
   labelled: {<<: *gentle, method: {name: kto, pairs: graded_pairs}, training: {<<: *slow, prompts_per_step: 32}}
 
-  # With so high a beta, DPO levels off. With a lower one, it peaks and then collapses.
+  # With so high a beta, DPO has slowed down after two passes. With the default, it has collapsed.
   preferring_longer: {<<: *epochs, method: {name: dpo, pairs: graded_pairs, beta: 2}, training: {<<: *slow, steps: 80}}
   preferring_best: {<<: *epochs, method: {name: dpo, pairs: graded_pairs, beta: 0.5}}
   guided: {<<: *epochs, method: {name: pre_dpo, pairs: graded_pairs, beta: 2}}

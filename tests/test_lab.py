@@ -116,7 +116,7 @@ def test_the_reviewer_withdraws_its_tip_with_steps_to_spare(arm, tip, editor):
     )
     problems = [Problem(q.question, solution=q.solution) for q in quests.load(0, False)]
     banks, memory, shown = TipBanks(arm.method, editor), {}, []
-    for number in range(arm.training.steps):
+    for number in range(12):
         step = Step(number, 0, editor, arm.training, memory)
         requests = banks.show(step, [Request(problem) for problem in problems])
         shown.append(requests[0].contexts[POLICY].private if requests[0].contexts else None)

@@ -7,7 +7,9 @@ from reflectory.errors import ReflectoryError
 from reflectory.tasks.data.sources import Source
 from reflectory.tasks.graders.base import Response
 from reflectory.tasks.synthetic.chain_corpus import ChainCorpus
-from reflectory.tasks.synthetic.chains import Chain, Chains
+from reflectory.tasks.synthetic.chains import Chain, Chains, apply
+from reflectory.tasks.synthetic.rethinking_corpus import RethinkingCorpus
+from reflectory.tasks.synthetic.tutoring_corpus import TutoringCorpus
 
 QUESTION = re.compile(r"((?:[a-z]+\d )+)(?:none )*from (\d)")
 
@@ -57,6 +59,39 @@ def test_the_corpus_has_its_planted_effects():
     assert right_muls("mind each (add|sub) ") == pytest.approx(0.2, abs=0.06)
     assert right_muls("mind each mul ") == 1
     assert 0.4 < right_muls("draft (. ){6}fix ") < 0.6
+
+
+def steps_done(question, working):
+    """Each operation, and whether it was done rightly on the value before it."""
+    chain = parsed(question)
+    said = [int(word) for word in working.split() if word.isdigit()][: len(chain.operations)]
+    steps = zip(chain.operations, [chain.first, *said], said, strict=False)
+    return [(operation, apply(operation, before) == after) for operation, before, after in steps]
+
+
+def test_advice_is_a_partial_cure_and_only_a_hint_lifts_a_blind_spot():
+    corpus = RethinkingCorpus(task="rethinking", habit=0.8, advised_habit=0.4, blind_spot="mul7")
+    examples = corpus.examples(3000, 0)
+
+    def right(opening, operand):
+        asked = (e for e in examples if re.match(f"{opening}{QUESTION.pattern}$", e.question))
+        steps = (step for e in asked for step in steps_done(e.question, e.solution))
+        return fmean(is_right for operation, is_right in steps if operation == ("mul", operand))
+
+    assert right("", 3) == pytest.approx(0.2, abs=0.05)
+    assert right("mind each mul ", 3) == pytest.approx(0.6, abs=0.08)
+    assert right("", 7) == right("mind each mul ", 7) == 0
+    assert right("hint . ", 7) == pytest.approx(0.85, abs=0.08)
+
+
+def test_an_examiner_takes_three_points_off_for_each_mistake():
+    examples = TutoringCorpus(task="tutoring", habit=0, examiner=True).examples(400, 0)
+    grades = {
+        (sum(not ok for _, ok in steps_done(e.question, QUESTION.sub("", e.question))), e.solution)
+        for e in examples
+        if e.question.endswith("grade")
+    }
+    assert grades == {(0, "9"), (1, "6"), (2, "3"), (3, "0"), (4, "0")}
 
 
 def test_more_chains_than_there_are_is_refused():
