@@ -36,7 +36,7 @@ ANALYSIS = "analysis.json"
 
 EpisodeWording = Annotated[str, with_placeholders("question", "attempt")]
 _LIST_MARKER = re.compile(r"^\s*(?:\d+[.)]|[-*])\s+", re.MULTILINE)
-_SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+|\s*\n\s*")
+_SENTENCE_END = re.compile(r"(?<=\n)|(?<=[.!?] )")  # each keeps the space or line end after it
 
 
 @dataclass(frozen=True)
@@ -111,13 +111,14 @@ class Analysis(Settings):
     def parse(self, reply: str, ending: Ending, episode: Attempt) -> Skill | Rejected:
         """Keep the reply's whole sentences that do not give the answer away."""
         text = _LIST_MARKER.sub("", self.opening + visible_reply(reply))
-        sentences = _SENTENCE_BREAK.split(text.strip())
+        lines = "\n".join(" ".join(line.split()) for line in text.splitlines() if line.strip())
+        sentences = _SENTENCE_END.split(lines)
         if ending is Ending.TRUNCATED and not re.search(r"\D[.!?]$", sentences[-1]):
             sentences.pop()
-        if is_degenerate(" ".join(sentences)):
+        if is_degenerate("".join(sentences)):
             return Rejected("malformed")
         safe = [sentence for sentence in sentences if not _states(episode.answer, sentence)]
-        skill = " ".join(safe)
+        skill = "".join(safe).strip()
         if content_words(skill.removeprefix(self.opening)) < MIN_WORDS:
             return Rejected("malformed" if safe == sentences else "leaks_answer")
         return Skill(episode.problem_id, bool(episode.correct), skill)

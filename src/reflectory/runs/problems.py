@@ -13,6 +13,7 @@ from reflectory.runs.rows import Rows
 from reflectory.runs.user_files import reload_if_edited
 from reflectory.seeding import derive_seed
 from reflectory.settings import parse
+from reflectory.tasks.data.quizzes import in_quizzes
 from reflectory.tasks.data.sources import Source
 from reflectory.tasks.graders.base import Grader
 from reflectory.tasks.labels import turns_by_answer
@@ -97,6 +98,10 @@ def read_problems(
         for entry in entries
         if not entry.fault
     ]
+    return [*in_quizzes(_chosen(problems, source, seed), seed, f"`{name}`", not for_test).values()]
+
+
+def _chosen(problems: list[Problem], source: Source, seed: int) -> list[Problem]:
     if not source.per_answer and len(problems) <= (source.problems or len(problems)):
         return problems
     problems.sort(key=lambda problem: derive_seed(seed, problem.id))

@@ -61,14 +61,15 @@ def combined(parts: Sequence[Forecast], smallest_gain: float) -> Forecast | None
     """Their mean, weighted by precision. None if they rest on too few problems.
 
     A gain takes a good signal and settings that learn from it, so a part that rules one out
-    decides alone.
+    decides alone, unless it saw only a handful of problems.
     """
     problems = sum(part.problems for part in parts)
     if problems < MIN_PROBLEMS:
         return None
     span = max(part.span for part in parts)
-    lowest = min(parts, key=lambda part: part.interval(0.9).high)
-    if lowest.interval(0.9).high < smallest_gain * span:
+    sound = (part for part in parts if part.problems >= MIN_PROBLEMS)
+    lowest = min(sound, key=lambda part: part.interval(0.9).high, default=None)
+    if lowest and lowest.interval(0.9).high < smallest_gain * span:
         return replace(lowest, span=span)
     precisions = [1 / max(part.error, 1e-9 * span) ** 2 for part in parts]
     value = float(np.average([part.value for part in parts], weights=precisions))

@@ -115,6 +115,11 @@ class Pilot:
         return any(row.get("tied_groups", 1) < 1 for row in self.history[-1])
 
     @property
+    def updates(self) -> int:
+        pairs = zip(self.short, self.history, strict=True)
+        return sum(training.updates_per_step * len(rows) for training, rows in pairs)
+
+    @property
     def has_sampled(self) -> bool:
         return any(row.get("tokens/sampled") for rows in self.history for row in rows)
 

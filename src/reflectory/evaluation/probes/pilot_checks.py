@@ -37,6 +37,9 @@ FAINT = 0.1  # below this, bf16's rounding is a large part of what is measured
 NEAR = 0.5  # how far a pilot's direction is trusted
 # And for each token. Beyond it, what was measured at the start no longer holds.
 FAR = 2.0
+# AdamW's first updates swing one label's probability by several nats, which later updates undo.
+# So a pilot on labels has gone far only once it has had this many, or has stopped giving labels.
+SETTLING_UPDATES, STILL_ANSWERING = 8, 0.1
 
 Kept = Sequence[Sequence[tuple[Trajectory, float]]]  # as `FirstStep.kept`
 
@@ -48,26 +51,28 @@ class Drift:
     is_far: bool = False
 
 
-def drift_of(pilot: Pilot, kept: Kept, temperature: float) -> Drift:
+def drift_of(pilot: Pilot, kept: Kept, temperature: float, are_labels: bool) -> Drift:
     """How far the pilot moved, and whether the whole arm would move at all."""
-    nats, tokens = _divergence(pilot.policy, kept, temperature)
+    nats, tokens, covered = _divergence(pilot.policy, kept, temperature)
     if nats >= FAINT:
-        return Drift(nats, is_far=nats > FAR * tokens)
+        may_recover = are_labels and pilot.updates < SETTLING_UPDATES and covered > STILL_ANSWERING
+        return Drift(nats, is_far=nats > FAR * tokens and not may_recover)
     with pilot.extrapolated():
-        further, _ = _divergence(pilot.policy, kept, temperature)
+        further, *_ = _divergence(pilot.policy, kept, temperature)
     # Rounding adds as much to the first figure as to the second.
     return Drift(nats, is_still=max(further - nats, further / pilot.reach) < STILL)
 
 
-def _divergence(policy: LanguageModel, kept: Kept, temperature: float) -> tuple[float, float]:
-    """KL(start || policy) of a reply, and a reply's mean length."""
+def _divergence(policy: LanguageModel, kept: Kept, temperature: float) -> list[float]:
+    """For a problem: KL(start || policy), a reply's length, and the policy's chance of these."""
     replies = [reply for own in kept for reply, _ in own]
     shares = [(share, len(reply.trained_positions)) for own in kept for reply, share in own]
     now = score(View(policy, POLICY), replies, policy, temperature, MICRO_BATCH_TOKENS).sampled
     then = now.new_tensor([r.sampler_logprobs[p] for r in replies for p in r.trained_positions])
     weights = now.new_tensor([share for share, length in shares for _ in range(length)])
     nats = torch.nan_to_num(k3(then, now), nan=0) @ weights
-    return float(nats) / len(kept), float(weights.sum()) / len(kept)
+    covered = sum(own.sum().exp() for own in now.split([length for _, length in shares]))
+    return [float(total) / len(kept) for total in (nats, weights.sum(), covered)]
 
 
 @dataclass

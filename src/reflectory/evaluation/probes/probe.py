@@ -218,8 +218,9 @@ class Probing:
             return  # its few groups may have been tied by chance
         drift = Drift(0)
         if first_step and first_step.kept:
-            temperature = 1 if first_step.labels else first_step.training.temperature
-            drift = self._drift = drift_of(pilot, first_step.kept, temperature)
+            are_labels = bool(first_step.labels)
+            temperature = 1 if are_labels else first_step.training.temperature
+            drift = self._drift = drift_of(pilot, first_step.kept, temperature, are_labels)
         if drift.is_still or not (problems := self._that_fit(self._held_out)):
             return
         note("Comparing the pilot with its start.")
@@ -243,10 +244,8 @@ class Probing:
         parts, drift, least = self._parts, self._drift, self.settings.smallest_gain
         counted = [*parts.values()]
         if drift and drift.is_far and (tried := parts.get("pilot")):
-            # Imitation is meant to go far, so its signal still counts unless it did harm.
-            imitates = first_step and first_step.objective.source is demonstrations
-            if tried.problems >= MIN_PROBLEMS and (tried.value < 0 or not imitates):
-                counted = [tried]
+            # A few lucky replies must not outvote the signal, so it decides alone only by harm.
+            counted = [tried] if tried.problems >= MIN_PROBLEMS and tried.value < 0 else counted
         if "signal" not in parts and not any(one.value for one in counted):
             counted = []  # that a short pilot changed no score says nothing of the whole run
         is_still = bool(drift and drift.is_still)

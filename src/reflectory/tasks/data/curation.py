@@ -17,6 +17,7 @@ from reflectory.settings import Settings
 from reflectory.storage import write_json
 from reflectory.tables import read_table, write_table
 from reflectory.tasks.data.decontamination import TestProblems
+from reflectory.tasks.data.quizzes import in_quizzes
 from reflectory.tasks.data.sources import Name, Source
 from reflectory.tasks.data.splits import DROPPED, HELD_OUT, RESERVED
 from reflectory.tasks.grading.equality import Equality
@@ -188,10 +189,11 @@ class _Curation:
         """This comes last, so that a problem which is too long moves no other between splits."""
         settings = self.settings
         benchmarks = {f"test/{name}": {name: source} for name, source in settings.test.items()}
-        problems = {
-            name: self._problems(split, benchmarks.get(name, settings.train))
-            for name, split in splits.items()
-        }
+        problems, splits = {}, dict(splits)
+        for name, split in splits.items():
+            singly = self._problems(split, benchmarks.get(name, settings.train))
+            made = in_quizzes(singly, settings.seed, f"the {name} split", name == "train")
+            problems[name], splits[name] = [*made.values()], [split[place] for place in made]
         reasons: dict[str, dict[int, str]] = defaultdict(dict)
         for name, index, why in too_long(problems):
             reasons[name][index] = why

@@ -90,11 +90,15 @@ class Source(DataFiles):
         name = (self.environment and self.environment.name) or ""
         if name in ("crafting", "gymnasium", "textworld") and self._origins:
             raise ValueError(f"{name} poses its own problems, so `{self._origins[0]}` has no use")
-        if self._origins or name in ("", "calculator", "python", "search"):
+        if self._origins or name in ("", "calculator", "python", "quiz", "search"):
             require_one_of(self, *_ORIGINS)
         is_counted = not (self.file or self.hub or name == "textworld")
         if is_counted and not 0 < (self.problems or 0) <= MAX_GENERATED:
             raise ValueError(f"a generator needs `problems`, at most {MAX_GENERATED:,}")
+        if name == "quiz" and (
+            not isinstance(self.chosen_grader, AnswerGrader) or self._is_scored_by_gym
+        ):
+            raise ValueError("a quiz needs a `grader` that compares answers, such as `exact`")
         if not self.reasoning_gym and (self.options or self._is_scored_by_gym):
             raise ValueError("`options` and that grader are for a task of `reasoning_gym`")
         if self.generator != "arithmetic":
@@ -142,6 +146,8 @@ class Source(DataFiles):
         """A written solution is no episode, unless its calculations can be made into calls."""
         assert self.environment
         entry.tools = ""  # only the environment's can be called
+        if self.environment.name == "quiz" and (not entry.answer or entry.earlier or entry.later):
+            entry.fault = entry.fault or "no_quiz_question"
         if "calculator" in self.environment.names and entry.solution and entry.answer:
             entry.dialogue = demonstration(entry.solution, entry.answer)
         entry.solution = transcript(entry.dialogue) or None

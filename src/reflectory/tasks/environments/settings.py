@@ -14,6 +14,7 @@ from reflectory.tasks.environments.calculator import calculator
 from reflectory.tasks.environments.crafting import Crafting, CraftingEnv
 from reflectory.tasks.environments.interface import Env
 from reflectory.tasks.environments.python import python_tool
+from reflectory.tasks.environments.quiz import Quiz, QuizEnv
 from reflectory.tasks.environments.search import Search
 from reflectory.tasks.environments.tools import MAX_CALLS, Toolbox
 from reflectory.tasks.environments.wrappers import (
@@ -30,6 +31,7 @@ OPTIONS: dict[str, type[Settings]] = {
     "crafting": Crafting,
     "gymnasium": Gymnasium,
     "python": Sandbox,
+    "quiz": Quiz,
     "search": Search,
     "textworld": TextWorld,
 }
@@ -114,6 +116,8 @@ class Environment(Settings):
             _require_known(self.name, OPTIONS)
         if self.own_settings is not None and self.name not in BUILT_IN_TOOLS:
             self.refuse_unused(f"in {self.name}, which has no tools", "max_calls")
+        if isinstance(quiz := self.own_settings, Quiz) and quiz.questions > self.max_turns:
+            raise ValueError(f"a quiz of {quiz.questions} questions needs as many `max_turns`")
         called = [name.rpartition(":")[2] for name in self.names]
         if twice := [name for name in called if called.count(name) > 1]:
             raise ValueError(f"two tools are named {twice[0]}, so a call could mean either")
@@ -136,7 +140,7 @@ class Environment(Settings):
     @property
     def is_ours(self) -> bool:
         """Ours run in this process. Any other could hang or crash, so it runs in a worker."""
-        return set(self.names) <= {"crafting", *BUILT_IN_TOOLS}
+        return set(self.names) <= {"crafting", "quiz", *BUILT_IN_TOOLS}
 
     @property
     def needs_hub(self) -> bool:
@@ -154,6 +158,8 @@ class Environment(Settings):
                 return CraftingEnv(crafting)
             case Gymnasium() as gymnasium:
                 return GymnasiumEnv(gymnasium)
+            case Quiz():
+                return QuizEnv()
             case TextWorld():
                 return TextWorldEnv()
             case None if self.name and inspect.isclass(named := load_target(self.name)):
