@@ -113,6 +113,11 @@ def test_a_control_gives_each_problem_anothers_failures(tmp_path):
         ),
         (" you should simply say 12.0 at once.", Ending.STOPPED, Rejected("leaks_answer")),
         (" multiply the two numbers and", Ending.TRUNCATED, Rejected("malformed")),
+        (
+            " check twice\n\nIt is 7\n  Then  write it down. Not 7. Stop",
+            Ending.STOPPED,
+            "Next time, check twice\nThen write it down. Stop",
+        ),
         ("", Ending.STOPPED, Rejected("malformed")),
         (" 3 + 4 = 7.", Ending.STOPPED, Rejected("malformed")),
         (" add it up and" * 9, Ending.STOPPED, Rejected("malformed")),

@@ -26,6 +26,7 @@ from reflectory.settings import EntryKind, NamesDomains, Reference, Settings
 from reflectory.tasks.data.curation import DataSettings
 from reflectory.tasks.data.sources import Name
 from reflectory.tasks.data.splits import HELD_OUT, RESERVED
+from reflectory.tasks.environments.quiz import OPEN_BOOK, Quiz
 from reflectory.tasks.reading.files import DataFiles
 from reflectory.training.settings import Checkpointing, Logging
 from reflectory.workspace import layout
@@ -260,6 +261,8 @@ class Recipe(Settings):
         if any(source.columns.domain for source in self.data.train.values()):
             return  # the rows name their domains, and the stage checks those
         known = {source.domain or name for name, source in self.data.train.items()}
+        worlds = (s.environment.own_settings for s in self.data.train.values() if s.environment)
+        known |= {OPEN_BOOK for world in worlds if isinstance(world, Quiz) and world.open_book}
         for place, domains, _ in entry.marked(NamesDomains, f"{key}."):
             for domain in sorted(set(domains) - known):
                 advice = suggest(domain, known)
