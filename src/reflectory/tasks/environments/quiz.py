@@ -27,8 +27,9 @@ class Quiz(Settings):
     review: bool = False
     """If true, the episode's last observation gives every question with its right answer."""
     open_book: float = Field(default=0, ge=0, lt=1)
-    """The share of the training quizzes whose first message shows a right attempt at the whole
-    quiz. They have the domain `open_book`, and can teach a model to use an earlier attempt."""
+    """The share of the training quizzes whose first message goes on, in a new line, with a right
+    attempt at the whole quiz. They have the domain `open_book`, and can teach a model to use an
+    earlier attempt."""
 
     def made_of(self, asked: Sequence[Problem], is_open: bool) -> Problem:
         first, answers = asked[0], [str(problem.answer) for problem in asked]
@@ -40,10 +41,10 @@ class Quiz(Settings):
             {"question": p.question, "answer": p.answer, "aliases": p.aliases, "then": then}
             for p, then in zip(asked, observations, strict=True)
         ]
-        book = f"{first.question}\n{transcript(dialogue[:-1])}\n\n" * is_open
+        book = f"\n{transcript(dialogue[:-1])}" * is_open
         return replace(
             first,
-            question=book + first.question,
+            question=first.question + book,
             answer="",
             aliases=(),
             solution=transcript(dialogue),
