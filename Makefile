@@ -39,7 +39,9 @@ $(LABS):
 	$(MAKE) run RECIPE=$@
 	cd runs/$@ && reflectory claims --into ../../docs/explanation/lab-results.md
 
-$(CLAIMING):
+$(CLAIMING): install
+	if grep -q data/banking77 recipes/$@.yaml && ! test -d runs/$@/data/banking77; then \
+		.venv/bin/reflectory download banking77 runs/$@; fi
 	$(MAKE) run RECIPE=$@
 	cd runs/$@ && reflectory claims --results --into ../../docs/explanation/results.md
 

@@ -79,6 +79,11 @@ def test_the_verdict_goes_by_the_forecast_unless_one_part_rules_a_gain_out(
     assert (found, "close call" in advice) == (verdict, is_close)
 
 
+def test_a_part_that_saw_a_handful_of_problems_rules_nothing_out():
+    signal, swung = Forecast(0.13, 0.03, 24), Forecast(-0.59, 0.2, 6)
+    assert verdict_on(combined([signal, swung], 0.02), 0.02)[0] == "promising"
+
+
 def test_a_handful_of_problems_gives_no_forecast():
     assert combined([Forecast(1, 0, 3), Forecast(1, 0, 4)], 0.02) is None
 

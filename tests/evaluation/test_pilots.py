@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import catalogue
 import pytest
@@ -14,6 +15,7 @@ from probed import (
     mislabelled,
     probe,
     router,
+    routers,
     trained_for_real,
 )
 
@@ -21,6 +23,7 @@ from reflectory.engine.generation.generator import Sampling
 from reflectory.errors import ReflectoryError
 from reflectory.evaluation.probes.first_step import FirstStep
 from reflectory.evaluation.probes.labels import Labels
+from reflectory.evaluation.probes.pilot_checks import FAR, drift_of
 from reflectory.evaluation.probes.probe import probe_metrics
 from reflectory.evaluation.probes.rounds import Allowance
 from reflectory.methods.arms import Student
@@ -80,6 +83,28 @@ def test_a_pilot_that_diverges_is_a_verdict_and_no_error():
     probed = probe(arm_of("sft", {"learning_rate": 5}))
     assert probed["verdict"] == "harmful" and "diverged" in probed["advice"]
     assert "forecast" not in findings(probed)
+
+
+@pytest.mark.parametrize(
+    ("favoured", "updates", "is_far"), [("red", 1, False), ("red", 8, True), ("w1", 1, True)]
+)
+def test_a_swing_between_labels_is_forgiven_at_first_but_giving_none_is_not(
+    favoured, updates, is_far
+):
+    start, swung = router(12), routers().trainable("start")
+    step = FirstStep(
+        start,
+        tiny.objective_of(Grpo(), start, TRAIN),
+        tiny.Training(steps=1, max_new_tokens=3),
+        Labels.of(TRAIN, start),
+        0,
+    )
+    step.run(TRAIN, Allowance(most=4), 0, 0.02)
+    head = swung.network.get_output_embeddings()
+    head.bias = torch.nn.Parameter(torch.zeros(head.out_features))
+    head.bias.data[swung.chat.encode(favoured)] = 20
+    drift = drift_of(SimpleNamespace(policy=swung, updates=updates), step.kept, 1, True)
+    assert drift.nats > FAR and drift.is_far == is_far
 
 
 @pytest.fixture
