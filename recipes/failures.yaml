@@ -3,7 +3,6 @@
 # `make failures` gets the data, runs this, and writes its row in docs/explanation/results.md.
 format: 1
 seeds: [0, 1, 2]
-precision: bf16
 
 chat:
   system: >-
@@ -18,7 +17,7 @@ data:
       per_answer: 200
       environment: {name: quiz, options: {open_book: 0.15}}
   test:
-    queues: {file: data/banking77/test.csv, grader: exact, per_answer: 120, environment: quiz}
+    queues: {file: data/banking77/test.csv, grader: exact, per_answer: 80, environment: quiz}
   validation_problems: 320
 
 shared:
@@ -98,5 +97,7 @@ claims:
     beats: [copied, reinforced]
     control: reflective_on_others
     control_has: another problem's failure
+
+probe: false
 
 evaluation: {max_new_tokens: 4}
