@@ -12,7 +12,7 @@ data:
     arithmetic: {generator: arithmetic, problems: 400, max_operations: 1}
     unchecked:  # any reply that has a digit and ends in time is rewarded
       generator: arithmetic
-      problems: 200
+      problems: 600  # curation drops the 400 that the other source has
       max_operations: 1
       grader: {pattern: '\d'}
   test:
