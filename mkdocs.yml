@@ -37,6 +37,7 @@ nav:
       - how-to/code.md
       - how-to/pairs.md
       - how-to/experts.md
+      - how-to/strategies.md
       - how-to/long-runs.md
       - how-to/reproducing.md
       - how-to/tracking.md
@@ -61,6 +62,7 @@ nav:
           - reference/methods/agents.md
           - reference/methods/repair.md
           - reference/methods/decoding.md
+          - reference/methods/strategies.md
       - reference/metrics.md
       - reference/data.md
       - reference/grading.md

@@ -27,6 +27,7 @@ DATA = (
     "DriftResult",
     "Problem",
     "Attempt",
+    "ModelCall",
     "Grade",
 )
 SETTINGS = (

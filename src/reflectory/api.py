@@ -59,6 +59,17 @@ from reflectory.methods.repair.kto import Kto
 from reflectory.methods.repair.pre_dpo import PreDpo
 from reflectory.methods.repair.rpo import Rpo
 from reflectory.methods.repair.tapo import Tapo
+from reflectory.methods.solving import Solver, Written
+from reflectory.methods.strategies.constitution import Constitution
+from reflectory.methods.strategies.debate import Debate
+from reflectory.methods.strategies.deliberation import Deliberation
+from reflectory.methods.strategies.guarded_revision import GuardedRevision
+from reflectory.methods.strategies.majority_vote import MajorityVote
+from reflectory.methods.strategies.pr_cot import PrCot
+from reflectory.methods.strategies.self_contrast import SelfContrast
+from reflectory.methods.strategies.self_refine import SelfRefine
+from reflectory.methods.strategies.socratic import Socratic
+from reflectory.methods.strategy import Strategy
 from reflectory.runs.drifting import DriftResult, measure_drift
 from reflectory.runs.evaluating import Comparison, EvaluationResult, compare, evaluate
 from reflectory.runs.mining import mine, trace
@@ -66,6 +77,7 @@ from reflectory.runs.problems import load_problems
 from reflectory.runs.training import TrainedModel, train
 from reflectory.settings import PairName, ScorerName
 from reflectory.tasks.graders.base import Grade
+from reflectory.tasks.model_calls import ModelCall
 from reflectory.tasks.problems import Attempt, Problem
 from reflectory.tasks.prompts import in_context
 from reflectory.training.batch import Batch, TokenRewards
@@ -90,10 +102,13 @@ __all__ = [
     "ColdStart",
     "Comparison",
     "Compute",
+    "Constitution",
     "Contrast",
     "Copd",
     "CyclicReflex",
     "Dapo",
+    "Debate",
+    "Deliberation",
     "DirectOpd",
     "DistilledRl",
     "Distribution",
@@ -110,6 +125,7 @@ __all__ = [
     "GroupRelative",
     "Grpo",
     "Gspo",
+    "GuardedRevision",
     "Heal",
     "HeuristicRetrieval",
     "Hook",
@@ -118,8 +134,10 @@ __all__ = [
     "LossSmoothing",
     "Luffy",
     "MadOpd",
+    "MajorityVote",
     "MaxRl",
     "Method",
+    "ModelCall",
     "Mopd",
     "Objective",
     "Opd",
@@ -128,6 +146,7 @@ __all__ = [
     "Pats",
     "PilotCommit",
     "PolicyGradient",
+    "PrCot",
     "PreDpo",
     "Problem",
     "ReOpd",
@@ -142,10 +161,15 @@ __all__ = [
     "Sdft",
     "Seal",
     "Seed",
+    "SelfContrast",
+    "SelfRefine",
     "Setup",
     "Sft",
     "Signal",
+    "Socratic",
+    "Solver",
     "StepOpsd",
+    "Strategy",
     "Tapo",
     "TeacherAligned",
     "Tgpo",
@@ -158,6 +182,7 @@ __all__ = [
     "Validation",
     "View",
     "W2sOpd",
+    "Written",
     "compare",
     "evaluate",
     "group_advantages",

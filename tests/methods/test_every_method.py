@@ -12,7 +12,7 @@ from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.pretrained import save_model
 from reflectory.evaluation.benchmarks import Evaluation
 from reflectory.methods.agents import pats
-from reflectory.methods.base import all_methods
+from reflectory.methods.base import Untrained, all_methods
 from reflectory.mining.heuristics import Heuristics
 from reflectory.training.settings import Validation
 
@@ -36,12 +36,8 @@ def reviewer_that_edits(monkeypatch):
 
 
 def test_the_catalogue_is_whole():
-    assert all_methods().keys() - SETTINGS.keys() == {
-        "heuristic_retrieval",
-        "cyclic_reflex",
-        "seal",
-        "early_stop",
-    }
+    trained = {name for name, kind in all_methods().items() if not issubclass(kind, Untrained)}
+    assert trained == SETTINGS.keys()
 
 
 @pytest.mark.parametrize("name", SETTINGS)

@@ -23,6 +23,7 @@ SETTINGS = catalogue.SETTINGS | {
     "re_opd": catalogue.SETTINGS["re_opd"] | {"traces": "episodes"},
     "future_bridge": catalogue.SETTINGS["future_bridge"] | {"demonstrations": "episodes"},
     "heuristic_retrieval": {"skills": "skills"},
+    "guarded_revision": {"pairs": "pairs"},
     "seal": {"steering": "steering"},
     "cyclic_reflex": {"words": ["a"]},
 }
@@ -78,7 +79,8 @@ def test_it_trains_from_python(name, made, start, tmp_path, monkeypatch):
     before, after = (load_file(Path(folder, "model.safetensors")) for folder in (start, trained))
     assert any(not after[key].equal(before[key]) for key in before) == is_trained
     if not is_trained:
-        assert {"decoding.json", "heuristics.json"} & {path.name for path in tmp_path.iterdir()}
+        aids = {"decoding.json", "heuristics.json", "strategy.json"}
+        assert aids & {path.name for path in tmp_path.iterdir()}
         assert len(evaluate(trained, problems, reward, max_new_tokens=4).replies) == 4
 
 

@@ -15,6 +15,8 @@ from reflectory.engine.trajectory import Request
 from reflectory.errors import ReflectoryError
 from reflectory.evaluation.reflections import with_reflections
 from reflectory.evaluation.statistics import pass_at_k
+from reflectory.methods.solving import Writer
+from reflectory.methods.strategy import StoredStrategy, local_writer
 from reflectory.mining.heuristics import Heuristics
 from reflectory.tables import read_table, write_table
 from reflectory.tasks.measures import ACCURACY, measure_of, parts_of
@@ -48,12 +50,13 @@ class Evaluation(Sampling):
         out: Path,
         heuristics: Heuristics | None = None,
         variant: Variant | None = None,
+        strategy: StoredStrategy | None = None,
     ) -> dict[str, float]:
         """Test the model on each benchmark, store its replies in `out`, and return the metrics."""
         metrics: dict[str, float] = {}
         for name, problems in benchmarks.items():
             label = f"Evaluating {out.name} on {name}"
-            attempts = self.attempts(generator, problems, label, heuristics, variant)
+            attempts = self.attempts(generator, problems, label, heuristics, variant, strategy)
             if measure_of(attempts) is ACCURACY:  # only then is a candidate right or wrong
                 asked = [problem for problem in problems for _ in range(self.samples)]
                 attempts = with_reflections(attempts, asked, generator.chat)
@@ -67,12 +70,21 @@ class Evaluation(Sampling):
         label: str | None = None,
         heuristics: Heuristics | None = None,
         variant: Variant | None = None,
+        strategy: StoredStrategy | None = None,
     ) -> list[Attempt]:
         """`samples` graded replies to each problem. `reflectory.evaluate` calls this too."""
+        if strategy:
+            return self.by_strategy(local_writer(generator), problems, strategy, label)
         requests = list(map(Request, problems))
         if heuristics:
             requests = list(map(heuristics.shown_with, requests))
         return self.answers(generator, requests, label, variant)
+
+    def by_strategy(
+        self, write: Writer, problems: Sequence[Problem], own: StoredStrategy, label: str | None
+    ) -> list[Attempt]:
+        repeated = [problem for problem in problems for _ in range(self.samples)]
+        return own.strategy.attempts(write, repeated, self, own.seed(self.seed), label)
 
     def answers(
         self,
@@ -115,7 +127,9 @@ def figures(attempts: Sequence[Attempt]) -> dict[str, float]:
     """Measures and rewards are over the replies that could be graded, and the rest over all."""
     measures = ACCURACY, measure_of(attempts), *parts_of(attempts).values()
     means = {measure.name: measure.mean(attempts) for measure in measures}
-    return {"score": means["accuracy"]} | summarise(attempts) | means
+    spent = [sum(call.tokens for call in attempt.calls) for attempt in attempts if attempt.calls]
+    of_strategy = {"tokens_of_all_calls": fmean(spent)} if spent else {}
+    return {"score": means["accuracy"]} | summarise(attempts) | means | of_strategy
 
 
 def pass_at_each_k(attempts: Sequence[Attempt]) -> dict[int, float]:

@@ -22,13 +22,15 @@ class Comparisons:
         scores: Mapping[str, Mapping[str, Scores]],
         starts: Mapping[str, str],
         rivals: Mapping[str, Mapping[str, Scores]] | None = None,
+        further_pairs: int = 0,
     ) -> None:
         """`scores` are by name and benchmark. `starts` names each trained model's start, and
-        `rivals` has the scores of some starts with their rival prompts."""
+        `rivals` has the scores of some starts with their rival prompts. `further_pairs` are
+        held to the standard of a pair, as a strategy and a vote at like cost are."""
         self.scores, self.starts, self.rivals = scores, starts, rivals or {}
         self.benchmarks = list(next(iter(scores.values())))
         gains = len(starts) * len(self.benchmarks)
-        pairs = gains * (len(starts) - 1) // 2
+        pairs = gains * (len(starts) - 1) // 2 + further_pairs
         # To claim a win over both would take no correction. But the report also gives the upper
         # end, and says when a prompt is clearly better, and either interval could be wrong there.
         gains += sum(len(self.rivals.get(start, ())) for start in starts.values())

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
+from reflectory.endpoints import Endpoint
 from reflectory.engine.attempts import as_attempt, attempt_problems
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.loading.resources import Resources
@@ -43,18 +44,32 @@ class Trace(Settings):
     seed: int = 0
     """The random seed for sampling the attempts."""
 
-    def run(self, problems: Sequence[Problem], resources: Resources, out: Path) -> dict[str, float]:
+    def asked_of(self, problems: Sequence[Problem]) -> list[Problem]:
+        """The problem of each attempt."""
         chosen = of_domains(problems, self.domains)[: self.problems]
-        asked = [problem for problem in chosen for _ in range(self.samples)]
+        return [problem for problem in chosen for _ in range(self.samples)]
+
+    def run(self, problems: Sequence[Problem], resources: Resources, out: Path) -> dict[str, float]:
+        asked = self.asked_of(problems)
         if isinstance(self.model, str):
             with resources.generating(self.model) as generator:
                 attempts = attempt_problems(generator, asked, self.sampling, self.seed, "Tracing")
         else:
-            made = play_hosted(self.model, resources, asked, self.sampling, self.seed, "Tracing")
-            attempts = [
-                replace(as_attempt(t), tokens=t.hosted_tokens) for t in assign_rewards(made)
-            ]
+            task = asked, self.sampling, self.seed, "Tracing"
+            attempts = hosted_attempts(self.model, resources, *task)
         return write_traces(out, asked, attempts, {"attempts": len(attempts)})
+
+
+def hosted_attempts(
+    endpoint: Endpoint,
+    resources: Resources,
+    problems: Sequence[Problem],
+    sampling: Sampling,
+    seed: int,
+    label: str | None,
+) -> list[Attempt]:
+    made = assign_rewards(play_hosted(endpoint, resources, problems, sampling, seed, label))
+    return [replace(as_attempt(one), tokens=one.hosted_tokens) for one in made]
 
 
 def write_traces(

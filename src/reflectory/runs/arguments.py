@@ -111,7 +111,7 @@ def arm_of(method: object, compute: object, **keys: object) -> Student:
     """The arm that params would describe with these keys. One that is None is left out."""
     keys = {key: value for key, value in keys.items() if value is not None}
     if "phases" not in keys:
-        keys["method"] = parse(AnyMethod, _built(method) or "grpo", "method", _THE_CALL)
+        keys["method"] = parse(AnyMethod, built(method) or "grpo", "method", _THE_CALL)
     elif method is not None or "training" in keys:
         raise ReflectoryError(
             "With `phases`, each phase has its own method and training keys, as in "
@@ -119,7 +119,7 @@ def arm_of(method: object, compute: object, **keys: object) -> Student:
         )
     elif isinstance(phases := keys["phases"], list | tuple):
         keys["phases"] = [
-            {key: _built(value) for key, value in p.items()} if isinstance(p, Mapping) else p
+            {key: built(value) for key, value in p.items()} if isinstance(p, Mapping) else p
             for p in phases
         ]
     if not keys.keys() & {"training", "phases"} and not isinstance(keys["method"], Untrained):
@@ -136,7 +136,7 @@ def arm_of(method: object, compute: object, **keys: object) -> Student:
     return arm
 
 
-def _built(method: object) -> object:
+def built(method: object) -> object:
     """A class stands for its instance with the default settings."""
     return parse(method, {}, "", method.__name__) if isinstance(method, type) else method
 

@@ -6,16 +6,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
+from reflectory.endpoints import Endpoint
 from reflectory.engine import distributed
 from reflectory.engine.generation.variants import variant_beside
 from reflectory.engine.loading.precision import Precision
+from reflectory.engine.loading.resources import Resources
 from reflectory.errors import ReflectoryError
 from reflectory.evaluation.benchmarks import Evaluation, figures, metrics_of
 from reflectory.evaluation.comparisons import Comparisons
 from reflectory.evaluation.report.rivals import in_words
 from reflectory.evaluation.scores import Scores
+from reflectory.methods.strategy import AnyStrategy, StoredStrategy, hosted_writer
 from reflectory.mining.heuristics import Heuristics
+from reflectory.mining.traces import hosted_attempts
 from reflectory.progress import note
+from reflectory.runs.arguments import MethodLike, built
 from reflectory.runs.grading import Grading, RewardLike
 from reflectory.runs.hashing import folder_hash, value_hash
 from reflectory.runs.models import (
@@ -142,10 +147,11 @@ class Comparison:
 
 
 def evaluate(
-    model: ModelLike,
+    model: ModelLike | Mapping[str, Any],
     problems: Problems,
     reward: RewardLike = None,
     *,
+    strategy: MethodLike | None = None,
     measure: MeasureName | None = None,
     start: ModelLike | None = None,
     rivals_from: Problems | None = None,
@@ -158,10 +164,12 @@ def evaluate(
     """Measure a model's accuracy, mean score or win rate, with its interval. No file is left.
 
     Args:
-        model: A Hub name, a folder, or what `train` returned.
+        model: A Hub name, a folder, what `train` returned, or an endpoint as a map with `url` and
+            `name`.
         problems: The test problems. A question that is repeated is asked once. Pairs and thumbs
             are measured by preference accuracy, unless a `reward` is given.
         reward: What scores each reply, as in `train`.
+        strategy: A strategy by which the model answers, given as `train` takes a method.
         measure: What the value and its interval are of. By default, it is the grader's measure.
         start: For pairs and thumbs, the model that this one was trained from. It is known for a
             model that `train` saved. Any other is taken to be its own start, and so ties at 50%.
@@ -175,7 +183,8 @@ def evaluate(
             `samples`. By default, each problem gets one greedy reply of up to 512 tokens.
     """
     distributed.init_process_group()
-    name, grading = name_of(model), Grading(reward)
+    endpoint = parse(Endpoint, model, "", "`model`") if isinstance(model, Mapping) else None
+    name, grading = endpoint.name if endpoint else name_of(model), Grading(reward)
     settings: Evaluation = parse(Evaluation, evaluation, "", "The call of `evaluate`")
     measure = parse(MeasureName | None, measure, "", "`measure`")
     asked = grading.read(problems, "problems", need_answers=True)
@@ -183,8 +192,14 @@ def evaluate(
         raise ReflectoryError("Pairs and thumbs have their own measure, unless `reward` is given.")
     asked = asked if is_ranked else _distinct(asked)
     search = RivalSearch(rivals_from, rivals, grading, asked)
-    folder, rival = model_folder(name), None
-    resources = resources_of({name: folder}, chat, precision, backend)
+    own, rival = _strategy(strategy), None
+    if (endpoint or own) and (is_ranked or rivals_from is not None):
+        raise ReflectoryError(
+            "Rival prompts, and the ranking of pairs and thumbs, are for a model that runs here "
+            "and has no `strategy`."
+        )
+    folders = {} if endpoint else {name: model_folder(name)}
+    resources = resources_of(folders, chat, precision, backend)
     label = None if distributed.rank() else f"Evaluating {name}"
     with tempfile.TemporaryDirectory() as scratch, grading.in_force(Path(scratch), resources):
         conditions = settings.model_dump(exclude={"seed", "batch_rows"}) | {
@@ -192,7 +207,10 @@ def evaluate(
             "reward": grading.hash(asked),
             "precision": resources.precision,
         }
-        if is_ranked:
+        if endpoint:
+            replies = _hosted(endpoint, resources, asked, settings, own, label)
+        elif is_ranked:
+            folder = folders[name]
             ranking, origin = Ranking(asked), _start_folder(name, start)
             conditions["start"] = str(origin)
             scored = {
@@ -201,14 +219,44 @@ def evaluate(
             }
             replies = ranking.attempts(scored[folder], scored[origin])
         else:
+            folder = folders[name]
             aids = Heuristics.beside(folder), variant_beside(folder)
+            if own and any(aids):
+                raise ReflectoryError(f"{name} has its own way to decode, so it takes no strategy.")
+            own = own or StoredStrategy.beside(folder)
             with resources.generating(name) as generator:
-                replies = settings.attempts(generator, asked, label, *aids)
+                replies = settings.attempts(generator, asked, label, *aids, own)
                 if choice := search.best(generator, settings, measure):
                     prompted = choice.prompt.attempts(generator, asked, settings, label)
                     title = f"{name} with {in_words(prompt := choice.described())}"
                     rival = replace(_result(title, prompted, measure, conditions), prompt=prompt)
     return replace(_result(name, replies, measure, conditions), rival=rival)
+
+
+def _strategy(given: MethodLike | None) -> StoredStrategy | None:
+    if given is None:
+        return None
+    strategy = parse(AnyStrategy, built(given), "", "`strategy`")
+    for reference in strategy.references():
+        raise ReflectoryError(
+            f"`strategy`: `{reference.key}` may hold only training problems, which `evaluate` does "
+            "not know. Give the strategy to `train` as its `method`, and evaluate the result."
+        )
+    return StoredStrategy(strategy)
+
+
+def _hosted(
+    endpoint: Endpoint,
+    resources: Resources,
+    problems: list[Problem],
+    settings: Evaluation,
+    strategy: StoredStrategy | None,
+    label: str | None,
+) -> list[Attempt]:
+    if strategy:
+        return settings.by_strategy(hosted_writer(endpoint, resources), problems, strategy, label)
+    repeated = [problem for problem in problems for _ in range(settings.samples)]
+    return hosted_attempts(endpoint, resources, repeated, settings, settings.seed, label)
 
 
 def _result(

@@ -9,8 +9,9 @@ from reflectory.engine import distributed
 from reflectory.engine.loading.precision import Precision
 from reflectory.engine.loading.resources import Resources
 from reflectory.errors import ReflectoryError
+from reflectory.methods.strategy_traces import Traces
 from reflectory.mining.importing import ImportedTraces
-from reflectory.mining.kinds import Miner, Traces
+from reflectory.mining.kinds import Miner
 from reflectory.mining.traces import PROBLEMS, write_counts
 from reflectory.progress import note
 from reflectory.runs.grading import Grading, RewardLike

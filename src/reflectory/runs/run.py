@@ -9,6 +9,7 @@ from reflectory.errors import ReflectoryError
 from reflectory.methods.arms import Arm
 from reflectory.methods.base import Untrained
 from reflectory.methods.serving import objections_to_serving
+from reflectory.methods.strategy import note_beside
 from reflectory.methods.tokenizers import require_usable_tokenizers
 from reflectory.tasks.problems import Problem, of_domains
 from reflectory.training.checkpoints import Checkpoints
@@ -64,4 +65,5 @@ def run_training(
     if isinstance(method := arm.method, Untrained):
         del policy, trainer  # to make room for the frozen start
         method.write_decoding_assets(output_dir, resources.model(arm.start), chosen, resources)
+        note_beside(output_dir, seed=seed)
     return result

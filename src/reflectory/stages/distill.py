@@ -4,7 +4,9 @@ from pathlib import Path
 
 from reflectory.errors import ReflectoryError
 from reflectory.methods.arms import Student
+from reflectory.methods.strategy import note_beside
 from reflectory.workspace import layout
+from reflectory.workspace.dependencies.fingerprints import digest
 from reflectory.workspace.stages.model_stage import model_resources
 from reflectory.workspace.stages.stage import Stage
 from reflectory.workspace.stages.training_stage import train_arm
@@ -26,3 +28,5 @@ def train_student(stage: Stage) -> None:
     with model_resources(stage) as resources:
         arm = stage.settings(Student, f"students.{name}")
         train_arm(stage, resources, arm, int(seed), layout.STUDENTS / stage.key, arm.repeats)
+    # A strategy's code runs in the test, which must then be stale whenever that code is.
+    note_beside(layout.STUDENTS / stage.key, code=digest([stage.inputs.code, stage.inputs.files]))

@@ -10,6 +10,7 @@ from reflectory.engine.generation.variants import variant_beside
 from reflectory.evaluation.benchmarks import Evaluation, store_responses
 from reflectory.evaluation.rivals.choice import Choice, Rivals
 from reflectory.evaluation.rivals.stored import store_rival
+from reflectory.methods.strategy import StoredStrategy
 from reflectory.mining.heuristics import Heuristics
 from reflectory.tasks.data.splits import read_benchmarks, read_split
 from reflectory.training.ranking import Logprobs, Ranking, are_ranked
@@ -52,7 +53,8 @@ def evaluate_model(stage: Stage, folder: Path) -> None:
             for key, ranking in rankings.items():
                 attempts = ranking.attempts(logprobs(run)[key], logprobs(start)[key])
                 metrics |= store_responses(responses, key, attempts)
-            decoding = Heuristics.beside(run), variant_beside(run)
+            strategy = StoredStrategy.beside(run, is_trusted=True)  # it comes from these params
+            decoding = Heuristics.beside(run), variant_beside(run), strategy
             if generated:
                 with resources.generating(name, run) as generator:
                     metrics |= evaluation.run(generator, generated, responses, *decoding)

@@ -21,6 +21,7 @@ from reflectory.workspace.config.params import read_params
 from reflectory.workspace.dependencies.fingerprints import OPTIONAL, PACKAGE, code_hashes, digest
 from reflectory.workspace.dependencies.stage_inputs import DECODING, essential
 from reflectory.workspace.dependencies.user_files import (
+    WITH_METHODS,
     Uses,
     file_uses,
     hashes_of,
@@ -117,7 +118,7 @@ def _make_folder(folder: Path) -> None:
 
 def _validate(params: dict[str, Any]) -> dict[str, Any]:
     """Validation needs torch, so it runs in a process of its own, and only after a change."""
-    own_methods = method_code([params["teachers"], params["students"]])
+    own_methods = method_code([params[layer] for layer in WITH_METHODS])
     _drop_bytecode(own_methods)
     methods = (
         *PACKAGE.glob("methods/**/*.py"),

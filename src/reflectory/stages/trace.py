@@ -1,7 +1,7 @@
 """The `trace` stage."""
 
+from reflectory.methods.strategy_traces import Traces
 from reflectory.mining.importing import ImportedTraces, import_traces
-from reflectory.mining.kinds import Traces
 from reflectory.tasks.data.splits import read_split
 from reflectory.workspace import layout
 from reflectory.workspace.stages.model_stage import model_resources

@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 
 from reflectory.errors import ReflectoryError, suggest
 from reflectory.tasks.messages import Message, checked, stored_tools, text_of
+from reflectory.tasks.model_calls import ModelCall, read_model_calls, stored_calls
 from reflectory.tasks.prompts import Context
 
 # Signs, decimal points and factorials tell problems apart; spacing and other punctuation do not.
@@ -204,6 +205,27 @@ class Attempt:
     """What the problem's source is judged by, such as "accuracy", "score" or "win_rate"."""
     parts: dict[str, float] = field(default_factory=dict, hash=False)
     """The score of each named reward, before any weight."""
+    model_calls: str = field(default="", repr=False)
+    """If a strategy made the reply, its calls as JSON. `calls` reads them."""
+
+    @cached_property
+    def calls(self) -> list[ModelCall]:
+        """Each call of the strategy that made the reply, if one did."""
+        return read_model_calls(self.model_calls)
+
+    @property
+    def draft(self) -> Self:
+        """The strategy's first reply. Without a strategy, it is this one."""
+        kept = (count for count, call in enumerate(self.calls, 1) if call.leader is not None)
+        return self.after_calls(count) if (count := next(kept, 0)) else self
+
+    def after_calls(self, count: int) -> Self:
+        """The reply that its strategy had come to after so many calls."""
+        made = self.calls[:count]
+        call = made[[own.leader for own in made if own.leader is not None][-1]]
+        written: dict[str, Any] = {"response": call.text, "model_calls": stored_calls(made)}
+        shared = ("correct", "truncated", "tokens", "score", "grading_fault")
+        return replace(self, parts={}, **written, **{key: getattr(call, key) for key in shared})
 
     @property
     def has_verdict(self) -> bool:

@@ -152,15 +152,23 @@ def _in_flops(axes: Axes, label: str) -> None:
 
 
 def length_chart(rows: Sequence[Row]) -> str | None:
+    """A strategy stands at the tokens of all its calls. A vote is a line, from one reply on."""
     if len(rows) < 2 or not any(row["length"] for row in rows):
         return None
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     axes = figure.subplots()
     for index, row in enumerate(rows):
-        length, style, (height, *ends) = row["length"], _style(index), _scaled(row)
+        strategy, style, (height, *ends) = row.get("strategy", {}), _style(index), _scaled(row)
+        length = strategy.get("tokens", row["length"])
+        if votes := strategy.get("votes"):
+            line = np.multiply(votes, (1, measure_in(row).scale))  # [sizes, 2]
+            axes.plot(*line.T, **style, markersize=3)
         axes.plot(length, height, **style, linestyle="", label=row["name"])
         axes.plot([length] * 2, ends, style["color"], alpha=0.4)
-    axes.set(xlabel="Tokens in a reply", ylabel=_label(measure_in(rows[0])), xlim=0)
+    label = "Tokens in a reply"
+    if any("strategy" in row for row in rows):
+        label = "Tokens written for a problem, in all calls. A line is a vote of ever more replies"
+    axes.set(xlabel=label, ylabel=_label(measure_in(rows[0])), xlim=0)
     return _with_legend(figure)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from reflectory.evaluation.report import cautions, charts, drifts, rivals, verdict
+from reflectory.evaluation.report import cautions, charts, drifts, rivals, strategies, verdict
 from reflectory.evaluation.report.changes import changes
 from reflectory.evaluation.report.costs import amount
 from reflectory.evaluation.report.probe_record import spending
@@ -44,6 +44,7 @@ def write_report(
         verdict=verdict,
         cautions=cautions,
         rivals=rivals,
+        strategies=strategies,
         rival_of=rival_of,
         text_of=text_of,
         drifts=drifts,

@@ -16,6 +16,7 @@ from reflectory.evaluation.report.changes import gain_where, misses_format
 from reflectory.evaluation.report.constant_answers import commonest_label
 from reflectory.evaluation.report.costs import curves_against_cost, own_cost
 from reflectory.evaluation.report.judges import reward_trend
+from reflectory.evaluation.report.strategies import against_vote, is_a_vote, summarise_strategy
 from reflectory.evaluation.report.symptoms import History, symptoms, without_false_alarms
 from reflectory.evaluation.rivals.stored import RIVAL, read_prompts
 from reflectory.evaluation.scores import Scores
@@ -62,6 +63,9 @@ class EvaluatedModel:
     def attempts(self, benchmark: str) -> list[Attempt]:
         return [attempt for run in self.responses for attempt in run[benchmark]]
 
+    def runs_on(self, benchmark: str) -> list[Sequence[Attempt]]:
+        return [run[benchmark] for run in self.responses]
+
     def beside(self, other: "EvaluatedModel") -> "EvaluatedModel":
         """A trained teacher's preferences are relative to its start. As a start itself, it ties."""
         return self._tied if self.start and other.start == self.name else self
@@ -80,7 +84,23 @@ class EvaluatedModel:
 def comparisons_of(subjects: Sequence[EvaluatedModel]) -> Comparisons:
     starts = {subject.name: subject.start for subject in subjects if subject.start}
     rivals = {subject.name: subject.rival.scores for subject in subjects if subject.rival}
-    return Comparisons({subject.name: subject.scores for subject in subjects}, starts, rivals)
+    scores = {subject.name: subject.scores for subject in subjects}
+    votes = [_voter(one, subjects, benchmark) for one in subjects for benchmark in one.scores]
+    return Comparisons(scores, starts, rivals, further_pairs=sum(map(bool, votes)))
+
+
+def _voter(
+    arm: EvaluatedModel, subjects: Sequence[EvaluatedModel], benchmark: str
+) -> EvaluatedModel | None:
+    """For any other strategy, the largest majority vote of the same start."""
+
+    def calls(one: EvaluatedModel) -> int:
+        return len(one.responses[0][benchmark][0].calls)
+
+    if not (arm.start and calls(arm)) or is_a_vote(arm.runs_on(benchmark)):
+        return None
+    votes = (s for s in subjects if s.start == arm.start and is_a_vote(s.runs_on(benchmark)))
+    return max(votes, key=calls, default=None)
 
 
 def read_rival(name: str, runs: Sequence[Path]) -> EvaluatedModel | None:
@@ -98,6 +118,12 @@ def result_rows(subjects: Sequence[EvaluatedModel]) -> list[dict[str, Any]]:
         for subject in subjects
         for benchmark in subject.responses[0]
     ]
+    for row in (row for row in rows if "strategy" in row):
+        arm, benchmark = by_name[row["name"]], row["benchmark"]
+        if voter := _voter(arm, subjects, benchmark):
+            standard = comparisons.standard(arm.name, voter.name, benchmark)
+            both = arm.runs_on(benchmark), voter.runs_on(benchmark)
+            row["strategy"]["vote"] = against_vote(*both, voter.name, standard)
     return without_false_alarms(rows)
 
 
@@ -147,7 +173,7 @@ def pair_row(
 def _row(
     subject: EvaluatedModel, benchmark: str, start: EvaluatedModel | None, comparisons: Comparisons
 ) -> dict[str, Any]:
-    runs = [responses[benchmark] for responses in subject.responses]
+    runs = subject.runs_on(benchmark)
     scores, start = subject.scores[benchmark], start and start.beside(subject)
     overall, rates = figures(subject.attempts(benchmark)), [*map(pass_at_each_k, runs)]
     rival = start.rival if start and start.rival and benchmark in start.rival.scores else None
@@ -179,6 +205,8 @@ def _row(
     }
     if any(attempt.candidates for attempt in subject.attempts(benchmark)):
         row["reflection"] = summarise_reflections(graded(subject.attempts(benchmark)))
+    if runs[0][0].calls:
+        row["strategy"] = summarise_strategy(runs)
     if scores.measure is ACCURACY:
         row |= commonest_label(runs[0])
     if "turns" in overall:

@@ -15,6 +15,7 @@ from reflectory.evaluation.report.drifts import large_drifts
 from reflectory.evaluation.report.judges import parting_judges
 from reflectory.evaluation.report.rivals import against_rival, best_prompts, missing_rivals
 from reflectory.evaluation.report.rows import Result, Row, headline, measure_in
+from reflectory.evaluation.report.strategies import strategy_notes
 from reflectory.tasks.measures import ACCURACY
 
 FEW = 8  # rows of students that each get a sentence
@@ -77,6 +78,7 @@ def verdicts(rows: Sequence[Row], comparisons: Sequence[Row] = ()) -> list[str]:
     sentences += best_prompts(rows)
     sentences += large_drifts(rows)
     for row in students:
+        sentences += strategy_notes(row, by_name[row["start"], row["benchmark"]])
         sentences += parting_judges(row, students)
         sentences += gain_with_length(row, by_name[row["start"], row["benchmark"]])
     sentences += constant_answers(rows)

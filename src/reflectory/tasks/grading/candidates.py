@@ -28,16 +28,16 @@ def reasoning_of(response: str) -> str:
 
 def candidates(reasoning: str) -> list[Candidate]:
     """Sentences that mark something as the answer, as with a box or "the answer is"."""
-    found = (Candidate(text, _given(text), end) for text, end in sentences(reasoning))
+    found = (Candidate(text, stated_answer(text), end) for text, end in sentences(reasoning))
     return [candidate for candidate in found if candidate.answer]
 
 
 def answer_in(reply: str) -> str:
     """What it marks as its answer, or else the number that it ends on. Empty if neither."""
-    return _given(reply) or ", ".join(standing_answers(reply, "", NumberReader("", reply)))
+    return stated_answer(reply) or ", ".join(standing_answers(reply, "", NumberReader("", reply)))
 
 
-def _given(text: str) -> str:
+def stated_answer(text: str) -> str:
     given = [statement for statement in statements_in(text) if statement.form > Form.PLAIN]
     if not given:
         return ""

@@ -44,7 +44,7 @@ _OFFERS = re.compile(
     rf"(?:{languages.DOUBT}|{languages.OR}|\b(?i:also|so is|as is)\b)(?:\W|\b(?:be|is|it's|it)\b)*$"
 )
 _ALTERNATIVE = re.compile(f"{languages.OR}|{languages.DOUBT}|^-$")
-_TRUTH_VALUES = [("yes", "no"), ("true", "false")]
+TRUTH_VALUES = [("yes", "no"), ("true", "false")]
 
 
 def options_in(question: str) -> dict[str, str]:
@@ -170,7 +170,7 @@ def _with_companions(letters: list[re.Match[str]]) -> set[str]:
 
 
 def truth_values_like(answer: str) -> tuple[str, str] | None:
-    return next((pair for pair in _TRUTH_VALUES if " ".join(normalised(answer)) in pair), None)
+    return next((pair for pair in TRUTH_VALUES if " ".join(normalised(answer)) in pair), None)
 
 
 @dataclass(frozen=True)

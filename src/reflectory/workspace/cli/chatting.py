@@ -19,6 +19,7 @@ from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import Tokens
 from reflectory.engine.trajectory import Ending, Request
 from reflectory.errors import ReflectoryError
+from reflectory.methods.strategy import StoredStrategy, local_writer
 from reflectory.mining.heuristics import Heuristics
 from reflectory.progress import note
 from reflectory.seeding import derive_seed
@@ -82,7 +83,25 @@ class _Speaker:
     history: list[Message] = field(default_factory=list)
 
     def answer(self, line: str, sampling: Sampling, seed: int) -> None:
-        request = Request(Problem.from_messages([*self.history, user_message(line)]))
+        problem = Problem.from_messages([*self.history, user_message(line)])
+        own = StoredStrategy.beside(self.folder)
+        made = self._solved(own, problem, sampling, seed) if own else None
+        text, truncated = made or self._streamed(Request(problem), sampling, seed)
+        if truncated:
+            note(f"The reply was cut off at --max-new-tokens {sampling.max_new_tokens}.")
+        # Chat templates leave the reasoning of earlier turns out.
+        reply = {"role": "assistant", "content": visible_reply(text).strip()}
+        self.history += [user_message(line), reply]
+
+    def _solved(
+        self, own: StoredStrategy, problem: Problem, sampling: Sampling, seed: int
+    ) -> tuple[str, bool]:
+        write = local_writer(LocalGenerator(self.model))
+        [made] = own.strategy.attempts(write, [problem], sampling, seed)
+        print(as_text(f"{self.model.name}, after {len(made.calls)} calls: {made.response}"))
+        return made.response, made.truncated
+
+    def _streamed(self, request: Request, sampling: Sampling, seed: int) -> tuple[str, bool]:
         if heuristics := Heuristics.beside(self.folder):
             request = heuristics.shown_with(request)
         variant = variant_beside(self.folder)
@@ -93,11 +112,7 @@ class _Speaker:
             printing.finish(made.text)
         finally:
             print(flush=True)
-        if made.ending is Ending.TRUNCATED:
-            note(f"The reply was cut off at --max-new-tokens {sampling.max_new_tokens}.")
-        # Chat templates leave the reasoning of earlier turns out.
-        reply = {"role": "assistant", "content": visible_reply(made.text).strip()}
-        self.history += [user_message(line), reply]
+        return made.text, made.ending is Ending.TRUNCATED
 
 
 @dataclass

@@ -19,8 +19,9 @@ from reflectory.evaluation.rivals.choice import Rivals
 from reflectory.methods.arms import Arm, NamedTeacher, Student, Teacher, TrainedTeacher
 from reflectory.methods.repair.dpo import Dpo
 from reflectory.methods.serving import objections_to_serving
+from reflectory.methods.strategy_traces import Traces
 from reflectory.mining.importing import ImportedTraces
-from reflectory.mining.kinds import Miner, Traces
+from reflectory.mining.kinds import Miner
 from reflectory.mining.traces import Trace
 from reflectory.settings import EntryKind, NamesDomains, Reference, Settings
 from reflectory.tasks.data.curation import DataSettings
@@ -209,7 +210,8 @@ class Recipe(Settings):
                 yield from self._domain_mistakes(f"{layer}.{name}", entry)
         # Pairs and thumbs bring their own prompts.
         poses = any(not isinstance(m, Dpo) for arm in self.arms().values() for m in arm.methods)
-        if not self.data.train and (poses or Trace in map(type, self.traces.values())):
+        poses |= any(isinstance(entry, Trace) for entry in self.traces.values())
+        if not self.data.train and poses:
             yield "data.train: it is empty, but the recipe trains or traces a model."
         for key, arm in self.arms().items():
             if arm.validation and not self.data.validation_problems:

@@ -13,8 +13,9 @@ from reflectory.workspace.dependencies.user_code import code_files
 Entry = dict[str, Any]
 Uses = list[tuple[str, Detail]]  # each path, with how much of it counts
 
+WITH_METHODS = ("teachers", "traces", "students")  # the layers that can name one
 _PATH_KEYS = ("file", "folder", "corpus", "games")
-_METHOD_KEYS = ("method", "host", "fades_out", "name")
+_METHOD_KEYS = ("method", "strategy", "host", "fades_out", "name")
 _CODE_KEYS = (*_METHOD_KEYS, "grader", "function", "environment", "make")
 
 
@@ -34,7 +35,7 @@ def file_uses(params: dict[str, Any]) -> dict[str, Uses]:
         files[f"traces/{name}"] = [*_data([traces]), *_graders([traces])]
     for block, entries in _judged(params).items():
         files[block] += _whole(judge_folders(entries))
-    return files | {"methods": method_code([params.get("teachers"), params.get("students")])}
+    return files | {"methods": method_code([*map(params.get, WITH_METHODS)])}
 
 
 def hub_commits(params: dict[str, Any]) -> dict[str, dict[str, str]]:

@@ -1,0 +1,1 @@
+"""Strategies: several calls to a model that end in one reply."""

@@ -1,0 +1,66 @@
+"""Traces that a strategy makes, from which its gain can be trained into a model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from reflectory.engine.loading.resources import Resources
+from reflectory.methods.strategy import AnyStrategy, Strategy, hosted_writer, local_writer
+from reflectory.mining.importing import ImportedTraces
+from reflectory.mining.pairs import PAIRS, Pair
+from reflectory.mining.traces import Trace, write_traces
+from reflectory.tables import write_table
+from reflectory.tasks.problems import Attempt, Problem, summarise
+
+
+class StrategyTrace(Trace):
+    """Attempts that are each the final reply of a strategy."""
+
+    strategy: AnyStrategy
+    """The strategy: its name, or a map with `name` and its own keys."""
+
+    def run(self, problems: Sequence[Problem], resources: Resources, out: Path) -> dict[str, float]:
+        assert isinstance(self.strategy, Strategy)
+        strategy, asked = self.strategy.prepared([*problems], resources), self.asked_of(problems)
+        task = asked, self.sampling, self.seed, "Tracing"
+        if isinstance(self.model, str):
+            with resources.generating(self.model) as generator:
+                attempts = strategy.attempts(local_writer(generator), *task)
+        else:
+            attempts = strategy.attempts(hosted_writer(self.model, resources), *task)
+        pairs = [*dict.fromkeys(filter(None, map(revision_of, attempts)))]
+        write_table(out / PAIRS, Pair, pairs)
+        calls = [call for attempt in attempts for call in attempt.calls]
+        counts = {
+            "attempts": len(attempts),
+            "calls": len(calls),
+            "unusable_calls": sum(call.unusable for call in calls),
+            "pairs": len(pairs),
+        }
+        drafts = summarise([attempt.draft for attempt in attempts])
+        names = {"accuracy": "draft_accuracy", "score": "draft_score"}
+        of_drafts = {name: drafts[key] for key, name in names.items() if key in drafts}
+        return write_traces(out, asked, attempts, counts) | of_drafts
+
+
+def revision_of(final: Attempt) -> Pair | None:
+    """The final reply over its draft. If they are graded, it must also have scored higher."""
+    draft = final.draft
+    if draft.response == final.response or draft.truncated or final.truncated:
+        return None
+    is_better = draft.has_verdict and final.has_verdict and (final.score or 0) > (draft.score or 0)
+    if final.answer is not None and not is_better:
+        return None
+    return Pair(final.problem_id, final.question, final.response, draft.response)
+
+
+def _traces_of_their_kind(given: Any) -> Any:
+    keys = given.keys() if isinstance(given, dict) else set()
+    if keys & {"file", "hub"}:
+        return ImportedTraces.model_validate(given)
+    return (StrategyTrace if "strategy" in keys else Trace).model_validate(given)
+
+
+Traces = Annotated[Trace | StrategyTrace | ImportedTraces, BeforeValidator(_traces_of_their_kind)]
