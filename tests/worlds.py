@@ -75,3 +75,19 @@ def calls_made(messages):
 
 def has_even_length(response):
     return len(response) % 2 == 0
+
+
+class Spelling:
+    """Adds each letter to a word, until "stop". The word "ok" wins, and the end gives it away."""
+
+    def reset(self, task):
+        self.word = ""
+        return "Spell."
+
+    def step(self, action):
+        if action == "stop":
+            return {"observation": "It was ok", "done": True, "reward": self.word == "ok"}
+        if len(action) != 1:
+            return {"observation": "refused", "invalid": True}
+        self.word += action
+        return f"word={self.word}"

@@ -19,6 +19,8 @@ from reflectory.settings import Settings
 CHECKOUT = Path(__file__).parents[1]
 PAGE = CHECKOUT / "docs/reference/api.md"
 
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
 FUNCTIONS = ("train", "evaluate", "compare", "measure_drift", "trace", "mine", "load_problems")
 DATA = (
     "TrainedModel",
@@ -141,7 +143,7 @@ def _members(value: type, node: ast.ClassDef, source: str) -> Iterator[str]:
                 shown, meaning = key, f"The host {value[key].value}."
             rows.append([f"`{shown.partition(' = field(')[0] if is_field else shown}`", meaning])
     for member in node.body:
-        if isinstance(member, ast.FunctionDef) and re.match(r"[a-z]|__(init|call)__", member.name):
+        if isinstance(member, Function) and re.match(r"[a-z]|__(init|call)__", member.name):
             is_property = any("property" in ast.unparse(d) for d in member.decorator_list)
             returns = ast.unparse(member.returns) if member.returns else ""
             shown = f"{member.name}: {returns}" if is_property else _signature(member, UNWRAPPED)
@@ -175,15 +177,16 @@ def _assignments(
 UNWRAPPED = 10_000
 
 
-def _signature(node: ast.FunctionDef, width: int = 90) -> str:
+def _signature(node: Function, width: int = 90) -> str:
     arguments = re.sub(r"^(self|cls)(, )?", "", ast.unparse(node.args))
     arguments = re.sub(r"(?<=[\w\]'])=", " = ", arguments)
     returns = f" -> {ast.unparse(node.returns)}" if node.returns else ""
-    if len(line := f"{node.name}({arguments}){returns}") <= width:
+    name = "async " * isinstance(node, ast.AsyncFunctionDef) + node.name
+    if len(line := f"{name}({arguments}){returns}") <= width:
         return line
     # Split at the commas that start a parameter, and not at those inside a type.
     listed = re.split(r", (?=\*{0,2}\w+:|[*/](?:,|$))", arguments)
-    return f"{node.name}(\n" + "".join(f"    {one},\n" for one in listed) + f"){returns}"
+    return f"{name}(\n" + "".join(f"    {one},\n" for one in listed) + f"){returns}"
 
 
 def _docstring(node: ast.FunctionDef | ast.ClassDef) -> Iterator[str]:

@@ -59,13 +59,16 @@ from reflectory.methods.repair.kto import Kto
 from reflectory.methods.repair.pre_dpo import PreDpo
 from reflectory.methods.repair.rpo import Rpo
 from reflectory.methods.repair.tapo import Tapo
-from reflectory.methods.solving import Solver, Written
+from reflectory.methods.solver import Episode, Solver, Written
 from reflectory.methods.strategies.constitution import Constitution
 from reflectory.methods.strategies.debate import Debate
 from reflectory.methods.strategies.deliberation import Deliberation
 from reflectory.methods.strategies.guarded_revision import GuardedRevision
+from reflectory.methods.strategies.introspection import Introspection
 from reflectory.methods.strategies.majority_vote import MajorityVote
+from reflectory.methods.strategies.mirror import Mirror
 from reflectory.methods.strategies.pr_cot import PrCot
+from reflectory.methods.strategies.re_trac import ReTrac
 from reflectory.methods.strategies.self_contrast import SelfContrast
 from reflectory.methods.strategies.self_refine import SelfRefine
 from reflectory.methods.strategies.socratic import Socratic
@@ -117,6 +120,7 @@ __all__ = [
     "DriftResult",
     "EarlyStop",
     "EntropyOpd",
+    "Episode",
     "Evaluation",
     "EvaluationResult",
     "ExperientialRl",
@@ -129,6 +133,7 @@ __all__ = [
     "Heal",
     "HeuristicRetrieval",
     "Hook",
+    "Introspection",
     "Kto",
     "Logging",
     "LossSmoothing",
@@ -137,6 +142,7 @@ __all__ = [
     "MajorityVote",
     "MaxRl",
     "Method",
+    "Mirror",
     "ModelCall",
     "Mopd",
     "Objective",
@@ -150,6 +156,7 @@ __all__ = [
     "PreDpo",
     "Problem",
     "ReOpd",
+    "ReTrac",
     "ReflectRl",
     "ReflectoryError",
     "RegulatedOpd",

@@ -16,7 +16,7 @@ PROBLEMS = 100
 def attempt(number, role, rights, tokens=10, unusable=False):
     """Each call's reply leads in turn, and is right or wrong as listed."""
     calls = [
-        ModelCall(role, str(n), False, tokens, unusable, n, right, float(right))
+        ModelCall(role, str(n), False, tokens, False, (), unusable, n, right, float(right))
         for n, right in enumerate(rights)
     ]
     own = stored_calls(calls) if role else ""
@@ -48,16 +48,24 @@ def test_a_gain_that_a_vote_of_like_cost_also_has_is_said_to_be_no_better():
     assert (own["repaired"], own["broke"]) == (0.32, 0)
     assert (own["vote"]["samples"], own["vote"]["gain"]) == (3, pytest.approx(0.02))
     assert "refined (refined) improved on base" in said
-    assert "not shown to be any better than a majority vote of 3" in said
+    assert (
+        "not shown to be any better than the better of one plain reply and a majority vote of 3"
+        in said
+    )
     assert found["voted"]["votes"] == [[10, 0.35], [20, 0.35], [30, 0.7], [40, 0.7], [50, 0.95]]
 
 
 def test_the_same_result_beats_a_smaller_vote_and_trails_a_larger_one():
     arms = [subject(f"spends{n}", "rewrite", [40, 72], tokens=n) for n in (10, 21)]
     _, said = report(VOTED, *arms)
-    assert "beats a majority vote of 2" in said
-    assert "clearly worse than a majority vote of 5" in said
+    assert "beats the better of one plain reply and a majority vote of 2" in said
+    assert "clearly worse than the better of one plain reply and a majority vote of 5" in said
     assert comparisons_of([BASE, VOTED, *arms]).count == 3 + 3 + 2
+
+
+def test_a_strategy_that_changes_nothing_does_not_beat_a_vote_that_trails_the_plain_reply():
+    found, said = report(subject("voted", VOTE, [5, 5]), subject("idle", "rewrite", [40, 40]))
+    assert found["idle"]["vote"]["gain"] == 0 and "It beats" not in said
 
 
 def test_a_vote_that_is_missing_or_too_small_is_asked_for():

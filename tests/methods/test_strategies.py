@@ -6,12 +6,13 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scripted import CUT, PROBLEM, Script, roles, solved
 
 from reflectory.api import Problem, ReflectoryError, Strategy, Written
 from reflectory.engine.chat.encoding import ChatSettings
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.loading.resources import Resources
-from reflectory.engine.trajectory import POLICY, Ending, Trajectory
+from reflectory.methods.asking import Ask
 from reflectory.methods.base import all_methods, find_method
 from reflectory.methods.strategies.constitution import scores_in
 from reflectory.methods.strategy_traces import revision_of
@@ -19,42 +20,11 @@ from reflectory.mining.pairs import PAIRS, Pair
 from reflectory.tables import write_table
 from reflectory.tasks.grading.agreement import by_answer
 
-STRATEGIES = [name for name, kind in all_methods().items() if issubclass(kind, Strategy)]
-PROBLEM = Problem("How many pens?", "9173", "Count them: 9173.")
-CUT = "…"  # ends a scripted reply that is cut off
-
-
-class Script:
-    """Gives its replies in order, and then repeats the last. A word counts as a token."""
-
-    def __init__(self, *replies):
-        self.replies, self.prompts, self.batches = [*replies], [], []
-
-    def __call__(self, requests, sampling, seed, label):
-        self.batches.append((len(requests), sampling.temperature, seed))
-        self.prompts += [str(request.message_for(POLICY)) for request in requests]
-        texts = [self.replies.pop(0) if self.replies[1:] else self.replies[0] for _ in requests]
-        return [
-            Trajectory(
-                request,
-                text=text.removesuffix(CUT),
-                ending=Ending.TRUNCATED if text.endswith(CUT) else Ending.STOPPED,
-                hosted_tokens=len(text.split()),
-            )
-            for request, text in zip(requests, texts, strict=True)
-        ]
-
-
-def solved(strategy, *replies, problem=PROBLEM, **keys):
-    if isinstance(strategy, str):
-        strategy = find_method(strategy)(**keys)
-    script = Script(*replies)
-    [attempt] = strategy.attempts(script, [problem], Sampling(temperature=0), seed=5)
-    return attempt, script.prompts
-
-
-def roles(attempt):
-    return [call.role for call in attempt.calls]
+STRATEGIES = [
+    name
+    for name, kind in all_methods().items()
+    if issubclass(kind, Strategy) and not kind.needs_episodes
+]
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
@@ -62,7 +32,7 @@ def roles(attempt):
 def test_it_ends_on_a_reply_and_never_sees_the_reference(name, reply):
     attempt, prompts = solved(name, reply)
     assert attempt.response == reply.removesuffix(CUT) and attempt.correct is False
-    assert len(prompts) == len(attempt.calls)
+    assert len(prompts) == len(attempt.calls) <= find_method(name)().most_calls
     assert all(PROBLEM.question in prompt and PROBLEM.answer not in prompt for prompt in prompts)
     assert not any("{" in prompt for prompt in prompts)
     # Nor does it act on the grade.
@@ -104,6 +74,13 @@ def test_the_vote_samples_even_in_a_greedy_test():
         ("Which?\nA. 12\nB. 15", ["B", "The answer is (B) 15.", "15", "A. 12"], [[0, 1, 2], [3]]),
         ("Is 7 prime?", ["Yes, because 7 has 2 factors.", "yes", "No."], [[0, 1], [2]]),
         ("Capital?", ["Paris", "The capital is Paris.", "Rome", "paris."], [[0, 1, 3], [2]]),
+        ("Can you count?", [f"Yes, I can help. Tom has {n} pens." for n in (12, 18)], [[0], [1]]),
+        ("Is 7 prime?", ["Yes. It has 2 factors.", "No. It has 2 factors."], [[0], [1]]),
+        ("Capital?", [f"It is {c}, which has 2 million people." for c in "XY"], [[0], [1]]),
+        ("Capital?", ["Paris is its seat.", "Lyon is its seat."], [[0], [1]]),
+        ("Host in 1992?", ["Madrid hosted in 1992.", "Rome hosted in 1992."], [[0], [1]]),
+        ("Add 2 to 5.", ["We get 7. That is all.", "We get 8. That is all.", "7"], [[0, 2], [1]]),
+        ("Weather?", [f'<call>{{"city": "{c}", "days": 3}}</call>' for c in "XYX"], [[0, 2], [1]]),
         ("Team?", ["lost_card", "Lost card", "pin", ""], [[0, 1], [2]]),
         (
             "Extract.",
@@ -137,7 +114,7 @@ def test_self_refine_rewrites_on_its_critique_until_there_is_no_fault():
     assert prompts[0] == PROBLEM.question and "hm" not in prompts[1]
     assert "12" in prompts[2] and "Count again." in prompts[2] and "9173" in prompts[3]
     assert (attempt.draft.response, attempt.response) == (replies[0], "9173")
-    assert revision_of(attempt) == Pair(PROBLEM.id, PROBLEM.question, "9173", replies[0])
+    assert revision_of(attempt) == Pair(PROBLEM.id, PROBLEM.question, "9173", "12")
 
 
 @pytest.mark.parametrize(
@@ -145,6 +122,41 @@ def test_self_refine_rewrites_on_its_critique_until_there_is_no_fault():
 )
 def test_words_that_only_resemble_the_signal_do_not_stop_it(critique):
     assert solved("self_refine", "12", critique, "9173", rounds=1)[0].response == "9173"
+
+
+@pytest.mark.parametrize(
+    ("critique", "stops"),
+    [
+        ("No faults found.", True),
+        ("I checked the sum. There are no faults.", True),
+        ("Step 1: No faults. Step 2 is wrong. Step 3: No faults.", False),
+        ("No faults but one.", False),
+    ],
+)
+def test_the_signal_may_have_a_few_words_around_it(critique, stops):
+    assert (solved("self_refine", "12", critique, "9173", rounds=1)[0].response == "12") == stops
+
+
+def test_only_a_rewrite_that_says_something_else_makes_a_pair():
+    chat = {"problem": Problem("Hello")}
+    replies = "<think>a</think>Roses.", "Wrong.", "<think>The remarks say so.</think>Roses."
+    assert revision_of(solved("self_refine", *replies, rounds=1, **chat)[0]) is None
+    voted, _ = solved("majority_vote", "Roses.", "Violets.", samples=3, **chat)
+    assert voted.response == "Violets." and revision_of(voted) is None
+
+
+def test_a_remark_comes_after_the_tool_result_that_a_problem_ends_on():
+    call = {"id": "c", "type": "function", "function": {"name": "weather", "arguments": {}}}
+    messages = [
+        {"role": "user", "content": "Warm?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "18", "tool_call_id": "c", "name": "weather"},
+    ]
+    shown = Ask(
+        Problem.from_messages(messages), "{question} Review {draft}", {"draft": "x"}
+    ).shown()
+    assert [m["role"] for m in shown.messages] == ["user", "assistant", "tool", "user"]
+    assert shown.question == "Warm? Review x"
 
 
 def test_a_rewrite_that_is_cut_off_leaves_the_draft():
@@ -233,6 +245,20 @@ def test_a_debate_ends_as_soon_as_its_moderator_decides():
     attempt, prompts = solved("debate", "12", "No, 9173.", "9173", "never")
     assert roles(attempt) == ["draft", "opposition", "moderation"] and attempt.correct
     assert "Speaker 1: 12" in prompts[1] and "Speaker 2: No, 9173." in prompts[2]
+
+
+@pytest.mark.parametrize(
+    "ruling",
+    [
+        "Go on, it is not clear.",
+        "Please go on.",
+        "It is not clear, so go on.",
+        "Speaker 1 is right.",
+    ],
+)
+def test_a_ruling_that_is_no_reply_is_never_taken_for_one(ruling):
+    attempt, _ = solved("debate", "12", "No.", ruling, "listed", "9173", rounds=1)
+    assert attempt.correct and attempt.calls[2].unusable == ("Speaker" in ruling)
 
 
 def test_after_an_undecided_debate_a_judge_reads_only_the_openings():

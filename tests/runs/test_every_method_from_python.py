@@ -66,7 +66,8 @@ def made(start, tmp_path_factory):
 def test_it_trains_from_python(name, made, start, tmp_path, monkeypatch):
     monkeypatch.chdir(made)
     is_trained = not issubclass(all_methods()[name], Untrained)
-    problems = catalogue.games() if name in catalogue.NEED_EPISODES else PROBLEMS
+    plays = name in catalogue.NEED_EPISODES or getattr(all_methods()[name], "needs_episodes", False)
+    problems = catalogue.games() if plays else PROBLEMS
     method, training = {"name": name, **SETTINGS.get(name, {})}, {"steps": 3, **BRIEF}
     trained = train(
         start,

@@ -18,14 +18,15 @@ BRIEF = {"max_new_tokens": 6}
 
 class Twice(Strategy):
     async def solve(self, solver):
-        draft = solver.keep(await solver.ask("draft"))
-        solver.keep(await solver.ask("rewrite", "{question} {draft}", draft=draft.text * 9999))
+        long = solver.keep(await solver.ask("draft")).text + "word " * 2000
+        solver.keep(await solver.ask("rewrite", "{question} {a} {b}", a=long, b=long))
 
 
-def test_a_draft_is_the_plain_reply_and_a_long_text_is_shortened_to_fit(start):
+def test_a_draft_is_the_plain_reply_and_long_texts_are_shortened_to_fit(start):
     plain, twice = (evaluate(start, ROWS, strategy=own, **BRIEF) for own in (None, Twice))
     assert [a.draft.response for a in twice.replies] == [a.response for a in plain.replies]
     assert twice.metrics["tokens_of_all_calls"] == plain.metrics["length"] + twice.metrics["length"]
+    assert all(attempt.tokens for attempt in twice.replies)
     assert compare(twice, plain).problems == len(ROWS)
 
 
@@ -62,7 +63,8 @@ def slow_learner(request):
     if "to review" in asked:
         return completion("Add one." if number else "No faults.")
     is_right = number == 0 or ("Remarks" in asked and number < 3)
-    return completion(str(number + 1 if is_right else 50 + len(asked)))
+    thought = "<think>As the remarks say.</think>" * ("Remarks" in asked)
+    return completion(f"{thought}{number + 1 if is_right else 50 + len(asked)}")
 
 
 def test_a_hosted_models_revisions_become_demonstrations_and_pairs(start, tmp_path):

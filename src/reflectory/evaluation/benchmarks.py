@@ -15,11 +15,12 @@ from reflectory.engine.trajectory import Request
 from reflectory.errors import ReflectoryError
 from reflectory.evaluation.reflections import with_reflections
 from reflectory.evaluation.statistics import pass_at_k
-from reflectory.methods.solving import Writer
-from reflectory.methods.strategy import StoredStrategy, local_writer
+from reflectory.methods.asking import Writer, local_writer
+from reflectory.methods.strategy import StoredStrategy
 from reflectory.mining.heuristics import Heuristics
 from reflectory.tables import read_table, write_table
 from reflectory.tasks.measures import ACCURACY, measure_of, parts_of
+from reflectory.tasks.model_calls import paid_for
 from reflectory.tasks.problems import Attempt, Problem, by_problem, summarise
 
 
@@ -127,7 +128,7 @@ def figures(attempts: Sequence[Attempt]) -> dict[str, float]:
     """Measures and rewards are over the replies that could be graded, and the rest over all."""
     measures = ACCURACY, measure_of(attempts), *parts_of(attempts).values()
     means = {measure.name: measure.mean(attempts) for measure in measures}
-    spent = [sum(call.tokens for call in attempt.calls) for attempt in attempts if attempt.calls]
+    spent = [sum(call.tokens for call in paid_for(a.calls)) for a in attempts if a.calls]
     of_strategy = {"tokens_of_all_calls": fmean(spent)} if spent else {}
     return {"score": means["accuracy"]} | summarise(attempts) | means | of_strategy
 

@@ -2,23 +2,20 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator
 
-from reflectory.endpoints import Endpoint
-from reflectory.engine.generation.episodes import generate
-from reflectory.engine.generation.generator import Generator, Sampling
+from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.trajectory import POLICY, Request, Trajectory
 from reflectory.errors import ReflectoryError
+from reflectory.methods.asking import Writer
 from reflectory.methods.base import AnyMethod, Method, Untrained, all_methods
-from reflectory.methods.solving import Solver, Writer, solve_all
-from reflectory.mining.writers import play_hosted
+from reflectory.methods.solver import Solver
+from reflectory.methods.solving import solve_all
 from reflectory.seeding import derive_seed
 from reflectory.settings import parse
 from reflectory.storage import read_json, write_json
@@ -31,6 +28,12 @@ class Strategy(Untrained):
     """A method that trains nothing, and makes several calls to a model for one reply."""
 
     plays_episodes: ClassVar[bool] = False
+    needs_episodes: ClassVar[bool] = False
+
+    @property
+    def most_calls(self) -> int:
+        """For estimates: the most calls for a reply or, in an episode, for each turn."""
+        return 1
 
     @abstractmethod
     async def solve(self, solver: Solver) -> None:
@@ -45,6 +48,13 @@ class Strategy(Untrained):
     ) -> None:
         write_json(folder / STRATEGY, {"method": self.prepared(problems, resources).model_dump()})
 
+    def refusal(self, is_an_episode: bool) -> str | None:
+        if is_an_episode and not self.plays_episodes:
+            return f"{self.name} is for single answers, and cannot play episodes."
+        if self.needs_episodes and not is_an_episode:
+            return f"{self.name} is for episodes, so its problems need an `environment`."
+        return None
+
     def attempts(
         self,
         write: Writer,
@@ -53,6 +63,8 @@ class Strategy(Untrained):
         seed: int,
         label: str | None = None,
     ) -> list[Attempt]:
+        for refusal in filter(None, (self.refusal(bool(p.environment)) for p in problems)):
+            raise ReflectoryError(refusal)
         return solve_all(self.solve, write, problems, sampling, seed, label)
 
 
@@ -97,17 +109,3 @@ def note_beside(folder: Path, **facts: Any) -> None:
     """Add to a stored strategy, if the folder has one."""
     if (folder / STRATEGY).exists():
         write_json(folder / STRATEGY, read_json(folder / STRATEGY) | facts)
-
-
-def local_writer(generator: Generator) -> Writer:
-    return partial(generate, generator)
-
-
-def hosted_writer(endpoint: Endpoint, resources: Resources) -> Writer:
-    def write(
-        requests: Sequence[Request], sampling: Sampling, seed: int, label: str | None
-    ) -> list[Trajectory]:
-        asked = [replace(r.problem, question=str(r.message_for(POLICY))) for r in requests]
-        return play_hosted(endpoint, resources, asked, sampling, seed, label)
-
-    return write

@@ -93,7 +93,7 @@ class _Play:
         self.conversation = replace(
             self.conversation, messages=[*self.conversation.messages, *turn]
         )
-        return episode.has_room_after((reply.tokens or _tokens_in(text)) + _tokens_in(observation))
+        return episode.has_room_after((reply.tokens or tokens_in(text)) + tokens_in(observation))
 
     def trajectory(self) -> Trajectory:
         return self.episode.end(self.last) if self.episode else self.last
@@ -125,5 +125,5 @@ class _Play:
         return [written, *answers]
 
 
-def _tokens_in(text: str) -> int:
+def tokens_in(text: str) -> int:
     return -(-len(text.encode()) // BYTES_PER_TOKEN)

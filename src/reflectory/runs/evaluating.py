@@ -16,7 +16,8 @@ from reflectory.evaluation.benchmarks import Evaluation, figures, metrics_of
 from reflectory.evaluation.comparisons import Comparisons
 from reflectory.evaluation.report.rivals import in_words
 from reflectory.evaluation.scores import Scores
-from reflectory.methods.strategy import AnyStrategy, StoredStrategy, hosted_writer
+from reflectory.methods.asking import hosted_writer
+from reflectory.methods.strategy import AnyStrategy, StoredStrategy
 from reflectory.mining.heuristics import Heuristics
 from reflectory.mining.traces import hosted_attempts
 from reflectory.progress import note
@@ -192,13 +193,13 @@ def evaluate(
         raise ReflectoryError("Pairs and thumbs have their own measure, unless `reward` is given.")
     asked = asked if is_ranked else _distinct(asked)
     search = RivalSearch(rivals_from, rivals, grading, asked)
-    own, rival = _strategy(strategy), None
+    folders, rival = {} if endpoint else {name: model_folder(name)}, None
+    own = _strategy(strategy) or (None if endpoint else StoredStrategy.beside(folders[name]))
     if (endpoint or own) and (is_ranked or rivals_from is not None):
         raise ReflectoryError(
             "Rival prompts, and the ranking of pairs and thumbs, are for a model that runs here "
             "and has no `strategy`."
         )
-    folders = {} if endpoint else {name: model_folder(name)}
     resources = resources_of(folders, chat, precision, backend)
     label = None if distributed.rank() else f"Evaluating {name}"
     with tempfile.TemporaryDirectory() as scratch, grading.in_force(Path(scratch), resources):
@@ -223,7 +224,6 @@ def evaluate(
             aids = Heuristics.beside(folder), variant_beside(folder)
             if own and any(aids):
                 raise ReflectoryError(f"{name} has its own way to decode, so it takes no strategy.")
-            own = own or StoredStrategy.beside(folder)
             with resources.generating(name) as generator:
                 replies = settings.attempts(generator, asked, label, *aids, own)
                 if choice := search.best(generator, settings, measure):

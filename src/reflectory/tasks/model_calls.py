@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 VOTE = "vote"  # the role of a plain sample, by which the report knows the control
+# The role of no call, but of an episode that was put together from the actions of earlier ones.
+EPISODE = "episode"
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,10 @@ class ModelCall:
     """Whether that was cut off."""
     tokens: int
     """How many tokens the model wrote."""
+    aided: bool = False
+    """Whether the model was shown more than the problem."""
+    dialogue: tuple[str, ...] = ()
+    """If it is an episode, its actions and observations in turn."""
     unusable: bool = False
     """Whether the strategy had to do without it, as with a verdict that cannot be read."""
     leader: int | None = None
@@ -36,4 +42,9 @@ def stored_calls(calls: Sequence[ModelCall]) -> str:
 
 
 def read_model_calls(stored: str) -> list[ModelCall]:
-    return [ModelCall(**call) for call in json.loads(stored or "[]")]
+    calls = json.loads(stored or "[]")
+    return [ModelCall(**call | {"dialogue": tuple(call["dialogue"])}) for call in calls]
+
+
+def paid_for(calls: Sequence[ModelCall]) -> list[ModelCall]:
+    return [call for call in calls if call.role != EPISODE]

@@ -224,7 +224,7 @@ class Attempt:
         made = self.calls[:count]
         call = made[[own.leader for own in made if own.leader is not None][-1]]
         written: dict[str, Any] = {"response": call.text, "model_calls": stored_calls(made)}
-        shared = ("correct", "truncated", "tokens", "score", "grading_fault")
+        shared = ("correct", "truncated", "tokens", "score", "grading_fault", "dialogue")
         return replace(self, parts={}, **written, **{key: getattr(call, key) for key in shared})
 
     @property

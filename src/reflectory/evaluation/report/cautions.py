@@ -44,6 +44,7 @@ def cut_offs(row: Row, start: Row | None) -> Iterator[str]:
     def advice(share: float, at_start: float, setting: str) -> str:
         if (
             start
+            and "strategy" not in row
             and headline(row).value <= headline(start).value
             and share - at_start >= MORE_THAN_ITS_START
         ):

@@ -8,7 +8,7 @@ from reflectory.evaluation.report.rows import Row, measure_in
 from reflectory.evaluation.scores import Scores
 from reflectory.evaluation.statistics import Standard
 from reflectory.tasks.measures import ACCURACY
-from reflectory.tasks.model_calls import VOTE
+from reflectory.tasks.model_calls import VOTE, paid_for
 from reflectory.tasks.problems import Attempt
 
 Runs = Sequence[Sequence[Attempt]]  # for each seed, attempts at the same problems
@@ -28,7 +28,7 @@ def summarise_strategy(runs: Runs) -> dict[str, Any]:
     ends = ((drafts.measure.of(one.draft), drafts.measure.of(one)) for one in attempts)
     changes = [last - first for first, last in ends if first is not None and last is not None]
     found = {
-        "calls": fmean(len(attempt.calls) for attempt in attempts),
+        "calls": fmean(len(paid_for(attempt.calls)) for attempt in attempts),
         "tokens": _tokens(runs),
         "unusable": fmean(any(call.unusable for call in attempt.calls) for attempt in attempts),
         "draft": drafts.value,
@@ -40,12 +40,17 @@ def summarise_strategy(runs: Runs) -> dict[str, Any]:
     return found | {"votes": [[_tokens(own), Scores.of(*own).value] for own in _smaller(runs)]}
 
 
-def against_vote(runs: Runs, votes: Runs, voter: str, standard: Standard) -> dict[str, Any]:
-    """Its gain over the smallest vote that wrote as many tokens, or else over the whole vote."""
+def against_vote(
+    runs: Runs, votes: Runs, voter: str, plain: Scores, standard: Standard
+) -> dict[str, Any]:
+    """Its gain over the smallest vote that wrote as many tokens, or else over the whole vote.
+
+    A few samples can be worse than one greedy reply, so the start's `plain` result counts too.
+    """
     spent, sizes = _tokens(runs), _smaller(votes)
     size = next((n for n, own in enumerate(sizes, 1) if _tokens(own) >= spent), len(sizes))
     theirs = Scores.of(*sizes[size - 1])
-    lead = Scores.of(*runs).gain_over(theirs, standard)
+    lead = Scores.of(*runs).gain_over_best(theirs, plain, standard=standard)
     return {
         "name": voter,
         "samples": size,
@@ -62,7 +67,7 @@ def _smaller(votes: Runs) -> list[Runs]:
 
 
 def _tokens(runs: Runs) -> float:
-    return fmean(sum(call.tokens for call in attempt.calls) for run in runs for attempt in run)
+    return fmean(sum(call.tokens for call in paid_for(a.calls)) for run in runs for a in run)
 
 
 def over_vote(row: Row) -> str:
@@ -82,6 +87,11 @@ def strategy_notes(row: Row, start: Row) -> Iterator[str]:
         f"{own['repaired']:.0%} of the replies, and {worse} it in {own['broke']:.0%}. "
         f"{_beside_the_vote(row)}"
     )
+    if "episodes" in row:
+        yield (
+            f"{name} may start an episode again or undo an action. The other arms cannot, and a "
+            "real task may not allow it."
+        )
     if own["unusable"] >= OFTEN_UNUSABLE:
         yield (
             f"In {own['unusable']:.0%} of its replies on {row['benchmark']}, {name} had to do "
@@ -104,8 +114,8 @@ def _beside_the_vote(row: Row) -> str:
     elif vote["gain_high"] < 0:
         finding = "is clearly worse than"
     said = (
-        f"It {finding} a majority vote of {vote['samples']}, which writes {vote['tokens']:.0f}: "
-        f"{over_vote(row)} {measure_in(row).unit}."
+        f"It {finding} the better of one plain reply and a majority vote of {vote['samples']}, "
+        f"which writes {vote['tokens']:.0f}: {over_vote(row)} {measure_in(row).unit}."
     )
     if vote["tokens"] >= LIKE_COST * own["tokens"]:
         return said

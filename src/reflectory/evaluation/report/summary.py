@@ -122,8 +122,9 @@ def result_rows(subjects: Sequence[EvaluatedModel]) -> list[dict[str, Any]]:
         arm, benchmark = by_name[row["name"]], row["benchmark"]
         if voter := _voter(arm, subjects, benchmark):
             standard = comparisons.standard(arm.name, voter.name, benchmark)
+            plain = by_name[row["start"]].scores[benchmark]
             both = arm.runs_on(benchmark), voter.runs_on(benchmark)
-            row["strategy"]["vote"] = against_vote(*both, voter.name, standard)
+            row["strategy"]["vote"] = against_vote(*both, voter.name, plain, standard)
     return without_false_alarms(rows)
 
 

@@ -13,7 +13,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from reflectory.methods.solving import Solver, Written
+from reflectory.methods.solver import Solver, Written
 from reflectory.methods.strategies.self_refine import REWRITE, Rewrite
 from reflectory.methods.strategy import Strategy
 from reflectory.tasks.prompts import with_placeholders
@@ -65,6 +65,10 @@ class Constitution(Strategy):
     rewrite_prompt: Rewrite = REWRITE
     """The prompt that asks for a rewrite. It must contain `{question}`, `{draft}` and
     `{critiques}`."""
+
+    @property
+    def most_calls(self) -> int:
+        return 4
 
     async def solve(self, solver: Solver) -> None:
         every = _listed(self.principles)

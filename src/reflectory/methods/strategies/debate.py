@@ -7,16 +7,19 @@
 One model takes every part. The judge reads only the two opening statements.
 """
 
+import re
+from dataclasses import replace
 from typing import Annotated, ClassVar
 
 from pydantic import Field, PositiveInt
 
-from reflectory.methods.solving import Solver
+from reflectory.methods.solver import Solver, Written
 from reflectory.methods.strategy import Strategy
 from reflectory.tasks.prompts import with_placeholders
 
 OnTheDebate = Annotated[str, with_placeholders("question", "debate")]
 _IN_FULL = "reply to the request in full, without mentioning the debate"
+VERDICT_WORDS = 5  # as in "I think that Speaker 1 is right"
 
 
 class Debate(Strategy):
@@ -55,6 +58,10 @@ class Debate(Strategy):
     )
     """The prompt that asks the judge for the reply. It may contain `{candidates}`."""
 
+    @property
+    def most_calls(self) -> int:
+        return 3 * self.rounds + 2
+
     async def solve(self, solver: Solver) -> None:
         speeches = [solver.keep(await solver.ask("draft")).text]
 
@@ -68,7 +75,11 @@ class Debate(Strategy):
                 await speak("rebuttal", self.rebut_prompt)
             texts = {"debate": _transcript(speeches), "go_on": self.go_on}
             ruling = await solver.ask("moderation", self.moderate_prompt, **texts)
-            if not ruling.signals(self.go_on) and solver.keep_if_whole(ruling):
+            if self._lets_go_on(ruling):
+                continue
+            if _only_names_a_speaker(ruling.text):
+                solver.discard(ruling)
+            elif solver.keep_if_whole(ruling):
                 return
         await self.judge(solver, _transcript(speeches[:2]))
 
@@ -76,6 +87,16 @@ class Debate(Strategy):
         listed = await solver.ask("candidates", self.list_prompt, debate=openings)
         texts = {"debate": openings, "candidates": listed.text}
         solver.keep_if_whole(await solver.ask("judgement", self.judge_prompt, **texts))
+
+    def _lets_go_on(self, ruling: Written) -> bool:
+        """In any clause, since such a ruling taken for the reply would spoil a good draft."""
+        clauses = (replace(ruling, text=text) for text in re.split(r"[,;:.\n]", ruling.text))
+        return any(clause.signals(self.go_on) for clause in clauses if clause.text.strip())
+
+
+def _only_names_a_speaker(ruling: str) -> bool:
+    rest, mentions = re.subn(r"(?i)speaker [12]", "", ruling)
+    return bool(mentions) and len(rest.split()) <= VERDICT_WORDS and not re.search(r"\d", rest)
 
 
 def _speaker(turn: int) -> str:

@@ -11,7 +11,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, NonNegativeInt
 
-from reflectory.methods.solving import Solver, Written
+from reflectory.methods.solver import Solver, Written
 from reflectory.methods.strategy import Strategy
 from reflectory.tasks.prompts import with_placeholders
 
@@ -46,6 +46,10 @@ class Deliberation(Strategy):
         "full. Do not mention the views."
     )
     """The chair's prompt, with `{question}` and `{views}`."""
+
+    @property
+    def most_calls(self) -> int:
+        return len(self.viewpoints) * (self.rounds + 1) + 1
 
     async def solve(self, solver: Solver) -> None:
         voices = [{"viewpoint": viewpoint} for viewpoint in self.viewpoints]

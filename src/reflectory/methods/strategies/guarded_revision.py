@@ -13,16 +13,14 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import PositiveInt
 
-from reflectory.endpoints import Reply
 from reflectory.engine.loading.resources import Resources
 from reflectory.errors import ReflectoryError
-from reflectory.methods.solving import Solver
+from reflectory.methods.solver import Solver
 from reflectory.methods.strategy import Strategy
 from reflectory.mining.pairs import read_pairs
 from reflectory.settings import Names
 from reflectory.tasks.bm25 import Index
 from reflectory.tasks.grading.final_answer import visible_reply
-from reflectory.tasks.grading.judge import verdict_of
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.prompts import with_placeholders
 
@@ -69,12 +67,16 @@ class GuardedRevision(Strategy):
             raise ReflectoryError(f"'{self.pairs}' has no pair from this arm's training problems.")
         return self.model_copy(update={"pairs": None, "memory": (*self.memory, *repairs)})
 
+    @property
+    def most_calls(self) -> int:
+        return 3
+
     async def solve(self, solver: Solver) -> None:
         draft = solver.keep(await solver.ask("draft")).text
         gate = await solver.ask("gate", self.gate_prompt, draft=draft)
-        if (is_faulty := verdict_of(Reply(gate.text, gate.truncated, 0))) is None:
+        if gate.verdict is None:
             solver.discard(gate)
-        elif is_faulty:
+        elif gate.verdict:
             texts = {"draft": draft, "memory": self.recalled(f"{solver.question}\n{draft}")}
             solver.keep_if_whole(await solver.ask("rewrite", self.rewrite_prompt, **texts))
 

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 from pydantic import PositiveFloat, PositiveInt
 
-from reflectory.methods.solving import Solver, Written
+from reflectory.methods.solver import Solver, Written
 from reflectory.methods.strategy import Strategy
 from reflectory.tasks.model_calls import VOTE
 
@@ -21,6 +21,7 @@ class MajorityVote(Strategy):
     """Majority vote samples several replies, and gives one that has the most common answer."""
 
     paper: ClassVar[str] = "arXiv:2203.11171"
+    plays_episodes: ClassVar[bool] = True
 
     name: str = "majority_vote"
     samples: PositiveInt = 8
@@ -28,8 +29,12 @@ class MajorityVote(Strategy):
     temperature: PositiveFloat = 0.7
     """The temperature at which they are sampled, whatever the test's own is."""
 
+    @property
+    def most_calls(self) -> int:
+        return self.samples
+
     async def solve(self, solver: Solver) -> None:
-        votes = await solver.ask_each(VOTE, "{question}", [{}] * self.samples, self.temperature)
+        votes = await solver.sample(VOTE, self.samples, self.temperature)
         groups = solver.by_answer(votes)
         for vote in votes:
             solver.keep(winner(groups, vote.place) or votes[0], after=vote)

@@ -10,11 +10,12 @@ Each pair in S is compared in a call of its own. If all the solutions agree, the
 import re
 from collections.abc import Sequence
 from itertools import combinations
+from math import comb
 from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from reflectory.methods.solving import Solver, Written
+from reflectory.methods.solver import Solver, Written
 from reflectory.methods.strategy import Strategy
 from reflectory.tasks.grading.words import f1
 from reflectory.tasks.prompts import with_placeholders
@@ -56,6 +57,10 @@ class SelfContrast(Strategy):
         "Check those points, and reply to the request in full. Do not mention the solutions."
     )
     """The prompt that asks for the reply, with `{question}`, `{solutions}` and `{checklist}`."""
+
+    @property
+    def most_calls(self) -> int:
+        return self.approaches + comb(self.contrasted, 2) + 3
 
     async def solve(self, solver: Solver) -> None:
         solutions = await self.solutions(solver)

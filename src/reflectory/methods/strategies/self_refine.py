@@ -11,7 +11,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, PositiveInt
 
-from reflectory.methods.solving import Solver, Written
+from reflectory.methods.solver import Solver, Written
 from reflectory.methods.strategy import Strategy
 from reflectory.tasks.prompts import with_placeholders
 
@@ -46,8 +46,15 @@ class SelfRefine(Strategy):
     """The prompt that asks for a rewrite. It must contain `{question}`, `{draft}` and
     `{critiques}`."""
 
+    @property
+    def most_calls(self) -> int:
+        return 1 + self.rounds * (len(self.angles) + 1)
+
     async def solve(self, solver: Solver) -> None:
         draft = solver.keep(await solver.ask("draft"))
+        if not draft.text:  # it was cut off while thinking
+            solver.discard(draft)
+            return
         for _ in range(self.rounds):
             if not (critiques := await self.critiques(solver, draft)):
                 return

@@ -16,9 +16,17 @@ from reflectory.tasks.grading.final_answer import Reader, standing_answers, visi
 from reflectory.tasks.grading.matching import has_same_words, structure_of
 from reflectory.tasks.grading.number_reader import NumberReader
 from reflectory.tasks.grading.text_reader import NOTATION, TextReader, readings
+from reflectory.tasks.grading.words import normalised
+from reflectory.tasks.numbers import NUMBER
 from reflectory.tasks.problems import Problem
 
-_FENCE = re.compile(r"^```\w*|```$")
+_JSON = re.compile(r'(?:\{\s*"|\[\s*[{"]).*[}\]]', re.DOTALL)
+_ASKS_WHETHER = re.compile(
+    r"(?:^|[.?!:] |\n)(?:is|are|was|were|do|does|did|has|have|will|should)\b[^.?!]*\?\s*$"
+    r"|\byes or no\b|\btrue or false\b",
+    re.IGNORECASE,
+)
+_LINKS = {"it", "that", "this", "is", "are", "was", "were"}
 
 
 def by_answer(replies: Sequence[str], question: str, as_text: bool = False) -> list[list[int]]:
@@ -35,23 +43,39 @@ def by_answer(replies: Sequence[str], question: str, as_text: bool = False) -> l
 
 
 def answer_of(reply: str, question: str, as_text: bool = False) -> str:
-    """A grader knows from the reference what kind of value to seek. Here each kind is tried."""
+    """A grader knows from the reference what kind of value to seek. Here each kind is tried.
+
+    In doubt, more of the reply counts: a vote that is split does less harm than one that is merged.
+    """
     reply = visible_reply(reply).strip()
 
     def found_by(reader: Reader) -> str:
         return " or ".join(standing_answers(reply, question, reader))
 
-    if structure := structure_of(_FENCE.sub("", reply)):
+    if (held := _JSON.search(reply)) and (structure := structure_of(held[0])):
         return structure
     if len(options := options_in(question)) > 1 and (own := found_by(ChoiceReader(options, reply))):
         return own
-    truths = (found_by(TruthReader(pair, reply)) for pair in TRUTH_VALUES)
-    return (
-        stated_answer(reply)
-        or next(filter(None, truths), "")
-        or ("" if as_text else found_by(NumberReader(question, reply)))
-        or [*readings(found_by(TextReader(seeks_formula=False)) or reply, question)][-1]
-    )
+    if stated := stated_answer(reply):
+        return stated
+    whole, *trimmed = readings(found_by(TextReader(seeks_formula=False)) or reply)
+    claim = trimmed[0] if trimmed else whole  # without its reasons
+    truth = next(filter(None, (found_by(TruthReader(pair, reply)) for pair in TRUTH_VALUES)), "")
+    if truth and (_ASKS_WHETHER.search(question) or normalised(claim)[:1] == [truth]):
+        return truth
+    given = NUMBER.findall(question)
+    is_sum = len(given) > 1 or "=" in reply or {*NUMBER.findall(claim)} - {*given}
+    if not as_text and is_sum and (number := found_by(NumberReader(question, reply))):
+        return number
+    return _what_is_new(claim, question) or truth
+
+
+def _what_is_new(claim: str, question: str) -> str:
+    """So that "The capital is Paris." agrees with "Paris". A bare label keeps all its words."""
+    if not _LINKS & {*(words := normalised(claim))}:
+        return claim
+    known = {*normalised(question), *_LINKS}
+    return " ".join(word for word in words if word not in known) or claim
 
 
 def _agree(first: str, second: str, as_text: bool) -> bool:

@@ -19,7 +19,8 @@ from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import Tokens
 from reflectory.engine.trajectory import Ending, Request
 from reflectory.errors import ReflectoryError
-from reflectory.methods.strategy import StoredStrategy, local_writer
+from reflectory.methods.asking import local_writer
+from reflectory.methods.strategy import StoredStrategy
 from reflectory.mining.heuristics import Heuristics
 from reflectory.progress import note
 from reflectory.seeding import derive_seed

@@ -15,6 +15,7 @@ from reflectory.engine.vllm.servers import OWN_MEMORY_SHARE
 from reflectory.methods.arms import TYPICAL_PROBLEMS, Arm, PhaseSettings, Student, TrainedTeacher
 from reflectory.methods.attachment import Attachment
 from reflectory.methods.base import Method
+from reflectory.methods.strategy import Strategy
 from reflectory.tasks.data.sources import Source
 from reflectory.tasks.graders.judging import models_of
 from reflectory.training.schedule import plan_phases
@@ -186,9 +187,9 @@ class Demands:
         return sum(map(self._parameters, models))
 
     def tests(self) -> list[str]:
-        """For each time that the tests are taken, a model of the size that takes them."""
+        """For each reply to a test problem, a model of the size that writes it."""
         recipe, arms = self.recipe, self.recipe.arms().values()
-        trained = [arm.start for arm in arms for _ in range(self.runs(arm))]
+        trained = [arm.start for arm in arms for _ in range(self.runs(arm) * _calls(arm))]
         prompted = [name for name, runs in self._with_rivals().items() for _ in range(runs)]
         return [*recipe.models, *trained, *prompted]
 
@@ -268,3 +269,7 @@ def _longest_reply(sampling: Sampling, *sources: Source) -> int:
 
 def with_prompt(reply: int) -> int:
     return reply + min(reply, LONGEST_PROMPT)
+
+
+def _calls(arm: Arm) -> int:
+    return arm.method.most_calls if isinstance(arm.method, Strategy) else 1

@@ -19,6 +19,7 @@ from reflectory.evaluation.rivals.choice import Rivals
 from reflectory.methods.arms import Arm, NamedTeacher, Student, Teacher, TrainedTeacher
 from reflectory.methods.repair.dpo import Dpo
 from reflectory.methods.serving import objections_to_serving
+from reflectory.methods.strategy import Strategy
 from reflectory.methods.strategy_traces import Traces
 from reflectory.mining.importing import ImportedTraces
 from reflectory.mining.kinds import Miner
@@ -219,6 +220,8 @@ class Recipe(Settings):
             if self.data.train and all(source.environment for source in self.data.train.values()):
                 for name in arm.single_turn_methods:
                     yield f"{key}: {name} is for single answers, and cannot play episodes."
+            if isinstance(arm.method, Strategy):
+                yield from self._strategy_mistakes(key, arm.method)
             yield from self._feedback_mistakes(key, arm)
         yield from self._backend_mistakes()
         yield from self._claim_mistakes()
@@ -227,6 +230,12 @@ class Recipe(Settings):
         """With an address for each teacher whose start has one."""
         parents = {name: self.origin(name) for name in self.teachers}
         return self.backend and self.backend.with_descendants(parents)
+
+    def _strategy_mistakes(self, key: str, strategy: Strategy) -> Iterator[str]:
+        held_out = self.data.train if self.data.held_out_problems else {}
+        for name, source in (*self.data.test.items(), *held_out.items()):
+            if refusal := strategy.refusal(is_an_episode=bool(source.environment)):
+                yield f"{key}, tested on {name}: {refusal}"
 
     def _feedback_mistakes(self, key: str, arm: Arm) -> Iterator[str]:
         if any(s.file or s.hub or s.generator == "pairs" for s in self.data.train.values()):
