@@ -99,5 +99,6 @@ claims:
     control_has: another problem's failure
 
 probe: false
+drift: false
 
 evaluation: {max_new_tokens: 4}

@@ -94,5 +94,6 @@ claims:
   direct: {<<: *claim, control: direct_terse}
 
 probe: false
+drift: false
 
 evaluation: {max_new_tokens: 256, batch_rows: 120}
