@@ -38,12 +38,14 @@ run: install
 $(LABS):
 	$(MAKE) run RECIPE=$@
 	cd runs/$@ && reflectory claims --into ../../docs/explanation/lab-results.md
+	$(MAKE) docs
 
 $(CLAIMING): install
 	if grep -q data/banking77 recipes/$@.yaml && ! test -d runs/$@/data/banking77; then \
 		.venv/bin/reflectory download banking77 runs/$@; fi
 	$(MAKE) run RECIPE=$@
 	cd runs/$@ && reflectory claims --results --into ../../docs/explanation/results.md
+	$(MAKE) docs
 
 lint: install
 	.venv/bin/ruff check .

@@ -63,6 +63,7 @@ nav:
           - reference/methods/repair.md
           - reference/methods/decoding.md
           - reference/methods/strategies.md
+          - reference/methods/instructions.md
       - reference/metrics.md
       - reference/data.md
       - reference/grading.md

@@ -24,6 +24,7 @@ from workspaces import smoke_params
 
 from reflectory.engine.loading.pretrained import save_model
 from reflectory.methods.base import all_methods
+from reflectory.methods.guide import GROUPS, RESTS_ON
 from reflectory.tasks.environments.sessions import Session
 from reflectory.tasks.environments.settings import Environment
 from reflectory.tasks.problems import Problem
@@ -55,6 +56,12 @@ def test_every_key_and_method_is_described():
     assert [b for b in blocks if not any(issubclass(placed, b) for placed in places)] == []
     keys = [(b, key) for b in blocks for key in b.model_fields if key not in ("kind", "task")]
     assert [(block, key) for block, key in keys if not meaning(block, key)] == []
+
+
+def test_every_method_is_in_a_group_and_has_a_source():
+    grouped = {name for group in GROUPS for name in group.methods}
+    assert grouped == RESTS_ON.keys() == all_methods().keys()
+    assert all(f"`{group.methods[0]}`" in group.advice for group in GROUPS)
 
 
 def test_links_lead_somewhere_on_a_git_host():

@@ -12,11 +12,14 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from blocks import CHECKOUT, all_blocks, meaning
+from evidence import measured
 from pydantic_core import PydanticUndefined
 
 from reflectory.methods.attachment import Attachment
 from reflectory.methods.base import Method, Untrained, all_methods
+from reflectory.methods.guide import EVIDENCE, GROUPS, RESTS_ON
 from reflectory.settings import Settings
+from reflectory.workspace.cli.listing import NOT_MEASURED
 from reflectory.workspace.cli.publishing import filled
 
 LONGEST_DEFAULT = 50  # longer wordings are in the code and in the schema
@@ -62,7 +65,8 @@ class Reference:
             sections.setdefault(page, {})[f"<!-- keys: {block.__name__} -->"] = self.keys(block)
         index = CHECKOUT / "docs/reference/methods.md"
         sections.setdefault(index, {})["<!-- methods -->"] = self.methods(index)
-        return {page: filled(self.pages[page], own) for page, own in sections.items()}
+        pages = {page: filled(self.pages[page], own) for page, own in sections.items()}
+        return pages | {EVIDENCE: json.dumps(measured(), indent=2) + "\n"}
 
     def link(self, block: type[Settings], origin: Path) -> str:
         page, heading = self.places[block]
@@ -116,22 +120,25 @@ class Reference:
         return " ".join(" ".join(parts).split())  # a line break would end the table's row
 
     def methods(self, origin: Path) -> str:
-        rows = ["| Method | What it does | Kind | Paper |", "|---|---|---|---|"]
-        listed = re.findall(r"\]\((methods/\w+\.md)\)", self.pages[origin])
-        pages = [origin.parent / page for page in listed]
-        built_in = [block for block in self.places if block in all_methods().values()]
-        for method in sorted(built_in, key=lambda block: pages.index(self.places[block][0])):
-            assert issubclass(method, Method)
-            kinds = {
-                "attachment": issubclass(method, Attachment),
-                "no training": issubclass(method, Untrained),
-                "no episodes": not method.plays_episodes,
-            }
-            kind = ", ".join(name for name, applies in kinds.items() if applies)
-            rows.append(
-                f"| {self.link(method, origin)} | {method.__doc__} | {kind} | {method.paper} |"
-            )
-        return "\n".join(rows)
+        lines, methods, found = [], all_methods(), measured()
+        for group in GROUPS:
+            lines += ["", f"### If you have {group.has}", "", group.advice, ""]
+            lines += [
+                "| Method | What it does | Kind | Paper | Rests on | Evidence |",
+                "|---" * 6 + "|",
+            ]
+            for name in group.methods:
+                method = methods[name]
+                kinds = {
+                    "attachment": issubclass(method, Attachment),
+                    "no training": issubclass(method, Untrained),
+                    "no episodes": not method.plays_episodes,
+                }
+                kind = ", ".join(word for word, applies in kinds.items() if applies)
+                cells = [self.link(method, origin), str(method.__doc__), kind, method.paper]
+                cells += [RESTS_ON[name], found.get(name, NOT_MEASURED)]
+                lines.append(f"| {' | '.join(cells)} |")
+        return "\n".join(lines).lstrip()
 
 
 if __name__ == "__main__":

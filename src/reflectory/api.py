@@ -52,6 +52,9 @@ from reflectory.methods.headline.direct_opd import DirectOpd
 from reflectory.methods.headline.reflect_rl import ReflectRl
 from reflectory.methods.headline.seed import Seed
 from reflectory.methods.headline.w2s_opd import Contrast, W2sOpd
+from reflectory.methods.instructions.agent_pro import AgentPro
+from reflectory.methods.instructions.prompt_bridge import PromptBridge
+from reflectory.methods.instructions.rot import Rot
 from reflectory.methods.repair.barl import Barl
 from reflectory.methods.repair.dpo import Dpo
 from reflectory.methods.repair.heal import Heal
@@ -95,6 +98,7 @@ __all__ = [
     "TEACHER",
     "Adapter",
     "Adwin",
+    "AgentPro",
     "Attachment",
     "Attempt",
     "Barl",
@@ -155,6 +159,7 @@ __all__ = [
     "PrCot",
     "PreDpo",
     "Problem",
+    "PromptBridge",
     "ReOpd",
     "ReTrac",
     "ReflectRl",
@@ -163,6 +168,7 @@ __all__ = [
     "RelayOpd",
     "Reopold",
     "Rloo",
+    "Rot",
     "Rpo",
     "ScorerName",
     "Sdft",

@@ -15,6 +15,7 @@ from reflectory.engine.loading.resources import Resources
 from reflectory.methods.asking import Ask
 from reflectory.methods.base import all_methods, find_method
 from reflectory.methods.strategies.constitution import scores_in
+from reflectory.methods.strategy import Preparation
 from reflectory.methods.strategy_traces import revision_of
 from reflectory.mining.pairs import PAIRS, Pair
 from reflectory.tables import write_table
@@ -23,7 +24,7 @@ from reflectory.tasks.grading.agreement import by_answer
 STRATEGIES = [
     name
     for name, kind in all_methods().items()
-    if issubclass(kind, Strategy) and not kind.needs_episodes
+    if issubclass(kind, Strategy) and not (kind.needs_episodes or kind.adds_context)
 ]
 
 
@@ -235,7 +236,9 @@ def test_the_guards_memory_holds_only_the_arms_training_problems(tmp_path):
         tmp_path / PAIRS, Pair, [Pair(p.id, p.question, "7", "8") for p in (trained, other)]
     )
     guard = find_method("guarded_revision")(pairs="mined")
-    guard = guard.prepared([trained], Resources({"mined": tmp_path}, ChatSettings()))
+    guard = guard.prepared(
+        Preparation([trained], Resources({"mined": tmp_path}, ChatSettings()), None, 0)
+    )
     [repair] = before = guard.memory
     assert "Ann" in repair and repair.index("8") < repair.index("7")
     assert repair in solved(guard, "12", "Yes", "9173")[1][2] and guard.memory == before

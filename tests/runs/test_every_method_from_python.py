@@ -18,12 +18,17 @@ ROWS = [
 PROBLEMS = load_problems(ROWS, columns={"domain": "tag"})
 BRIEF = {"prompts_per_step": 2, "learning_rate": 1e-2, "max_new_tokens": 12}
 SAMPLING = {"sampling": {"max_new_tokens": 12}}
+SEARCH = SAMPLING | {"writing": {"max_new_tokens": 12}}
 SETTINGS = catalogue.SETTINGS | {
     "rpo": {"pairs": "hinted"},
     "re_opd": catalogue.SETTINGS["re_opd"] | {"traces": "episodes"},
     "future_bridge": catalogue.SETTINGS["future_bridge"] | {"demonstrations": "episodes"},
     "heuristic_retrieval": {"skills": "skills"},
     "guarded_revision": {"pairs": "pairs"},
+    "agent_pro": SEARCH,
+    "rot": SEARCH,
+    "prompt_bridge": SEARCH
+    | {"instruction": "Add.", "source": "other", "tasks": ["a"], "rounds": 1},
     "seal": {"steering": "steering"},
     "cyclic_reflex": {"words": ["a"]},
 }

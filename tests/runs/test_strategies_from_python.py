@@ -52,7 +52,7 @@ def test_no_code_is_run_on_a_folders_word(start, tmp_path):
 def test_what_is_no_strategy_is_refused(start):
     with pytest.raises(ReflectoryError, match=r"grpo is no strategy.*debate"):
         evaluate(start, ROWS, strategy="grpo")
-    with pytest.raises(ReflectoryError, match="may hold only training problems"):
+    with pytest.raises(ReflectoryError, match="needs training problems"):
         evaluate(start, ROWS, strategy={"name": "guarded_revision", "pairs": "mined"})
 
 

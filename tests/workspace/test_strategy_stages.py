@@ -16,8 +16,10 @@ def test_a_strategy_is_tested_distilled_and_run_again_after_an_edit(tmp_path):
     params["data"]["train"]["arithmetic"]["grader"] = {"pattern": "."}
     params["traces"] = {"revised": {"model": "tiny", "strategy": own, "problems": 8}}
     params["traces"]["revised"]["sampling"] = {"max_new_tokens": 60}
+    brief = {"sampling": {"max_new_tokens": 8}, "writing": {"max_new_tokens": 8}}
     params["students"] = {
         "twice": {"start": "tiny", "method": own},
+        "advised": {"start": "tiny", "method": {"name": "agent_pro", "tries": 1, **brief}},
         "voted": {"start": "tiny", "method": {"name": "majority_vote", "samples": 3}},
         "taught": params["students"]["one"]
         | {"method": {"name": "sft", "demonstrations": "revised"}},
@@ -33,6 +35,7 @@ def test_a_strategy_is_tested_distilled_and_run_again_after_an_edit(tmp_path):
     assert rows["twice"]["strategy"]["draft"] == rows["tiny"]["accuracy"]
     assert rows["twice"]["strategy"]["vote"]["name"] == "voted"
     assert "strategy" not in rows["taught"]
+    assert rows["advised"]["extra_context"] and rows["advised"]["cost"]["flops"] > 0
     assert rows["taught"]["cost"]["flops_charged"] > rows["taught"]["cost"]["flops"]
     assert "after 3 calls" in workspace.run(
         "sh", "-c", "echo hi | reflectory chat voted --max-new-tokens 8"

@@ -103,6 +103,12 @@ def hosted_writer(endpoint: Endpoint, resources: Resources) -> Writer:
     return write
 
 
+def writer_of(model: str | Endpoint, resources: Resources) -> Writer:
+    if isinstance(model, str):
+        return local_writer(resources.generator(model))
+    return hosted_writer(model, resources)
+
+
 def _as_conversation(ask: Ask, sampling: Sampling) -> Problem | None:
     problem = ask.shown()
     if ask.dialogue is None:

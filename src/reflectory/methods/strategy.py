@@ -4,15 +4,17 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator
 
-from reflectory.engine.generation.generator import Sampling
+from reflectory.endpoints import Endpoint
+from reflectory.engine.generation.generator import Generator, Sampling
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
 from reflectory.errors import ReflectoryError
-from reflectory.methods.asking import Writer
+from reflectory.methods.asking import Writer, hosted_writer, local_writer
 from reflectory.methods.base import AnyMethod, Method, Untrained, all_methods
 from reflectory.methods.solver import Solver
 from reflectory.methods.solving import solve_all
@@ -22,6 +24,26 @@ from reflectory.storage import read_json, write_json
 from reflectory.tasks.problems import Attempt, Problem
 
 STRATEGY = "strategy.json"
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """What a strategy may learn from before it is used. It has no test problem."""
+
+    problems: list[Problem]
+    resources: Resources
+    model: Generator | Endpoint
+    seed: int
+
+    @property
+    def generator(self) -> Generator | None:
+        return None if isinstance(self.model, Endpoint) else self.model
+
+    @property
+    def write(self) -> Writer:
+        if isinstance(self.model, Endpoint):
+            return hosted_writer(self.model, self.resources)
+        return local_writer(self.model)
 
 
 class Strategy(Untrained):
@@ -39,14 +61,23 @@ class Strategy(Untrained):
     async def solve(self, solver: Solver) -> None:
         """Work on one problem. The last reply that is passed to `solver.keep` is the final one."""
 
-    def prepared(self, problems: list[Problem], resources: Resources) -> Self:
-        """With any mined data that it names taken in, for these training problems."""
+    @property
+    def needs_training_problems(self) -> bool:
+        return any(self.references())
+
+    def prepared(self, given: Preparation) -> Self:
         return self
 
     def write_decoding_assets(
-        self, folder: Path, model: LanguageModel, problems: list[Problem], resources: Resources
+        self,
+        folder: Path,
+        model: LanguageModel,
+        problems: list[Problem],
+        resources: Resources,
+        seed: int = 0,
     ) -> None:
-        write_json(folder / STRATEGY, {"method": self.prepared(problems, resources).model_dump()})
+        ready = self.prepared(Preparation(problems, resources, LocalGenerator(model), seed))
+        write_json(folder / STRATEGY, {"method": ready.model_dump(), "seed": seed})
 
     def refusal(self, is_an_episode: bool) -> str | None:
         if is_an_episode and not self.plays_episodes:
@@ -105,7 +136,7 @@ class StoredStrategy:
         return cls(strategy, stored.get("seed", 0))
 
 
-def note_beside(folder: Path, **facts: Any) -> None:
-    """Add to a stored strategy, if the folder has one."""
+def note_code(folder: Path, code: str) -> None:
+    """Add a hash of its code to a stored strategy, if the folder has one."""
     if (folder / STRATEGY).exists():
-        write_json(folder / STRATEGY, read_json(folder / STRATEGY) | facts)
+        write_json(folder / STRATEGY, read_json(folder / STRATEGY) | {"code": code})

@@ -1,6 +1,7 @@
 """Traces that a strategy makes, from which its gain can be trained into a model."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,8 +9,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from reflectory.engine.loading.resources import Resources
-from reflectory.methods.asking import hosted_writer, local_writer
-from reflectory.methods.strategy import AnyStrategy, Strategy
+from reflectory.methods.strategy import AnyStrategy, Preparation, Strategy
 from reflectory.mining.importing import ImportedTraces
 from reflectory.mining.pairs import PAIRS, Pair
 from reflectory.mining.traces import Trace, write_traces
@@ -28,13 +28,11 @@ class StrategyTrace(Trace):
 
     def run(self, problems: Sequence[Problem], resources: Resources, out: Path) -> dict[str, float]:
         assert isinstance(self.strategy, Strategy)
-        strategy, asked = self.strategy.prepared([*problems], resources), self.asked_of(problems)
-        task = asked, self.sampling, self.seed, "Tracing"
-        if isinstance(self.model, str):
-            with resources.generating(self.model) as generator:
-                attempts = strategy.attempts(local_writer(generator), *task)
-        else:
-            attempts = strategy.attempts(hosted_writer(self.model, resources), *task)
+        asked, named = self.asked_of(problems), self.model
+        with resources.generating(named) if isinstance(named, str) else nullcontext(named) as model:
+            given = Preparation([*problems], resources, model, self.seed)
+            strategy = self.strategy.prepared(given)
+            attempts = strategy.attempts(given.write, asked, self.sampling, self.seed, "Tracing")
         pairs = [*dict.fromkeys(filter(None, map(revision_of, attempts)))]
         write_table(out / PAIRS, Pair, pairs)
         calls = [call for attempt in attempts for call in paid_for(attempt.calls)]

@@ -17,11 +17,11 @@ from reflectory.evaluation.comparisons import Comparisons
 from reflectory.evaluation.report.rivals import in_words
 from reflectory.evaluation.scores import Scores
 from reflectory.methods.asking import hosted_writer
-from reflectory.methods.strategy import AnyStrategy, StoredStrategy
+from reflectory.methods.strategy import StoredStrategy
 from reflectory.mining.heuristics import Heuristics
 from reflectory.mining.traces import hosted_attempts
 from reflectory.progress import note
-from reflectory.runs.arguments import MethodLike, built
+from reflectory.runs.arguments import MethodLike
 from reflectory.runs.grading import Grading, RewardLike
 from reflectory.runs.hashing import folder_hash, value_hash
 from reflectory.runs.models import (
@@ -34,6 +34,7 @@ from reflectory.runs.models import (
 from reflectory.runs.output import read_record
 from reflectory.runs.problems import Problems, left_out
 from reflectory.runs.rivals import RivalSearch
+from reflectory.runs.strategies import GivenStrategy
 from reflectory.settings import parse
 from reflectory.tasks.graders.base import MeasureName
 from reflectory.tasks.measures import MEASURES, parts_of
@@ -153,6 +154,7 @@ def evaluate(
     reward: RewardLike = None,
     *,
     strategy: MethodLike | None = None,
+    strategy_from: Problems | None = None,
     measure: MeasureName | None = None,
     start: ModelLike | None = None,
     rivals_from: Problems | None = None,
@@ -171,6 +173,7 @@ def evaluate(
             are measured by preference accuracy, unless a `reward` is given.
         reward: What scores each reply, as in `train`.
         strategy: A strategy by which the model answers, given as `train` takes a method.
+        strategy_from: Training problems, for a strategy that learns from some, as `agent_pro` does.
         measure: What the value and its interval are of. By default, it is the grader's measure.
         start: For pairs and thumbs, the model that this one was trained from. It is known for a
             model that `train` saved. Any other is taken to be its own start, and so ties at 50%.
@@ -194,13 +197,14 @@ def evaluate(
     asked = asked if is_ranked else _distinct(asked)
     search = RivalSearch(rivals_from, rivals, grading, asked)
     folders, rival = {} if endpoint else {name: model_folder(name)}, None
-    own = _strategy(strategy) or (None if endpoint else StoredStrategy.beside(folders[name]))
-    if (endpoint or own) and (is_ranked or rivals_from is not None):
+    given = GivenStrategy(strategy, strategy_from, grading, asked)
+    own = None if endpoint or strategy else StoredStrategy.beside(folders[name])
+    if (endpoint or strategy or own) and (is_ranked or rivals_from is not None):
         raise ReflectoryError(
             "Rival prompts, and the ranking of pairs and thumbs, are for a model that runs here "
             "and has no `strategy`."
         )
-    resources = resources_of(folders, chat, precision, backend)
+    resources = resources_of(folders | given.folders, chat, precision, backend)
     label = None if distributed.rank() else f"Evaluating {name}"
     with tempfile.TemporaryDirectory() as scratch, grading.in_force(Path(scratch), resources):
         conditions = settings.model_dump(exclude={"seed", "batch_rows"}) | {
@@ -209,6 +213,7 @@ def evaluate(
             "precision": resources.precision,
         }
         if endpoint:
+            own = given.prepared(endpoint, resources, settings.seed)
             replies = _hosted(endpoint, resources, asked, settings, own, label)
         elif is_ranked:
             folder = folders[name]
@@ -222,27 +227,16 @@ def evaluate(
         else:
             folder = folders[name]
             aids = Heuristics.beside(folder), variant_beside(folder)
-            if own and any(aids):
+            if strategy and any(aids):
                 raise ReflectoryError(f"{name} has its own way to decode, so it takes no strategy.")
             with resources.generating(name) as generator:
+                own = own or given.prepared(generator, resources, settings.seed)
                 replies = settings.attempts(generator, asked, label, *aids, own)
                 if choice := search.best(generator, settings, measure):
                     prompted = choice.prompt.attempts(generator, asked, settings, label)
                     title = f"{name} with {in_words(prompt := choice.described())}"
                     rival = replace(_result(title, prompted, measure, conditions), prompt=prompt)
     return replace(_result(name, replies, measure, conditions), rival=rival)
-
-
-def _strategy(given: MethodLike | None) -> StoredStrategy | None:
-    if given is None:
-        return None
-    strategy = parse(AnyStrategy, built(given), "", "`strategy`")
-    for reference in strategy.references():
-        raise ReflectoryError(
-            f"`strategy`: `{reference.key}` may hold only training problems, which `evaluate` does "
-            "not know. Give the strategy to `train` as its `method`, and evaluate the result."
-        )
-    return StoredStrategy(strategy)
 
 
 def _hosted(

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from reflectory.errors import ReflectoryError
 from reflectory.methods.arms import Student
-from reflectory.methods.strategy import note_beside
+from reflectory.methods.strategy import note_code
 from reflectory.workspace import layout
 from reflectory.workspace.dependencies.fingerprints import digest
 from reflectory.workspace.stages.model_stage import model_resources
@@ -29,4 +29,4 @@ def train_student(stage: Stage) -> None:
         arm = stage.settings(Student, f"students.{name}")
         train_arm(stage, resources, arm, int(seed), layout.STUDENTS / stage.key, arm.repeats)
     # A strategy's code runs in the test, which must then be stale whenever that code is.
-    note_beside(layout.STUDENTS / stage.key, code=digest([stage.inputs.code, stage.inputs.files]))
+    note_code(layout.STUDENTS / stage.key, digest([stage.inputs.code, stage.inputs.files]))

@@ -77,8 +77,8 @@ def over_vote(row: Row) -> str:
 
 
 def strategy_notes(row: Row, start: Row) -> Iterator[str]:
-    if not (own := row.get("strategy")) or "votes" in own:
-        return
+    if not (own := row.get("strategy")) or "votes" in own or row["extra_context"]:
+        return  # an instruction costs no further call
     name, measure = row["name"], measure_in(row)
     better, worse = ("repaired", "broke") if measure is ACCURACY else ("improved on", "worsened")
     yield (

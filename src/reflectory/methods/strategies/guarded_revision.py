@@ -13,15 +13,13 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import PositiveInt
 
-from reflectory.engine.loading.resources import Resources
 from reflectory.errors import ReflectoryError
 from reflectory.methods.solver import Solver
-from reflectory.methods.strategy import Strategy
+from reflectory.methods.strategy import Preparation, Strategy
 from reflectory.mining.pairs import read_pairs
 from reflectory.settings import Names
 from reflectory.tasks.bm25 import Index
 from reflectory.tasks.grading.final_answer import visible_reply
-from reflectory.tasks.problems import Problem
 from reflectory.tasks.prompts import with_placeholders
 
 _index = lru_cache(maxsize=1)(Index)
@@ -53,14 +51,14 @@ class GuardedRevision(Strategy):
     """The prompt that asks for a rewrite, with `{question}`, `{draft}` and `{memory}`. Each text
     of the memory ends on an empty line."""
 
-    def prepared(self, problems: list[Problem], resources: Resources) -> Self:
+    def prepared(self, given: Preparation) -> Self:
         if not self.pairs:
             return self
-        known = {problem.id for problem in problems}
+        known = {problem.id for problem in given.problems}
         repairs = [
             f"An earlier request: {pair.question}\nFaulty: {visible_reply(pair.rejected or '')}\n"
             f"Repaired: {visible_reply(pair.solution or '')}"
-            for pair in {p.id: p for p in read_pairs(resources.folder(self.pairs))}.values()
+            for pair in {p.id: p for p in read_pairs(given.resources.folder(self.pairs))}.values()
             if pair.id in known
         ]
         if not repairs:

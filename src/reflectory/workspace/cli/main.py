@@ -1,6 +1,5 @@
 """The `reflectory` command. Each subcommand imports what it needs, so that help is instant."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -90,15 +89,10 @@ def install_vllm() -> None:
 
 @app.command()
 def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
-    """List the training methods."""
-    from reflectory.methods.base import all_methods
+    """List the methods by what you have, with the evidence for each."""
+    from reflectory.workspace.cli.listing import list_methods
 
-    listed = [
-        {"name": name, "summary": method.__doc__, "paper": method.paper}
-        for name, method in all_methods().items()
-    ]
-    lines = (f"{method['name']:<21}{method['summary']}" for method in listed)
-    print(json.dumps(listed, indent=2) if as_json else "\n".join(lines))
+    print(list_methods(as_json))
 
 
 @app.command()

@@ -1,0 +1,1 @@
+"""Methods that find what to tell a frozen model."""
