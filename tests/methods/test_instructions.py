@@ -89,6 +89,17 @@ def test_an_empty_instruction_scores_as_the_bare_model_does():
     assert trial.attempts == Evaluation(max_new_tokens=12).attempts(generator, problems)
 
 
+def test_a_search_skips_what_does_not_fit_and_says_when_it_was_cut_off(capsys):
+    problems = [Problem("word " * 3000, "1"), Problem("Short", "1")]
+    brief = {"max_new_tokens": 2}
+    found = prepared(
+        AgentPro(sampling=brief, writing=brief), LocalGenerator(tiny.model()), problems
+    )
+    assert found.instruction == ""
+    assert "3 of 3 replies in the search were cut off" in (said := capsys.readouterr().err)
+    assert "`writing.max_new_tokens`" in said and "`sampling.max_new_tokens`" in said
+
+
 def test_prompt_bridge_adapts_from_other_tasks_alone():
     script = "level 5 terse", "level 7 polite", "The target likes manners.", "Please add."
     with models(*script) as (hosted, asked):

@@ -4,17 +4,21 @@ from dataclasses import replace
 
 import catalogue
 import pytest
+import tiny
+from scripted import Script
 from stand_in import completion, serving
 
 from reflectory import ReflectoryError, evaluate
 from reflectory.api import Problem, Written
+from reflectory.endpoints import Endpoint
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.trajectory import Request, Trajectory
 from reflectory.evaluation.benchmarks import Evaluation
-from reflectory.methods.asking import local_writer
+from reflectory.methods.asking import Ask, hosted_writer, local_writer
 from reflectory.methods.base import find_method
 from reflectory.methods.strategies.mirror import score_in
+from reflectory.tasks.grading.faults import watching_faults
 
 
 def played(name, *replies, max_turns=6, **keys):
@@ -106,6 +110,25 @@ def test_episodes_vote_with_their_last_turn():
     vote = find_method("majority_vote")(samples=3)
     [attempt] = vote.attempts(write, catalogue.games()[:1], Sampling(), 0)
     assert attempt.dialogue == dialogues[1]
+
+
+@pytest.mark.parametrize("is_hosted", [False, True])
+def test_an_environment_is_given_the_question_and_never_a_strategys_wording(is_hosted):
+    """This world raises on its second turn if its question is exactly that word."""
+    problem = Problem("raises", "", environment=catalogue.world("Faulty"))
+    with serving(lambda _: completion("go")) as url:
+        hosted = hosted_writer(Endpoint(url=f"{url}/v1", name="any"), tiny.InMemory())
+        write = hosted if is_hosted else local_writer(LocalGenerator(catalogue.talker()))
+        [made] = write([Ask(problem, "{question} Notes: {n}", {"n": "x"})], Sampling(), 0, None)
+    assert made.grading_fault
+
+
+def test_a_few_faults_that_end_their_episodes_early_do_not_end_the_test():
+    world = catalogue.world("Faulty")
+    problems = [Problem("fine" if n % 5 else "raises", "", environment=world) for n in range(50)]
+    with watching_faults():
+        made = find_method("mirror")().attempts(Script("9"), problems, Sampling(), 0)
+    assert sum(bool(attempt.grading_fault) for attempt in made) == 10
 
 
 def test_one_round_of_re_trac_is_the_plain_test():

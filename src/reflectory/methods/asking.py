@@ -87,7 +87,7 @@ def _start_that_fits(ask: Ask, generator: Generator, sampling: Sampling) -> Traj
         if not ask.has_turns_left(len(start.reply), sampling):
             return None
         if len(start.tokens) + sampling.max_new_tokens <= generator.max_length:
-            return start
+            return replace(start, request=Request(ask.problem))  # which the environment is given
         if (most := int(SHRINKING * most)) < 2:
             return None
 
@@ -96,9 +96,14 @@ def hosted_writer(endpoint: Endpoint, resources: Resources) -> Writer:
     def write(
         asks: Sequence[Ask], sampling: Sampling, seed: int, label: str | None
     ) -> list[Trajectory]:
-        problems = [_as_conversation(ask, sampling) for ask in asks]
-        made = play_hosted(endpoint, resources, [*filter(None, problems)], sampling, seed, label)
-        return _with_gaps(asks, problems, made)
+        shown = [_as_conversation(ask, sampling) for ask in asks]
+        asked = [(ask, one) for ask, one in zip(asks, shown, strict=True) if one]
+        # An environment is given the problem as it is.
+        played = [ask.problem if one.environment else one for ask, one in asked]
+        made = play_hosted(
+            endpoint, resources, played, sampling, seed, label, [one for _, one in asked]
+        )
+        return _with_gaps(asks, shown, made)
 
     return write
 

@@ -1,15 +1,17 @@
 """Finding a text on training problems that a frozen model is then shown with every question."""
 
+import sys
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import count, islice
 from typing import Annotated, ClassVar, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 
 from reflectory.engine.attempts import as_attempt
-from reflectory.engine.generation.generator import Sampling
+from reflectory.engine.generation.generator import Generator, Sampling
 from reflectory.engine.rewards import assign_rewards
 from reflectory.engine.trajectory import Ending, Request
 from reflectory.errors import ReflectoryError
@@ -26,6 +28,7 @@ from reflectory.tasks.prompts import with_placeholders
 
 Revision = Annotated[str, with_placeholders("instruction", "failures")]
 SHOWN_FAILURES = 3
+_WRITERS_ROLE = {"role": "system", "content": "You write instructions for a language model."}
 
 
 class InstructionSearch(Strategy):
@@ -44,12 +47,13 @@ class InstructionSearch(Strategy):
     """The prompt that shows the instruction. It must contain `{question}` and `{instruction}`."""
     problems: PositiveInt = 32
     """The number of training problems that the search uses."""
-    sampling: Sampling = Sampling(temperature=0)
-    """How the model answers those problems."""
-    writing: Sampling = Field(default_factory=Sampling)
+    sampling: Sampling = Sampling(max_new_tokens=512, temperature=0)
+    """How the model answers those problems. Give it as many tokens as the test does. A reply takes
+    at most half of the model's context."""
+    writing: Sampling = Sampling(max_new_tokens=512)
     """How instructions are sampled. One that is cut off is not used."""
     tried: tuple[tuple[str, float], ...] = ()
-    """In a saved arm, each instruction that was tried, with its score. Leave it out of params."""
+    """In a saved arm, each trial's instruction and score, in order. Leave it out of params."""
 
     @property
     def needs_training_problems(self) -> bool:
@@ -62,6 +66,12 @@ class InstructionSearch(Strategy):
     def prepared(self, given: Preparation) -> Self:
         found = self.search(bench := Bench(self, given))
         note(f"The instruction is: {found!r}" if found else "No instruction was found to help.")
+        for key, cut_off in bench.cut_off.items():
+            if sum(cut_off) > len(cut_off) / 2:
+                note(
+                    f"{sum(cut_off):,} of {len(cut_off):,} replies in the search were cut off, so "
+                    f"it could find little. Raise `{key}.max_new_tokens`."
+                )
         tried = tuple((one.text, one.score) for one in bench.trials)
         return self.model_copy(update={"instruction": found, "tried": tried, "annotator": None})
 
@@ -84,21 +94,37 @@ class Bench:
     settings: InstructionSearch
     given: Preparation
     trials: list[Trial] = field(default_factory=list)
+    cut_off: dict[str, list[bool]] = field(default_factory=lambda: defaultdict(list))  # by key
     _writings: "count[int]" = field(default_factory=count)
 
+    @property
+    def sampling(self) -> Sampling:
+        return _within(self.settings.sampling, self.given.generator)
+
     def some_of(self, problems: Sequence[Problem]) -> list[Problem]:
-        if not (graded := [problem for problem in problems if problem.answer is not None]):
-            raise ReflectoryError(f"{self.settings.name} needs training problems that are graded.")
-        order = random_stream(self.given.seed, "problems").permutation(len(graded))
-        return [graded[place] for place in order[: self.settings.problems]]
+        order = random_stream(self.given.seed, "problems").permutation(len(problems))
+        usable = filter(self._is_usable, (problems[place] for place in order))
+        if not (chosen := [*islice(usable, self.settings.problems)]):
+            raise ReflectoryError(
+                f"{self.settings.name} needs training problems that are graded, and that leave "
+                "room for a reply."
+            )
+        return chosen
+
+    def _is_usable(self, problem: Problem) -> bool:
+        if problem.answer is None or not (generator := self.given.generator):
+            return problem.answer is not None
+        prompt = generator.chat.encode_messages(problem.messages, sys.maxsize, tools=problem.tools)
+        return len(prompt.ids) + self.sampling.max_new_tokens <= generator.max_length
 
     def trial(self, text: str, problems: Sequence[Problem], write: Writer | None = None) -> Trial:
         """The mean grade with this instruction. An empty one is the bare question."""
         wording, write = self.settings.prompt if text else BARE, write or self.given.write
         asks = [Ask(problem, wording, {"instruction": text}) for problem in problems]
-        made = write(asks, self.settings.sampling, self.given.seed, "Trying an instruction")
+        made = write(asks, self.sampling, self.given.seed, "Trying an instruction")
         bare = [replace(t, request=Request(p)) for t, p in zip(made, problems, strict=True)]
         attempts = [*map(as_attempt, assign_rewards(bare))]
+        self.cut_off["sampling"] += (t.ending is Ending.TRUNCATED for t in made)
         self.trials.append(Trial(text, measure_of(attempts).mean(attempts), attempts))
         return self.trials[-1]
 
@@ -109,7 +135,10 @@ class Bench:
         # With a system prompt of its own, it is not told to answer as the task's replies must be.
         asked = Problem.from_messages([_WRITERS_ROLE, {"role": "user", "content": "Write."}])
         seed = derive_seed(given.seed, "writing", next(self._writings))
-        made = write([Ask(asked, wording, own) for own in texts], self.settings.writing, seed, None)
+        local = given.resources.generator(own) if isinstance(own, str) else None
+        sampling = _within(self.settings.writing, local if own else given.generator)
+        made = write([Ask(asked, wording, filling) for filling in texts], sampling, seed, None)
+        self.cut_off["writing"] += (t.ending is not Ending.STOPPED for t in made)
         return [visible_reply(t.text).strip() * (t.ending is Ending.STOPPED) for t in made]
 
     def revision(self, wording: str, last: Trial) -> str:
@@ -126,4 +155,6 @@ class Bench:
         return self.written(wording, [texts | {"score": f"{last.score:.2f}"}])[0]
 
 
-_WRITERS_ROLE = {"role": "system", "content": "You write instructions for a language model."}
+def _within(sampling: Sampling, generator: Generator | None) -> Sampling:
+    most = min(sampling.max_new_tokens, generator.max_length // 2 if generator else sys.maxsize)
+    return sampling.model_copy(update={"max_new_tokens": most})

@@ -5,7 +5,7 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from reflectory.endpoints import Reply
-from reflectory.engine.generation.episode_state import EpisodeState, record_faults
+from reflectory.engine.generation.episode_state import EpisodeState
 from reflectory.engine.trajectory import Ending, Request, Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.methods.asking import BARE, Ask
@@ -207,14 +207,14 @@ class Episode:
         if self.is_over:
             raise ReflectoryError("A strategy cannot go back in an episode that is over.")
         self._state.session.close()
-        invalid = tuple(turn for turn in self._state.invalid_turns if turn < turns)
+        every = (*self._state.start.invalid_turns, *self._state.invalid_turns)
+        invalid = tuple(turn for turn in every if turn < turns)
         dialogue, self._tokens = tuple(self._state.dialogue[: 2 * turns]), self._tokens[:turns]
         self._start_from(replace(self._state.start, dialogue=dialogue, invalid_turns=invalid))
 
     def end(self) -> Written:
         """The whole episode once it is over, which the solver can `keep`."""
         self._state.session.close()
-        record_faults([self._state])
         last = Trajectory(
             self._state.start.request, text=self._last, hosted_tokens=sum(self._tokens)
         )

@@ -7,6 +7,7 @@ from itertools import count
 from typing import Any
 
 from reflectory.engine.attempts import as_attempt
+from reflectory.engine.generation.episode_state import record_faults
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.rewards import assign_rewards
 from reflectory.engine.trajectory import Trajectory
@@ -46,6 +47,8 @@ def solve_all(
             run.close()
             for episode in solver._episodes:
                 episode._state.session.close()
+    # All at once, since those that failed end first and would look like a run of faults.
+    record_faults([episode._state for solver in solvers for episode in solver._episodes])
     return _graded(solvers)
 
 

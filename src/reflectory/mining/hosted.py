@@ -27,13 +27,17 @@ def play(
     sampling: Mapping[str, Any],
     seed: int,
     label: str | None = None,
+    shown: Sequence[Problem] = (),
 ) -> list[Trajectory]:
     """An ungraded reply or episode for each problem.
 
-    The trajectories have text and no ids. `sampling` holds the fields of a request.
+    The trajectories have text and no ids. `sampling` holds the fields of a request. `shown` are
+    the problems in the words that the model reads, if those are others.
     """
+    openings = opening_conversations(shown or problems, system)
     plays = [
-        _Play(*pair, sampling["max_tokens"]) for pair in opening_conversations(problems, system)
+        _Play(problem, opening, sampling["max_tokens"])
+        for problem, (_, opening) in zip(problems, openings, strict=True)
     ]
     singles = [one for one in plays if not one.episode]
     replies = endpoint.converse([one.conversation for one in singles], seed, label, **sampling)

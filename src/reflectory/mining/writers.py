@@ -87,10 +87,11 @@ def play_hosted(
     sampling: Sampling,
     seed: int,
     label: str | None = None,
+    shown: Sequence[Problem] = (),
 ) -> list[Trajectory]:
     """An ungraded reply or episode for each problem."""
     system, fields = resources.chat.system, as_request(sampling)
-    return _in_one_process(lambda: play(endpoint, problems, system, fields, seed, label))
+    return _in_one_process(lambda: play(endpoint, problems, system, fields, seed, label, shown))
 
 
 def _in_one_process(work: Callable[[], list[Made]]) -> list[Made]:

@@ -71,8 +71,9 @@ def run_training(
         write = method.write_decoding_assets
         if isinstance(method, Strategy):
             write = partial(method.write_decoding_assets, seed=seed)
+        start = resources.model(arm.start)
         before, began = SPENT.copy(), time.monotonic()
-        write(output_dir, resources.model(arm.start), chosen, resources)
+        write(output_dir, start, chosen, resources)
         if spent := SPENT - before:  # a search takes the place of training, and costs as a step
             step = {name: spent[name] for name in COSTS} | {"seconds": time.monotonic() - began}
             result = replace(result, history=[step])

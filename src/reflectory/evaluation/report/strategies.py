@@ -77,9 +77,16 @@ def over_vote(row: Row) -> str:
 
 
 def strategy_notes(row: Row, start: Row) -> Iterator[str]:
-    if not (own := row.get("strategy")) or "votes" in own or row["extra_context"]:
+    if not (own := row.get("strategy")) or row["extra_context"]:
         return  # an instruction costs no further call
     name, measure = row["name"], measure_in(row)
+    if "episodes" in row:
+        yield (
+            f"On {row['benchmark']}, {name} may start an episode again or undo an action. A plain "
+            "model cannot, and a real task may not allow it."
+        )
+    if "votes" in own:
+        return
     better, worse = ("repaired", "broke") if measure is ACCURACY else ("improved on", "worsened")
     yield (
         f"On {row['benchmark']}, {name} writes {own['tokens']:.0f} tokens for a problem, where "
@@ -87,11 +94,6 @@ def strategy_notes(row: Row, start: Row) -> Iterator[str]:
         f"{own['repaired']:.0%} of the replies, and {worse} it in {own['broke']:.0%}. "
         f"{_beside_the_vote(row)}"
     )
-    if "episodes" in row:
-        yield (
-            f"{name} may start an episode again or undo an action. The other arms cannot, and a "
-            "real task may not allow it."
-        )
     if own["unusable"] >= OFTEN_UNUSABLE:
         yield (
             f"In {own['unusable']:.0%} of its replies on {row['benchmark']}, {name} had to do "

@@ -37,7 +37,7 @@ class Rot(InstructionSearch):
     plays_episodes: ClassVar[bool] = False
 
     name: str = "rot"
-    sampling: Sampling = Field(default_factory=Sampling)
+    sampling: Sampling = Sampling(max_new_tokens=512)
     """How the steps are sampled."""
     step_ends: tuple[str, ...] = Field(default=("\n", ". "), min_length=1)
     """A step ends wherever the reply has one of these texts."""
@@ -74,14 +74,15 @@ class Rot(InstructionSearch):
         if not (generator := bench.given.generator):
             raise ReflectoryError("rot continues unfinished replies, which an endpoint cannot.")
         requests = [*map(Request, bench.some_of(bench.given.problems))]
-        states, found = encode_prompts(generator, requests, self.sampling.max_new_tokens), []
+        own = self.model_copy(update={"sampling": bench.sampling})
+        states, found = encode_prompts(generator, requests, bench.sampling.max_new_tokens), []
         for level in range(self.depth):
-            choices = self.valued(generator, states, derive_seed(bench.given.seed, level))
-            for state, own in zip(states, choices, strict=True):
-                if importance([value for _, value in own]) >= self.threshold:
-                    found.append(_described(generator, state, own))
-            best = (max(own, key=lambda choice: choice[1])[0] for own in choices)
-            states = [state for state in best if self._goes_on(generator, state)]
+            choices = own.valued(generator, states, derive_seed(bench.given.seed, level))
+            for state, steps in zip(states, choices, strict=True):
+                if importance([value for _, value in steps]) >= self.threshold:
+                    found.append(_described(generator, state, steps))
+            best = (max(steps, key=lambda choice: choice[1])[0] for steps in choices)
+            states = [state for state in best if own._goes_on(generator, state)]
         return found
 
     def valued(self, generator: Generator, states: list[Trajectory], seed: int) -> list[Choices]:

@@ -47,4 +47,5 @@ class ReTrac(Strategy):
             if not (state := notes.text):
                 solver.discard(notes)
                 return
-            solver.keep_if_whole(attempt := await solver.play("attempt", self.prompt, state=state))
+            if (attempt := await solver.play("attempt", self.prompt, state=state)).is_whole:
+                solver.keep(attempt)

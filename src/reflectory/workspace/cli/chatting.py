@@ -86,7 +86,8 @@ class _Speaker:
     def answer(self, line: str, sampling: Sampling, seed: int) -> None:
         problem = Problem.from_messages([*self.history, user_message(line)])
         own = StoredStrategy.beside(self.folder)
-        made = self._solved(own, problem, sampling, seed) if own else None
+        is_usable = own and not own.strategy.needs_episodes
+        made = self._solved(own, problem, sampling, seed) if own and is_usable else None
         text, truncated = made or self._streamed(Request(problem), sampling, seed)
         if truncated:
             note(f"The reply was cut off at --max-new-tokens {sampling.max_new_tokens}.")
