@@ -86,6 +86,7 @@ def editor(tmp_path_factory):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "method"),
     [("tutor", "grpo"), ("copied", "opd"), ("direct", "direct_opd"), ("shifted", "w2s_opd")],
@@ -95,11 +96,13 @@ def test_it_learns_to_multiply(lab, name, method):
     assert lab.gain(name, "weak", "no_flip").low > 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arm", ["direct_swapped", "shifted_swapped"])
 def test_a_swapped_pair_does_harm(lab, arm):
     assert lab.gain(arm, "weak", "no_flip").high < 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arm", ["reflective", "hindsight"])
 def test_failures_and_skills_get_rl_going_sooner(lab, arm):
     assert lab.gain(arm, "weak", "hard").low > 0.5

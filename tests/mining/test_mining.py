@@ -114,7 +114,7 @@ def test_a_control_gives_each_problem_anothers_failures(tmp_path):
         (" you should simply say 12.0 at once.", Ending.STOPPED, Rejected("leaks_answer")),
         (" multiply the two numbers and", Ending.TRUNCATED, Rejected("malformed")),
         (
-            " check twice\n\nIt is 7\n  Then  write it down. Not 7. Stop",
+            " check twice\n\nIt is 12\n  Then  write it down. Not 12. Stop",
             Ending.STOPPED,
             "Next time, check twice\nThen write it down. Stop",
         ),
