@@ -37,7 +37,8 @@ GROUPS = (
     ),
     Group(
         "a weaker teacher that RL has improved",
-        "Try `w2s_opd` first, or `direct_opd` if the teacher has another tokenizer.",
+        "Try `w2s_opd` first, or `direct_opd` if the teacher has another tokenizer. If you also "
+        "have right answers, GRPO did better in our test.",
         "w2s_opd direct_opd",
     ),
     Group(
