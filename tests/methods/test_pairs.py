@@ -120,7 +120,7 @@ def test_a_whole_objective_refuses_every_host():
     for name in all_methods().keys() - ATTACHMENTS:
         for host in HOSTS.values():
             with pytest.raises(ValidationError, match=f"{name} is a whole objective"):
-                around(name, host)
+                find_method(name).model_validate({"name": name, "host": host})
 
 
 @pytest.mark.parametrize(
