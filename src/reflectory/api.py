@@ -76,8 +76,9 @@ from reflectory.methods.strategies.self_contrast import SelfContrast
 from reflectory.methods.strategies.self_refine import SelfRefine
 from reflectory.methods.strategies.socratic import Socratic
 from reflectory.methods.strategy import Strategy
+from reflectory.runs.comparing import Comparison, compare
 from reflectory.runs.drifting import DriftResult, measure_drift
-from reflectory.runs.evaluating import Comparison, EvaluationResult, compare, evaluate
+from reflectory.runs.evaluating import EvaluationResult, evaluate
 from reflectory.runs.mining import mine, trace
 from reflectory.runs.problems import load_problems
 from reflectory.runs.training import TrainedModel, train

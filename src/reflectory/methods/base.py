@@ -124,7 +124,12 @@ class Untrained(Method):
 
     @abstractmethod
     def write_decoding_assets(
-        self, folder: Path, model: LanguageModel, problems: list[Problem], resources: Resources
+        self,
+        folder: Path,
+        model: LanguageModel,
+        problems: list[Problem],
+        resources: Resources,
+        seed: int = 0,
     ) -> None:
         """Save what evaluation needs in the model's folder."""
 

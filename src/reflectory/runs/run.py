@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from reflectory.engine.loading.resources import Resources
@@ -13,7 +12,6 @@ from reflectory.errors import ReflectoryError
 from reflectory.methods.arms import Arm
 from reflectory.methods.base import Untrained
 from reflectory.methods.serving import objections_to_serving
-from reflectory.methods.strategy import Strategy
 from reflectory.methods.tokenizers import require_usable_tokenizers
 from reflectory.tasks.problems import Problem, of_domains
 from reflectory.training.checkpoints import Checkpoints
@@ -68,12 +66,9 @@ def run_training(
         result = train_and_save(trainer, output_dir, merge=not arm.adapter or arm.adapter.merge)
     if isinstance(method := arm.method, Untrained):
         del policy, trainer  # to make room for the frozen start
-        write = method.write_decoding_assets
-        if isinstance(method, Strategy):
-            write = partial(method.write_decoding_assets, seed=seed)
         start = resources.model(arm.start)
         before, began = SPENT.copy(), time.monotonic()
-        write(output_dir, start, chosen, resources)
+        method.write_decoding_assets(output_dir, start, chosen, resources, seed)
         if spent := SPENT - before:  # a search takes the place of training, and costs as a step
             step = {name: spent[name] for name in COSTS} | {"seconds": time.monotonic() - began}
             result = replace(result, history=[step])

@@ -45,7 +45,12 @@ class HeuristicRetrieval(Untrained):
         return [ContextBank("skill_advantage", texts, self.prompt, "skills")]
 
     def write_decoding_assets(
-        self, folder: Path, model: LanguageModel, problems: list[Problem], resources: Resources
+        self,
+        folder: Path,
+        model: LanguageModel,
+        problems: list[Problem],
+        resources: Resources,
+        seed: int = 0,
     ) -> None:
         """Only skills from the arm's training problems are kept, so none is from a test."""
         texts = read_skills(resources.folder(self.skills))

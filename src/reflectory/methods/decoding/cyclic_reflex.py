@@ -38,7 +38,12 @@ class CyclicReflex(Untrained):
     tokens."""
 
     def write_decoding_assets(
-        self, folder: Path, model: LanguageModel, problems: list[Problem], resources: Resources
+        self,
+        folder: Path,
+        model: LanguageModel,
+        problems: list[Problem],
+        resources: Resources,
+        seed: int = 0,
     ) -> None:
         if not (tokens := sorted(model.chat.single_tokens(self.words))):
             raise ReflectoryError(f"None of cyclic_reflex's `words` is one token of {model.name}.")

@@ -31,6 +31,11 @@ class EarlyStop(Untrained):
     """The number of candidate answers after which the reasoning is ended."""
 
     def write_decoding_assets(
-        self, folder: Path, model: LanguageModel, problems: list[Problem], resources: Resources
+        self,
+        folder: Path,
+        model: LanguageModel,
+        problems: list[Problem],
+        resources: Resources,
+        seed: int = 0,
     ) -> None:
         save_variant(folder, "early_stop", max_candidates=self.max_candidates)

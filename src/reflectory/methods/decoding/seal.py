@@ -37,7 +37,12 @@ class Seal(Untrained):
     """The factor by which the steering vector is multiplied."""
 
     def write_decoding_assets(
-        self, folder: Path, model: LanguageModel, problems: list[Problem], resources: Resources
+        self,
+        folder: Path,
+        model: LanguageModel,
+        problems: list[Problem],
+        resources: Resources,
+        seed: int = 0,
     ) -> None:
         mined = read_json(resources.folder(self.steering) / STEERING)
         shift = [self.strength * value for value in mined.pop("vector")]
