@@ -37,6 +37,7 @@ from reflectory.tasks.synthetic.functions import generate_functions
 from reflectory.tasks.synthetic.pairs import generate_pairs
 from reflectory.tasks.synthetic.records import generate_records
 from reflectory.tasks.synthetic.support import generate_chats
+from reflectory.tasks.synthetic.tickets import generate_tickets
 
 MAX_GENERATED = 200_000
 _ORIGINS = ("generator", "chains", "reasoning_gym", "file", "hub")
@@ -46,6 +47,7 @@ _GENERATORS: dict[Any, tuple[Callable[[int, int, bool], list[Problem]], Callable
     "functions": (generate_functions, CodeGrader),
     "records": (generate_records, FieldsGrader),
     "support": (generate_chats, TokenF1Grader),
+    "tickets": (generate_tickets, lambda: AnswerGrader(name="exact")),
 }
 
 # DVC cannot address an entry whose name has a dot or an @, and a hyphen separates arm from seed.
@@ -57,11 +59,12 @@ class Source(DataFiles):
     name an environment that generates its own problems."""
 
     generator: (
-        Literal["arithmetic", "ciphers", "functions", "pairs", "records", "support"] | None
+        Literal["arithmetic", "ciphers", "functions", "pairs", "records", "support", "tickets"]
+        | None
     ) = None
     """Generates problems with solutions, in place of reading a file: `arithmetic` word problems,
     small Python `functions` with unit tests, preference `pairs`, messages to be written as JSON
-    `records`, `support` chats, or the lab's `ciphers`."""
+    `records`, `support` chats, `tickets` for a shop's eight teams, or the lab's `ciphers`."""
     chains: Chains | None = None
     """Generates the lab's task, a chain of operations on one digit, with these settings."""
     reasoning_gym: str | None = None
