@@ -47,7 +47,6 @@ teachers:
 students:
   supervised: {<<: *student, method: sft}
   supervised_slowly: {start: small, method: sft, training: {<<: *budget, learning_rate: 3.0e-7}}
-  supervised_wildly: {start: small, method: sft, training: {<<: *budget, learning_rate: 3.0e-3}}
   reinforced: {start: small, method: rloo, training: {<<: *budget, learning_rate: 2.0e-5}}
   reinforced_wildly: {start: small, method: dr_grpo, training: {<<: *budget, learning_rate: 5.0e-4}}
   reinforced_adapter:

@@ -98,7 +98,42 @@ SETTINGS = {
     "pre_dpo": {"pairs": "pairs"},
     "tapo": {"patterns": "patterns", "rollouts": 6},
     "barl": {"rollouts": 3, "thoughts": {"step_ends": ["e", "t"], "conclusion": "{answer}"}},
+    "rapo": {"rollouts": 4},
+    "webseer": {"rollouts": 4},
+    "srpo": {"rollouts": 4, "reflections": "pairs", "imitation_training": {"steps": 1}},
+    "reflect_r1": {"rollouts": 3},
+    "trimpi": {
+        "rollouts": 2,
+        "rules": SKILL,
+        "demonstrations": "traces",
+        "reading_training": {"steps": 1},
+        "imitation_training": {"steps": 1},
+    },
+    "directional_stimulus": {
+        "rollouts": 4,
+        "reader": "teacher",
+        "replies": 2,
+        "sampling": {"max_new_tokens": 12},
+        "skills": "skills",
+        "imitation_training": {"steps": 1},
+    },
+    "llm_tutor": {
+        "rollouts": 4,
+        "tutor": "teacher",
+        "random_share": 0.5,
+        "sampling": {"max_new_tokens": 12},
+    },
+    "rubric_em": {
+        "rollouts": 3,
+        "judge": "teacher",
+        "stages": [{"mark": "e", "criteria": ["short"]}, {"mark": "t"}],
+        "reflection": {"samples": 2, "max_new_tokens": 6},
+    },
+    "rlrf": {"pairs": "pairs"},
+    "realign": {"pairs": "pairs", "rules": SKILL, "judge": "teacher", "trusted": 2},
+    "self_refined_dpo": {"pairs": "pairs"},
 }
+ON_PAIRS = ("dpo", "kto", "rpo", "pre_dpo", "rlrf", "realign", "self_refined_dpo")
 
 
 def method(name, **changes):

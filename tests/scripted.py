@@ -1,8 +1,13 @@
-"""A scripted model, for the control flow of strategies."""
+"""Scripted models and judges, for the control flow of strategies and of methods."""
 
-from reflectory.engine.generation.generator import Sampling
+from math import nan
+
+from reflectory.engine.generation.generator import Completion, Sampling
+from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.trajectory import Ending, Request, Trajectory
 from reflectory.methods.base import find_method
+from reflectory.mining.verdicts import YesOrNoJudge
+from reflectory.tasks.graders.local_models import Unread
 from reflectory.tasks.problems import Problem
 
 PROBLEM = Problem("How many pens?", "9173", "Count them: 9173.")
@@ -40,3 +45,43 @@ def solved(strategy, *replies, problem=PROBLEM, **keys):
 
 def roles(attempt):
     return [call.role for call in attempt.calls]
+
+
+def script_models(monkeypatch, reply_to):
+    """Every local model replies with `reply_to(all that it has read)`. Returns the prompts."""
+
+    def completion(chat, row, ids, handler):
+        tokens, logprobs = [], []
+        while True:
+            text = reply_to(chat.tokenizer.decode([*ids, *tokens]))
+            turn = chat.encode(text.removesuffix(CUT)) + [chat.stop_ids[0]] * (CUT not in text)
+            tokens, logprobs = tokens + turn, logprobs + [-1.0] * len(turn)
+            if CUT in text or not (told := handler and handler.observe(row, turn)):
+                return Completion(
+                    tokens, logprobs, Ending.TRUNCATED if CUT in text else Ending.STOPPED
+                )
+            tokens, logprobs = [*tokens, *told], logprobs + [nan] * len(told)
+
+    def generate(generator, prompts, sampling, seed, turn_handler=None, **options):
+        seen.extend(generator.chat.tokenizer.decode(prompt.ids) for prompt in prompts)
+        return [completion(generator.chat, n, p.ids, turn_handler) for n, p in enumerate(prompts)]
+
+    seen = []
+    monkeypatch.setattr(LocalGenerator, "generate", generate)
+    return seen
+
+
+def script_judge(monkeypatch, verdict_on):
+    """A method's judge gives `verdict_on(question)`, where None is unreadable."""
+
+    def verdicts(judge, questions):
+        found = map(verdict_on, questions)
+        return [Unread("it mumbled") if one is None else float(one) for one in found]
+
+    monkeypatch.setattr(YesOrNoJudge, "_verdicts", verdicts)
+
+
+def in_turn(*replies):
+    """For `script_models`: these replies in order, whatever is asked."""
+    left = iter(replies)
+    return lambda prompt: next(left)

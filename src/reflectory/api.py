@@ -38,6 +38,11 @@ from reflectory.methods.baselines.maxrl import MaxRl
 from reflectory.methods.baselines.rloo import Rloo
 from reflectory.methods.baselines.sdft import Sdft
 from reflectory.methods.baselines.sft import Sft
+from reflectory.methods.correction.rapo import Rapo
+from reflectory.methods.correction.reflect_r1 import ReflectR1
+from reflectory.methods.correction.srpo import Srpo
+from reflectory.methods.correction.trimpi import Trimpi
+from reflectory.methods.correction.webseer import Webseer
 from reflectory.methods.decoding.cyclic_reflex import CyclicReflex
 from reflectory.methods.decoding.early_stop import EarlyStop
 from reflectory.methods.decoding.seal import Seal
@@ -53,8 +58,14 @@ from reflectory.methods.headline.reflect_rl import ReflectRl
 from reflectory.methods.headline.seed import Seed
 from reflectory.methods.headline.w2s_opd import Contrast, W2sOpd
 from reflectory.methods.instructions.agent_pro import AgentPro
+from reflectory.methods.instructions.directional_stimulus import DirectionalStimulus
 from reflectory.methods.instructions.prompt_bridge import PromptBridge
 from reflectory.methods.instructions.rot import Rot
+from reflectory.methods.judged.llm_tutor import LlmTutor
+from reflectory.methods.judged.realign import Realign
+from reflectory.methods.judged.rlrf import Rlrf
+from reflectory.methods.judged.rubric_em import RubricEm
+from reflectory.methods.judged.self_refined_dpo import SelfRefinedDpo
 from reflectory.methods.repair.barl import Barl
 from reflectory.methods.repair.dpo import Dpo
 from reflectory.methods.repair.heal import Heal
@@ -63,10 +74,12 @@ from reflectory.methods.repair.pre_dpo import PreDpo
 from reflectory.methods.repair.rpo import Rpo
 from reflectory.methods.repair.tapo import Tapo
 from reflectory.methods.solver import Episode, Solver, Written
+from reflectory.methods.strategies.arbitration import Arbitration
 from reflectory.methods.strategies.constitution import Constitution
 from reflectory.methods.strategies.debate import Debate
 from reflectory.methods.strategies.deliberation import Deliberation
 from reflectory.methods.strategies.guarded_revision import GuardedRevision
+from reflectory.methods.strategies.hinting import Hinting
 from reflectory.methods.strategies.introspection import Introspection
 from reflectory.methods.strategies.majority_vote import MajorityVote
 from reflectory.methods.strategies.mirror import Mirror
@@ -100,6 +113,7 @@ __all__ = [
     "Adapter",
     "Adwin",
     "AgentPro",
+    "Arbitration",
     "Attachment",
     "Attempt",
     "Barl",
@@ -118,6 +132,7 @@ __all__ = [
     "Debate",
     "Deliberation",
     "DirectOpd",
+    "DirectionalStimulus",
     "DistilledRl",
     "Distribution",
     "Dpo",
@@ -137,9 +152,11 @@ __all__ = [
     "GuardedRevision",
     "Heal",
     "HeuristicRetrieval",
+    "Hinting",
     "Hook",
     "Introspection",
     "Kto",
+    "LlmTutor",
     "Logging",
     "LossSmoothing",
     "Luffy",
@@ -161,27 +178,34 @@ __all__ = [
     "PreDpo",
     "Problem",
     "PromptBridge",
+    "Rapo",
     "ReOpd",
     "ReTrac",
+    "Realign",
+    "ReflectR1",
     "ReflectRl",
     "ReflectoryError",
     "RegulatedOpd",
     "RelayOpd",
     "Reopold",
     "Rloo",
+    "Rlrf",
     "Rot",
     "Rpo",
+    "RubricEm",
     "ScorerName",
     "Sdft",
     "Seal",
     "Seed",
     "SelfContrast",
     "SelfRefine",
+    "SelfRefinedDpo",
     "Setup",
     "Sft",
     "Signal",
     "Socratic",
     "Solver",
+    "Srpo",
     "StepOpsd",
     "Strategy",
     "Tapo",
@@ -191,11 +215,13 @@ __all__ = [
     "TrainedModel",
     "Training",
     "Trajectory",
+    "Trimpi",
     "Turnsight",
     "UniOpd",
     "Validation",
     "View",
     "W2sOpd",
+    "Webseer",
     "Written",
     "compare",
     "evaluate",

@@ -21,6 +21,7 @@ EntryKind = Literal[
     "demonstrations",
     "pairs",
     "hinted_pairs",
+    "refined_pairs",
     "repairs",
     "patterns",
     "steering",

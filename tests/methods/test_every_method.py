@@ -68,7 +68,7 @@ def test_it_trains_and_resumes_bit_for_bit(name, material, single_turns, tmp_pat
     ]
 
     last, curves = expected.history[-1], {"entropy", "clipped_share", "length"}
-    if name not in ("sft", "heal", "dpo", "kto", "rpo", "pre_dpo"):  # these sample nothing
+    if name not in ("sft", "heal", *catalogue.ON_PAIRS):  # these sample nothing
         if last.get("replaced") != 1:  # else ovd trains on no token that was sampled
             curves.add("kl/sampler")
         if name not in ("re_opd", "relay_opd", "adwin"):  # these may finish no reply
@@ -78,7 +78,10 @@ def test_it_trains_and_resumes_bit_for_bit(name, material, single_turns, tmp_pat
 
 @pytest.mark.parametrize(
     "name",
-    ["reflect_rl", "seed", "turnsight", "step_opsd", "pats", "experiential_rl", "mad_opd", "sdft"],
+    [
+        *("reflect_rl", "seed", "turnsight", "step_opsd", "pats", "experiential_rl", "mad_opd"),
+        *("sdft", "trimpi", "rubric_em"),
+    ],
 )
 def test_no_private_context_reaches_validation_or_evaluation(name, material, tmp_path, monkeypatch):
     def generate(generator, prompts, *others, real=sampler.LocalGenerator.generate, **options):

@@ -30,7 +30,7 @@ ATTACHMENTS = [name for name, kind in all_methods().items() if issubclass(kind, 
 
 ONE_OBJECTIVE = HOSTS.keys() - {"copd", "heal", "pre_dpo", *UNTRAINED}
 RELATIVES_OF_GRPO = {"grpo", "dr_grpo", "rloo", "gspo", "cispo", "maxrl", "luffy"}
-RELATIVES_OF_GRPO |= {"tgpo", "distilled_rl", "ovd"}
+RELATIVES_OF_GRPO |= {"tgpo", "distilled_rl", "ovd", "srpo"}
 # On their usual host, these are `opd` on the sampled token with something more.
 SAMPLED = {"opd_sampled", "mopd", "entropy_opd", "regulated_opd", "reopold"}
 UNGRADED = {"relay_opd", "adwin"}
@@ -45,12 +45,12 @@ ALLOWED = {
     "pilot_commit": {*RELATIVES_OF_GRPO, *SAMPLED, *ON_FULL_OPD, *WITHOUT_ONE_TEACHER}
     | {"reflect_rl", "seed", "turnsight", "step_opsd", "pats", "uni_opd", "loss_smoothing", "sdft"},
     "reflect_rl": {*RELATIVES_OF_GRPO, *SAMPLED, *UNGRADED, *ON_FULL_OPD}
-    | {"dapo", "gkd", "uni_opd", "pilot_commit", "loss_smoothing"},
+    | {"dapo", "webseer", "gkd", "uni_opd", "pilot_commit", "loss_smoothing"},
     "regulated_opd": {*WRITTEN_REWARDS, "direct_opd"},
     "relay_opd": SAMPLED | UNGRADED | ON_FULL_OPD | {"sdft"},
     "reopold": WRITTEN_REWARDS,
     "teacher_aligned": ONE_OBJECTIVE
-    - {"sft", "sdft", "re_opd", "teacher_aligned", "dpo", "kto", "rpo", "gkd"},
+    - {"sft", "sdft", "re_opd", "teacher_aligned", "gkd", *catalogue.ON_PAIRS},
     "uni_opd": {*SAMPLED, "uni_opd"},
 }
 # Settings that act in the first step, even on a host that is the same attachment.

@@ -21,6 +21,9 @@ SAMPLING = {"sampling": {"max_new_tokens": 12}}
 SEARCH = SAMPLING | {"writing": {"max_new_tokens": 12}}
 SETTINGS = catalogue.SETTINGS | {
     "rpo": {"pairs": "hinted"},
+    "srpo": catalogue.SETTINGS["srpo"] | {"reflections": "hinted"},
+    "rlrf": {"pairs": "refined"},
+    "hinting": {"reader": "teacher"},
     "re_opd": catalogue.SETTINGS["re_opd"] | {"traces": "episodes"},
     "future_bridge": catalogue.SETTINGS["future_bridge"] | {"demonstrations": "episodes"},
     "heuristic_retrieval": {"skills": "skills"},
@@ -55,6 +58,10 @@ def made(start, tmp_path_factory):
             "pairs": ("pairs", {}),
             "skills": ("skills", writing),
             "hinted": ("hinted_pairs", {"model": "teacher", **writing, **SAMPLING}),
+            "refined": (
+                "refined_pairs",
+                {"model": "teacher", "judge": "other", "margin": 1e-6, **SAMPLING},
+            ),
             "repairs": ("repairs", {"model": "teacher", "continuations": 2, **SAMPLING}),
             "patterns": (
                 "patterns",
@@ -84,7 +91,7 @@ def test_it_trains_from_python(name, made, start, tmp_path, monkeypatch):
     )
     before, after = (load_file(Path(folder, "model.safetensors")) for folder in (start, trained))
     assert any(not after[key].equal(before[key]) for key in before) == is_trained
-    if not is_trained:
+    if not is_trained or name in ("reflect_r1", "directional_stimulus"):
         aids = {"decoding.json", "heuristics.json", "strategy.json"}
         assert aids & {path.name for path in tmp_path.iterdir()}
         assert len(evaluate(trained, problems, reward, max_new_tokens=4).replies) == 4

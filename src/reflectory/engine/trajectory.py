@@ -75,7 +75,9 @@ class Trajectory:
     notes: Mapping[str, float] = field(default_factory=dict)  # from a review, for a term
     reward_parts: Mapping[str, float] = field(default_factory=dict)  # by name, if it has several
     reward_weights: Mapping[str, float] = field(default_factory=dict)  # of the parts that it sums
-    normalised_reward: float | None = None  # learnt from instead, with `normalise_rewards`
+    shaped_reward: float | None = None  # learnt from instead of `reward`, if it is set
+    # For credit by stage: how many trained tokens each stage has, and its reward.
+    stages: tuple[tuple[int, float], ...] = ()
     verdict: bool | None = None  # on whether it is correct, where the reward gave one
     media: tuple[Media, ...] = ()  # of its prompt
     sampler_gaps: tuple[float, ...] = ()  # the trainer's log-probabilities less the sampler's own

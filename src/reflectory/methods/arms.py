@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from reflectory.endpoints import Endpoint
 from reflectory.engine.loading.lora import Adapter
 from reflectory.engine.loading.resources import Resources
 from reflectory.errors import ReflectoryError
@@ -80,6 +81,12 @@ class Arm(Settings):
                 f"{self.last_method} trains several models in turn, so the best step may belong "
                 "to the wrong one: use `keep: last`"
             )
+        keeps_steps = any(phase.training.keep_every_steps for phase in self.schedule)
+        if self.methods[-1].answers_by and (self.validation or keeps_steps):
+            raise ValueError(
+                f"the model of {self.last_method} answers by a strategy, which only the finished "
+                "model has: drop `validation` and `keep_every_steps`"
+            )
         return self
 
     @property
@@ -104,6 +111,11 @@ class Arm(Settings):
     @property
     def last_method(self) -> str:
         return self.methods[-1].name
+
+    @property
+    def answerer(self) -> str | Endpoint:
+        """What its gain is measured over. A model that only writes hints has to beat its reader."""
+        return self.methods[-1].answerer or self.start
 
     def chosen_from(self, problems: list[Problem], resources: Resources) -> list[Problem]:
         tagged = of_domains(problems, self.domains)

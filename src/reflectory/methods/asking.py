@@ -13,14 +13,14 @@ from reflectory.engine.generation.episodes import (
 )
 from reflectory.engine.generation.generator import Generator, Sampling
 from reflectory.engine.loading.resources import Resources
-from reflectory.engine.trajectory import Author, Ending, Request, Trajectory
+from reflectory.engine.trajectory import POLICY, Author, Ending, Request, Trajectory
 from reflectory.mining.hosted import tokens_in
 from reflectory.mining.writers import play_hosted
 from reflectory.tasks.environments.settings import environment_of
 from reflectory.tasks.environments.turns import episode_messages
 from reflectory.tasks.messages import Message
 from reflectory.tasks.problems import Problem, user_message
-from reflectory.tasks.prompts import fill
+from reflectory.tasks.prompts import Context, fill
 
 BARE = "{question}"
 SHRINKING = 0.8  # of the longest texts, each time that a prompt does not fit
@@ -34,6 +34,7 @@ class Ask:
     wording: str = BARE
     texts: Mapping[str, str] = field(default_factory=dict)
     dialogue: tuple[str, ...] | None = None
+    writer: "Writer | None" = None  # another model than the strategy's own
 
     def shown(self, most_characters: int = sys.maxsize) -> Problem:
         """The problem in this wording. A longer text loses its middle."""
@@ -87,7 +88,9 @@ def _start_that_fits(ask: Ask, generator: Generator, sampling: Sampling) -> Traj
         if not ask.has_turns_left(len(start.reply), sampling):
             return None
         if len(start.tokens) + sampling.max_new_tokens <= generator.max_length:
-            return replace(start, request=Request(ask.problem))  # which the environment is given
+            # The environment is given the problem as it is. A view that scores the reply is not.
+            shown = Context(start.request.problem.question, "", "")
+            return replace(start, request=Request(ask.problem).showing(POLICY, shown))
         if (most := int(SHRINKING * most)) < 2:
             return None
 

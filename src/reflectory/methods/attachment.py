@@ -66,6 +66,10 @@ class Attachment(Method):
         return self.host.hooks - {*self.removes}
 
     @property
+    def answers_by(self) -> Method | None:
+        return self.host.answers_by
+
+    @property
     def takes_served_teachers(self) -> bool:
         return Hook.TEACHER not in self.needs or super().takes_served_teachers
 

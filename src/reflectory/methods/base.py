@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, SerializeAsAny, model_validator
 
+from reflectory.endpoints import Endpoint
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.scorer import Detail
@@ -95,6 +96,16 @@ class Method(Settings):
     def needs_shared_tokenizer(self) -> str | None:
         """The method or setting for which its teachers need the student's tokenizer, if any."""
         return None if self.teacher_detail is Detail.SAMPLED else f"`{self.name}`"
+
+    @property
+    def answers_by(self) -> "Method | None":
+        """The strategy that the model is trained for, if any. It is saved with the model."""
+        return None
+
+    @property
+    def answerer(self) -> str | Endpoint | None:
+        """The model that writes the final reply in a test, if that is not the arm's own."""
+        return self.answers_by.answerer if self.answers_by else None
 
     @abstractmethod
     def objective(self, setup: Setup) -> Objective:

@@ -25,9 +25,14 @@ GROUPS = (
         "grpo dapo dr_grpo rloo gspo cispo maxrl pilot_commit tapo barl copd",
     ),
     Group(
+        "right answers, and a model that should check or correct itself",
+        "Try `grpo` first, since it often teaches that too.",
+        "grpo srpo rapo webseer reflect_r1",
+    ),
+    Group(
         "worked solutions",
-        "Try `sft` first, and `luffy` to use them during RL.",
-        "sft luffy sdft",
+        "Try `sft` first, and `luffy` to use them during RL. `trimpi` also teaches a rule book.",
+        "sft luffy sdft trimpi",
     ),
     Group(
         "a stronger teacher",
@@ -44,7 +49,7 @@ GROUPS = (
     Group(
         "only an API to a stronger model",
         "Try `sft` on its traces first.",
-        "sft luffy ovd rpo rot prompt_bridge",
+        "sft luffy ovd rpo rot prompt_bridge directional_stimulus",
     ),
     Group(
         "an expert's failures",
@@ -59,19 +64,19 @@ GROUPS = (
     Group(
         "pairs or thumbs",
         "Try `dpo` first on pairs, and `kto` on thumbs.",
-        "dpo kto pre_dpo rpo",
+        "dpo kto pre_dpo rpo self_refined_dpo realign",
     ),
     Group(
         "a judge",
         "Try `grpo` first, with the judge as its reward, and test with another judge.",
-        "grpo dpo",
+        "grpo dpo rlrf llm_tutor rubric_em realign",
     ),
     Group(
         "no budget to train",
         "Try `majority_vote` first. Any other strategy has to beat it.",
         "majority_vote self_refine pr_cot socratic constitution guarded_revision debate "
         "deliberation self_contrast re_trac mirror introspection agent_pro rot prompt_bridge "
-        "heuristic_retrieval cyclic_reflex seal early_stop",
+        "arbitration hinting heuristic_retrieval cyclic_reflex seal early_stop",
     ),
 )
 
@@ -79,14 +84,16 @@ GROUPS = (
 _SOURCES = {
     "the authors' code": "direct_opd seed opd tgpo distilled_rl ovd mad_opd uni_opd relay_opd "
     "pilot_commit experiential_rl future_bridge maxrl luffy kto pre_dpo barl cyclic_reflex "
-    "self_refine debate re_trac rot",
+    "self_refine debate re_trac rot webseer srpo reflect_r1 arbitration llm_tutor "
+    "directional_stimulus hinting",
     "the authors' documentation": "w2s_opd re_opd agent_pro",
-    "the paper": "tapo cispo cold_start teacher_aligned",
+    "the paper": "tapo cispo cold_start teacher_aligned rapo trimpi",
     "the standard definition": "sft grpo dapo dr_grpo rloo gspo dpo majority_vote",
     "others' accounts": "reflect_rl turnsight step_opsd pats heuristic_retrieval entropy_opd "
-    "regulated_opd reopold sdft seal early_stop copd mopd heal rpo mirror prompt_bridge",
+    "regulated_opd reopold sdft seal early_stop copd mopd heal rpo mirror prompt_bridge rubric_em "
+    "realign",
     "the abstract": "adwin loss_smoothing pr_cot socratic constitution guarded_revision "
-    "deliberation self_contrast introspection",
+    "deliberation self_contrast introspection rlrf self_refined_dpo",
 }
 RESTS_ON = {name: source for source, names in _SOURCES.items() for name in names.split()}
 

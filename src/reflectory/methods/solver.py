@@ -8,7 +8,7 @@ from reflectory.endpoints import Reply
 from reflectory.engine.generation.episode_state import EpisodeState
 from reflectory.engine.trajectory import Ending, Request, Trajectory
 from reflectory.errors import ReflectoryError
-from reflectory.methods.asking import BARE, Ask
+from reflectory.methods.asking import BARE, Ask, Writer
 from reflectory.tasks.environments.interface import transcript
 from reflectory.tasks.environments.settings import environment_of
 from reflectory.tasks.graders.dispatch import grader_of
@@ -35,6 +35,8 @@ class Written:
     """Whether it was cut off or, if it is an episode, ran out of turns or room."""
     place: int
     """Its place among the calls for this problem."""
+    observations: tuple[str, ...] = ()
+    """In an episode, what the environment or the tools said, but for the last observation."""
 
     @property
     def is_whole(self) -> bool:
@@ -101,6 +103,10 @@ class Solver:
         """Have the model attempt the problem, which in an environment takes a whole episode."""
         return (await self._call(role, [Ask(self._problem, wording, texts)]))[0]
 
+    async def consult(self, writer: Writer, role: str, wording: str, **texts: str) -> Written:
+        """Have another model attempt the problem."""
+        return (await self._call(role, [Ask(self._problem, wording, texts, writer=writer)]))[0]
+
     async def sample(self, role: str, count: int, temperature: float) -> list[Written]:
         """Have it make so many plain attempts at once."""
         return await self._call(role, [Ask(self._problem)] * count, temperature)
@@ -146,10 +152,10 @@ class Solver:
     def _record(self, role: str, made: Trajectory, is_aided: bool) -> Written:
         text, truncated = transcript(made.dialogue) or made.text, made.ending is not Ending.STOPPED
         tokens = len(made.trained_positions) or made.hosted_tokens
-        self._made.append(replace(made, request=Request(self._problem)))
+        self._made.append(made)
         self._calls.append(ModelCall(role, text, truncated, tokens, is_aided, made.dialogue))
         said = _without_thinking(made.dialogue[:-1]) or visible_reply(made.text).strip()
-        return Written(said, truncated, len(self._calls) - 1)
+        return Written(said, truncated, len(self._calls) - 1, made.dialogue[1:-1:2])
 
 
 @dataclass

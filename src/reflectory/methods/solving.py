@@ -10,7 +10,7 @@ from reflectory.engine.attempts import as_attempt
 from reflectory.engine.generation.episode_state import record_faults
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.rewards import assign_rewards
-from reflectory.engine.trajectory import Trajectory
+from reflectory.engine.trajectory import Request, Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.methods.asking import Writer
 from reflectory.methods.solver import Round, Solver
@@ -30,6 +30,28 @@ def solve_all(
     label: str | None = None,
 ) -> list[Attempt]:
     """A graded attempt at each problem, with all of its calls."""
+    return _graded(_run_all(solve, write, problems, sampling, seed, label))
+
+
+def trajectories_of(
+    solve: Callable[[Solver], Run],
+    write: Writer,
+    problems: Sequence[Problem],
+    sampling: Sampling,
+    seed: int,
+) -> list[list[Trajectory]]:
+    """Each problem's calls as they were written, for a method that trains on them."""
+    return [solver._made for solver in _run_all(solve, write, problems, sampling, seed, None)]
+
+
+def _run_all(
+    solve: Callable[[Solver], Run],
+    write: Writer,
+    problems: Sequence[Problem],
+    sampling: Sampling,
+    seed: int,
+    label: str | None,
+) -> list[Solver]:
     solvers = [*map(Solver, problems)]
     runs = [*map(solve, solvers)]
     replies: Mapping[int, list[Trajectory] | None] = dict.fromkeys(range(len(runs)))
@@ -49,7 +71,7 @@ def solve_all(
                 episode._state.session.close()
     # All at once, since those that failed end first and would look like a run of faults.
     record_faults([episode._state for solver in solvers for episode in solver._episodes])
-    return _graded(solvers)
+    return solvers
 
 
 def _resume(run: Run, replies: list[Trajectory] | None) -> Round | None:
@@ -69,11 +91,11 @@ def _write_round(
     for row, own in waiting.items():
         temperature = sampling.temperature if own.temperature is None else own.temperature
         for ask in own.asks:
-            batches[temperature, ask.dialogue is None].append((row, ask))
+            batches[ask.writer or write, temperature, ask.dialogue is None].append((row, ask))
     written = defaultdict(list)
-    for (temperature, _), batch in batches.items():
+    for (writer, temperature, _), batch in batches.items():
         rows, asks = zip(*batch, strict=True)
-        made = write(asks, sampling.model_copy(update={"temperature": temperature}), seed, label)
+        made = writer(asks, sampling.model_copy(update={"temperature": temperature}), seed, label)
         for row, trajectory in zip(rows, made, strict=True):
             written[row].append(trajectory)
     return dict(sorted(written.items()))
@@ -89,7 +111,11 @@ def _graded(solvers: Sequence[Solver]) -> list[Attempt]:
     def key(row: int, place: int) -> tuple[int, str, bool]:
         return row, calls[row][place].text, calls[row][place].truncated
 
-    made = {key(row, at): solvers[row]._made[at] for row, own in enumerate(leaders) for at in own}
+    made = {
+        key(row, at): replace(solver._made[at], request=Request(solver._problem))
+        for row, solver in enumerate(solvers)
+        for at in leaders[row]
+    }
     grades = dict(zip(made, map(as_attempt, assign_rewards([*made.values()])), strict=True))
     attempts = []
     for row, own in enumerate(calls):

@@ -77,7 +77,15 @@ class Strategy(Untrained):
         seed: int = 0,
     ) -> None:
         ready = self.prepared(Preparation(problems, resources, LocalGenerator(model), seed))
-        write_json(folder / STRATEGY, {"method": ready.model_dump(), "seed": seed})
+        ready.store(folder, resources, seed)
+
+    def store(self, folder: Path, resources: Resources, seed: int = 0) -> None:
+        """Save it beside a model, with all else that it needs."""
+        write_json(folder / STRATEGY, {"method": self.model_dump(), "seed": seed})
+
+    def opened(self, folder: Path, resources: Resources) -> Self:
+        """Ready for use, after its settings were read from this folder."""
+        return self
 
     def refusal(self, is_an_episode: bool) -> str | None:
         if is_an_episode and not self.plays_episodes:
@@ -121,8 +129,8 @@ class StoredStrategy:
         return derive_seed(of_the_test, self.run_seed) if self.run_seed else of_the_test
 
     @classmethod
-    def beside(cls, folder: Path, is_trusted: bool = False) -> Self | None:
-        """A folder may come from anyone, so it can name a Python file only if it `is_trusted`."""
+    def beside(cls, folder: Path, resources: Resources, is_trusted: bool = False) -> Self | None:
+        """A folder may come from anyone, so it can name code or a server only if `is_trusted`."""
         if not (folder / STRATEGY).exists():
             return None
         stored = read_json(folder / STRATEGY)
@@ -133,7 +141,12 @@ class StoredStrategy:
                 "run on a model folder's word. Give it to `reflectory.evaluate` as `strategy`."
             )
         strategy = parse(AnyStrategy, stored["method"], "method", folder / STRATEGY)
-        return cls(strategy, stored.get("seed", 0))
+        if not is_trusted and any(isinstance(one, Endpoint) for _, one in strategy.blocks()):
+            raise ReflectoryError(
+                f"{folder} answers through an endpoint, and no question or key is sent anywhere on "
+                f"a model folder's word. Give {name} to `reflectory.evaluate` as `strategy`."
+            )
+        return cls(strategy.opened(folder, resources), stored.get("seed", 0))
 
 
 def note_code(folder: Path, code: str) -> None:

@@ -8,11 +8,20 @@ from reflectory.mining.golden_negatives import GoldenNegatives
 from reflectory.mining.pairs import HintedPairs, Pairs
 from reflectory.mining.pass_rates import PassRates
 from reflectory.mining.patterns import Patterns
+from reflectory.mining.refined_pairs import RefinedPairs
 from reflectory.mining.repairs import Repairs
 from reflectory.mining.skills import Skills
 from reflectory.mining.steering import Steering
 
 Miner = Annotated[
-    GoldenNegatives | Skills | PassRates | Pairs | HintedPairs | Repairs | Patterns | Steering,
+    GoldenNegatives
+    | Skills
+    | PassRates
+    | Pairs
+    | HintedPairs
+    | RefinedPairs
+    | Repairs
+    | Patterns
+    | Steering,
     Field(discriminator="kind"),
 ]

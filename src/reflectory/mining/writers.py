@@ -58,7 +58,7 @@ def ask(
             return write_briefly(writer, texts, system, sampling, seed, usable=usable)
         return writer.write(texts, system, seed, **as_request(sampling))
 
-    return _in_one_process(write)
+    return in_one_process(write)
 
 
 def answer(
@@ -91,10 +91,10 @@ def play_hosted(
 ) -> list[Trajectory]:
     """An ungraded reply or episode for each problem."""
     system, fields = resources.chat.system, as_request(sampling)
-    return _in_one_process(lambda: play(endpoint, problems, system, fields, seed, label, shown))
+    return in_one_process(lambda: play(endpoint, problems, system, fields, seed, label, shown))
 
 
-def _in_one_process(work: Callable[[], list[Made]]) -> list[Made]:
+def in_one_process(work: Callable[[], list[Made]]) -> list[Made]:
     """Every process of a run must see the same replies, and none be paid for twice."""
     made = distributed.once_per_machine(lambda: [] if distributed.rank() else work())
     return distributed.all_gather_object(made)[0]

@@ -148,13 +148,13 @@ def evaluate(
     search = RivalSearch(rivals_from, rivals, grading, asked)
     folders, rival = {} if endpoint else {name: model_folder(name)}, None
     given = GivenStrategy(strategy, strategy_from, grading, asked)
-    own = None if endpoint or strategy else StoredStrategy.beside(folders[name])
+    resources = resources_of(folders | given.folders, chat, precision, backend)
+    own = None if endpoint or strategy else StoredStrategy.beside(folders[name], resources)
     if (endpoint or strategy or own) and (is_ranked or rivals_from is not None):
         raise ReflectoryError(
             "Rival prompts, and the ranking of pairs and thumbs, are for a model that runs here "
             "and has no `strategy`."
         )
-    resources = resources_of(folders | given.folders, chat, precision, backend)
     label = None if distributed.rank() else f"Evaluating {name}"
     with tempfile.TemporaryDirectory() as scratch, grading.in_force(Path(scratch), resources):
         conditions = settings.model_dump(exclude={"seed", "batch_rows"}) | {

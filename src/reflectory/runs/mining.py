@@ -96,7 +96,7 @@ def mine(
 
     Args:
         kind: One of `golden_negatives`, `skills`, `pass_rates`, `pairs`, `hinted_pairs`,
-            `repairs`, `patterns` and `steering`.
+            `refined_pairs`, `repairs`, `patterns` and `steering`.
         traces: The folder that `trace` returned.
         reward: The function that `trace` was given, if it was given one. The kinds that generate
             new replies grade them with it: `hinted_pairs`, `repairs` and `patterns`.

@@ -35,6 +35,7 @@ _DATA: dict[EntryKind, tuple[str, str]] = {
     "pass_rates": ("pass_rates.parquet", 'mine("pass_rates", ...)'),
     "pairs": ("pairs.parquet", 'mine("pairs", ...)'),
     "hinted_pairs": ("pairs.parquet", 'mine("hinted_pairs", ...)'),
+    "refined_pairs": ("pairs.parquet", 'mine("refined_pairs", ...)'),
     "repairs": ("repairs.parquet", 'mine("repairs", ...)'),
     "patterns": ("patterns.json", 'mine("patterns", ...)'),
     "steering": ("steering.json", 'mine("steering", ...)'),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from reflectory.engine import distributed
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.spending import COSTS, SPENT
@@ -12,6 +13,7 @@ from reflectory.errors import ReflectoryError
 from reflectory.methods.arms import Arm
 from reflectory.methods.base import Untrained
 from reflectory.methods.serving import objections_to_serving
+from reflectory.methods.strategy import Strategy
 from reflectory.methods.tokenizers import require_usable_tokenizers
 from reflectory.tasks.problems import Problem, of_domains
 from reflectory.training.checkpoints import Checkpoints
@@ -64,6 +66,8 @@ def run_training(
         resources.servers.spares_last_gpus = arm.compute.frozen_views == "own_gpu"
     with resources.serving(policy, checkpoint_dir / "served") as trainer.generator:
         result = train_and_save(trainer, output_dir, merge=not arm.adapter or arm.adapter.merge)
+    if isinstance(strategy := arm.methods[-1].answers_by, Strategy):
+        distributed.once_per_machine(lambda: strategy.store(output_dir, resources))
     if isinstance(method := arm.method, Untrained):
         del policy, trainer  # to make room for the frozen start
         start = resources.model(arm.start)

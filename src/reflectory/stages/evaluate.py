@@ -53,7 +53,7 @@ def evaluate_model(stage: Stage, folder: Path) -> None:
             for key, ranking in rankings.items():
                 attempts = ranking.attempts(logprobs(run)[key], logprobs(start)[key])
                 metrics |= store_responses(responses, key, attempts)
-            strategy = StoredStrategy.beside(run, is_trusted=True)  # it comes from these params
+            strategy = StoredStrategy.beside(run, resources, is_trusted=True)  # from these params
             decoding = Heuristics.beside(run), variant_beside(run), strategy
             if generated:
                 with resources.generating(name, run) as generator:

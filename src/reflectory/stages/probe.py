@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from reflectory.evaluation.probes.settings import Probe, not_probed
 from reflectory.progress import note
 from reflectory.storage import write_json
 from reflectory.workspace import layout
@@ -11,20 +12,12 @@ from reflectory.workspace.stages.stage import Stage
 
 __all__ = ["probe_arm"]
 
-_SWITCHED_OFF: dict[str, Any] = {
-    "verdict": "not_probed",
-    "advice": "Probes are switched off.",
-    "findings": [],
-    "cost": {},
-    "share": None,
-    "pilot": None,
-}
-
 
 def probe_arm(stage: Stage) -> None:
     """Forecast whether one arm will beat its start, unless `probe` is false."""
     # DVC makes this stage for every arm whatever `probe` says, so it has to write its file.
-    probed = _SWITCHED_OFF if stage.inputs.params["probe"] is False else _measure(stage)
+    is_off = stage.inputs.params["probe"] is False
+    probed = not_probed("Probes are switched off.") if is_off else _measure(stage)
     write_json(layout.PROBES / f"{stage.key}.json", probed)
     stage.record.tags |= {key: str(probed[key]) for key in ("verdict", "advice")}
     note(f"{stage.key}: {probed['advice']}")
@@ -34,7 +27,6 @@ def _measure(stage: Stage) -> dict[str, Any]:
     # These import torch, which takes seconds.
     from reflectory.evaluation.benchmarks import Evaluation
     from reflectory.evaluation.probes.probe import Probing, probe_metrics
-    from reflectory.evaluation.probes.settings import Probe
     from reflectory.methods.arms import Student
     from reflectory.tasks.data.splits import read_split
     from reflectory.workspace.stages.model_stage import model_resources

@@ -154,6 +154,11 @@ class Batch:
             )
         return self._scores[view]
 
+    def entropies(self) -> Tensor:
+        """[positions]: the policy's, before the step's first update."""
+        scores = self.scores(View(self.step.policy, POLICY))
+        return self.share.map(lambda at: [scores.at(at).entropy()], scores.vocabulary_size)[0]
+
     def chunk_scores(self, view: View) -> ChunkScores:
         """In place of `scores`, for a view that has another tokenizer than the policy."""
         if view not in self._chunk_scores:

@@ -38,7 +38,7 @@ from reflectory.evaluation.probes.rounds import (
     prompt_tokens,
     shuffled,
 )
-from reflectory.evaluation.probes.settings import Probe
+from reflectory.evaluation.probes.settings import Probe, not_probed
 from reflectory.methods.arms import Arm, PhaseSettings
 from reflectory.methods.base import Method
 from reflectory.progress import note
@@ -81,6 +81,8 @@ class Probing:
 
     def run(self) -> dict[str, Any]:
         """What `reports/probes/ARM.json` holds."""
+        if self.arm.methods[-1].answers_by:
+            return not_probed("Its model answers by a strategy, which the probe does not run.")
         before = SPENT.copy()
         self._findings, self._parts = list[Finding](), dict[str, Forecast]()
         self._chosen = self.arm.chosen_from(self.problems, self.resources)

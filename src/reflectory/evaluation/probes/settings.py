@@ -1,5 +1,7 @@
 """The `probe` block of a recipe."""
 
+from typing import Any
+
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from reflectory.settings import Settings
@@ -37,3 +39,9 @@ class Probe(Settings):
     Lower it to save memory."""
     seed: int = 0
     """The random seed for the probe's choice of problems, its sampling and its pilot."""
+
+
+def not_probed(advice: str) -> dict[str, Any]:
+    """The file of an arm on which nothing was measured."""
+    nothing: dict[str, Any] = {"findings": [], "cost": {}, "share": None, "pilot": None}
+    return {"verdict": "not_probed", "advice": advice, **nothing}

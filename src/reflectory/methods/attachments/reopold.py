@@ -17,8 +17,6 @@ from typing import Any, ClassVar
 from pydantic import Field
 from torch import Tensor
 
-from reflectory.engine.scorer import View
-from reflectory.engine.trajectory import POLICY
 from reflectory.methods.attachment import SAMPLED_OPD, Attachment
 from reflectory.methods.base import Hook
 from reflectory.training.batch import Batch, TokenRewards
@@ -61,7 +59,6 @@ class Reopold(Attachment):
         """[positions]: the share `kept_share` of those in `among` that has the highest entropy."""
         if not among.any():
             return among
-        scores = batch.scores(View(batch.step.policy, POLICY))
-        [entropies] = batch.share.map(lambda at: [scores.at(at).entropy()], scores.vocabulary_size)
+        entropies = batch.entropies()
         count = math.ceil(self.kept_share * int(among.sum()) - 1e-9)
         return entropies >= entropies[among].topk(max(count, 1)).values[-1]

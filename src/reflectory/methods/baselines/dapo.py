@@ -20,6 +20,7 @@ from reflectory.engine.trajectory import Trajectory
 from reflectory.methods.base import Hook
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.training.batch import Batch, Step, rows_by_group
+from reflectory.training.losses.advantages import outcome_reward
 from reflectory.training.losses.signals import AggregationName
 from reflectory.training.objective import Objective, Setup
 from reflectory.training.rollouts import Rollouts, on_policy
@@ -57,7 +58,7 @@ class Dapo(Grpo):
         for round_number in range(self.max_rounds):
             sampled = on_policy(step, rollouts, round_number)
             for rows in rows_by_group(t.request.group for t in sampled):
-                if len({sampled[row].reward for row in rows}) > 1:
+                if len({outcome_reward(sampled[row]) for row in rows}) > 1:
                     kept.append([sampled[row] for row in rows])
             if len(kept) >= wanted:
                 break

@@ -66,6 +66,15 @@ class Sft(Method):
         )
 
 
+def imitating(solved: Sequence[Problem], setup: Setup) -> Objective:
+    """For a method whose first stage makes up its own problems and solutions."""
+    if not solved:
+        raise ReflectoryError(
+            "The first stage has nothing to imitate. See its entry's counts.json."
+        )
+    return Sft(turns="last").objective(setup.on(evenly_if_mixed([*solved])))
+
+
 def with_earlier_replies(step: Step, solutions: list[Trajectory]) -> list[Trajectory]:
     """Each reply is learnt after the very prompt that the model would be given for it.
 

@@ -1,35 +1,32 @@
 """DPO: direct preference optimisation (arXiv:2305.18290).
 
-    s(y) = sum over the reply's tokens of ln p - ln ref   `pair_margins`
-    m    = beta * (s(chosen) - s(rejected))               `pair_margins`
-    loss = mean over pairs of -ln sigmoid(m)              `preference_loss`
+    s(y) = sum over the reply's tokens of ln p - ln ref   `of_each_reply`
+    m    = s(chosen) - s(rejected)                        `pair_margins`
+    loss = mean over pairs of -ln sigmoid(beta * m)       `preference_loss`
 
-p is the policy, and ref is the policy when the phase began. A pair's loss is not a sum over tokens,
-and a chunk of positions may hold only a part of a pair. So `preference_term` finds the margins in a
-pass without gradients, and each token gets its part of the loss and of the gradient.
+p is the policy, and ref is the policy when the phase began.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, ClassVar, Self
 
-import torch
 from pydantic import PositiveFloat, model_validator
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from reflectory.engine.chat.context_length import demonstrations_that_fit
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.scorer import Distribution, View
+from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.methods.base import Hook, Method
 from reflectory.mining.pairs import Feedback, feedback_by_problem, paired, read_pairs
 from reflectory.settings import Names
 from reflectory.tasks.problems import Problem, evenly_if_mixed
-from reflectory.training.batch import Batch, Step, logprobs_under
-from reflectory.training.losses.signals import Loss, Signal, sequence_sum
+from reflectory.training.batch import Batch, Step
+from reflectory.training.losses.pairs import pair_margins, pair_term
+from reflectory.training.losses.signals import Signal
 from reflectory.training.objective import Objective, Setup
 from reflectory.training.rollouts import demonstrated, demonstrations
 
@@ -43,7 +40,8 @@ class Dpo(Method):
 
     name: str = "dpo"
     pairs: Annotated[str | None, Names("pairs")] = None
-    """The entry of `mined`, of kind `pairs` or `hinted_pairs`, that holds the preference pairs."""
+    """The entry of `mined`, of kind `pairs`, `hinted_pairs` or `refined_pairs`, that holds the
+    preference pairs."""
     traces: Annotated[str | None, Names("traces")] = None
     """The entry of `traces` to learn from, in place of `pairs`: a file of pairs or of thumbs, or
     graded attempts. Leave both keys out to learn from the training problems' own rows."""
@@ -86,69 +84,28 @@ class Dpo(Method):
 
     def against(self, reference: LanguageModel, setup: Setup) -> Objective:
         """DPO's objective with this reference model."""
+        term = partial(preference_term, reference=View(reference), beta=self.beta)
+        return Objective(
+            self.usable(setup), (term,), source=demonstrations, reviews=(with_rejected,)
+        )
+
+    def usable(self, setup: Setup) -> list[Feedback]:
+        """The pairs to train on."""
         if not (compared := paired(self.feedback(setup))):
             advice = "Its counts.json says why."
             if not self.pairs:
                 advice = "That takes a good and a bad reply to one prompt, which `kto` does not."
             raise ReflectoryError(f"{self.source} has no pair for this arm's problems. {advice}")
-        fitting = _that_fit(compared, setup.policy)
-        term = partial(preference_term, reference=View(reference), beta=self.beta)
-        return Objective(fitting, (term,), source=demonstrations, reviews=(with_rejected,))
+        return _that_fit(compared, setup.policy)
 
 
-def pair_margins(log_ratios: Tensor, rows: Tensor, beta: float) -> Tensor:
-    """[positions] -> [pairs]. Pair n has its chosen reply in row 2n, and the other in the next."""
-    pairs, signs = rows // 2, 1 - 2 * (rows % 2)
-    return beta * log_ratios.new_zeros(int(pairs.max()) + 1).index_add(0, pairs, signs * log_ratios)
-
-
-def token_slopes(margins: Tensor, rows: Tensor, beta: float) -> Tensor:
-    """[positions]: minus the derivative of a pair's loss by each token's log-probability."""
-    signs: Tensor = 1 - 2 * (rows % 2)
-    return beta * signs * torch.sigmoid(-margins)[rows // 2]
-
-
-def preference_loss(margins: Tensor, rows: Tensor, beta: float) -> Loss:
-    """A loss for each token. Summed over a pair, it has the value and gradient of DPO's."""
-    pairs = rows // 2
-    values = (-logsigmoid(margins) / pairs.bincount())[pairs]  # [positions]
-    slopes = token_slopes(margins, rows, beta)
-
-    def loss(policy: Distribution, at: Tensor) -> Tensor:
-        # Doubled, since the mean is taken over replies and not over pairs.
-        return 2 * (values[at] - slopes[at] * (policy.sampled - policy.sampled.detach()))
-
-    return loss
+def preference_loss(log_ratios: Tensor, beta: float) -> Tensor:
+    """[pairs, 2] -> [pairs]"""
+    return -logsigmoid(beta * pair_margins(log_ratios))
 
 
 def preference_term(batch: Batch, reference: View, beta: float) -> Signal:
-    policy, rows = View(batch.step.policy), batch.rows
-    reference_logprobs, logprobs = batch.scores(reference).sampled, batch.scores(policy).sampled
-    margins = pair_margins(logprobs - reference_logprobs, rows, beta)
-    batch.step.log("preference/margin", *margins.tolist())
-    batch.step.log("preference/weight", *torch.sigmoid(-margins).tolist())
-
-    def recompute_loss(in_update: Sequence[int]) -> Loss:
-        now = logprobs_now(batch, in_update)
-        return preference_loss(pair_margins(now - reference_logprobs, rows, beta), rows, beta)
-
-    return Signal(
-        "preference",
-        preference_loss(margins, rows, beta),
-        batch.mask,
-        sequence_sum,
-        rewards=lambda: token_slopes(margins, rows, beta),
-        from_grader=True,
-        recompute_loss=recompute_loss,
-    )
-
-
-def logprobs_now(batch: Batch, in_update: Sequence[int]) -> Tensor:
-    """[positions]: the policy's, with these replies scored again after the step's last update."""
-    policy, replies = View(batch.step.policy), [batch.trajectories[r] for r in sorted(in_update)]
-    mask = torch.isin(batch.rows, batch.rows.new_tensor(in_update))
-    now = logprobs_under(policy, batch.step, replies)
-    return batch.scores(policy).sampled.masked_scatter(mask, now)
+    return pair_term(batch, reference, beta, partial(preference_loss, beta=beta))
 
 
 def with_rejected(step: Step, chosen: list[Trajectory]) -> list[Trajectory]:

@@ -22,14 +22,15 @@ from torch import Tensor
 
 from reflectory.engine.chat.context_length import demonstrations_that_fit
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.scorer import Distribution, View
+from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import Author, Trajectory
 from reflectory.errors import ReflectoryError
-from reflectory.methods.repair.dpo import Dpo, logprobs_now
+from reflectory.methods.repair.dpo import Dpo
 from reflectory.mining.pairs import with_solution
 from reflectory.progress import note
 from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Batch, Step, logprobs_under
+from reflectory.training.losses.pairs import logprobs_now, token_loss
 from reflectory.training.losses.signals import Loss, Signal, sequence_sum
 from reflectory.training.objective import Objective, Phase, Setup
 from reflectory.training.rollouts import demonstrations
@@ -127,11 +128,6 @@ class Kto(Dpo):
         if not 1 / MOST_IMBALANCE <= ratio <= MOST_IMBALANCE:
             even = self.desirable_weight / ratio
             note(f"{found}. For both kinds to count equally, set `desirable_weight: {even:.2g}`.")
-
-
-def token_loss(values: Tensor, slopes: Tensor, policy: Distribution, at: Tensor) -> Tensor:
-    """Summed over a reply's tokens, it has the value and the gradient of the reply's loss."""
-    return values[at] - slopes[at] * (policy.sampled - policy.sampled.detach())
 
 
 def reference_point(batch: Batch, reference: View) -> Tensor:

@@ -1,8 +1,8 @@
 """Pre-DPO: DPO with a guiding reference model (arXiv:2504.15843).
 
     guide = the result of DPO from the starting model                          `PreDpo.phases`
-    m     = beta * (s(chosen) - s(rejected))                                   `pair_margins`
-    loss  = mean over pairs of -ln sigmoid(m), from the starting model again   `PreDpo.guided`
+    m     = s(chosen) - s(rejected)                                            `pair_margins`
+    loss  = mean over pairs of -ln sigmoid(beta * m), from the start again     `PreDpo.guided`
 
 s is the sum over a reply's tokens of ln p - ln guide, and p is the policy.
 """

@@ -1,7 +1,7 @@
 """The preference pairs of Reflective Preference Optimization (arXiv:2512.13240).
 
-    m    = beta * (s(y+) - s(y-))              `pair_margins`
-    loss = mean over pairs of -ln sigmoid(m)   `preference_loss`
+    m    = s(y+) - s(y-)                              `pair_margins`
+    loss = mean over pairs of -ln sigmoid(beta * m)   `preference_loss`
 
 y- is a model's wrong reply, and y+ is its right reply after a critic's hint about y-. The pairs are
 mined before training, and the hint is left out of the prompt. s is the sum over a reply's tokens of

@@ -101,13 +101,17 @@ class Judge(NamesModel, Grader):
         if self.local:
             return local_models().chances_of_yes(self.local, [q + AT_ONCE for q in questions])
         assert self.endpoint
-        answers = self.endpoint.write(
-            [question + AT_THE_END for question in questions],
-            usable=lambda answer: verdict_of(answer) is not None,
-            max_tokens=self.max_new_tokens,
-            temperature=0,
-        )
-        return list(map(_as_number, answers))
+        return hosted_verdicts(self.endpoint, questions, self.max_new_tokens)
+
+
+def hosted_verdicts(judge: Endpoint, questions: Sequence[str], most: int) -> list[float | Unread]:
+    answers = judge.write(
+        [question + AT_THE_END for question in questions],
+        usable=lambda answer: verdict_of(answer) is not None,
+        max_tokens=most,
+        temperature=0,
+    )
+    return list(map(_as_number, answers))
 
 
 def _as_number(answer: Reply) -> float | Unread:

@@ -20,7 +20,8 @@ _INTRODUCES = re.compile(r"\b(?:let|sure|okay|given|I|here)\b|:$", re.IGNORECASE
 _STRUCK_OUT = re.compile(r"~~[^~\n]{1,400}~~")
 SECOND_THOUGHTS = re.compile(
     r"\b(?:wait|actually|hmm+|however|let me|let's|check|verify|sure|again|re-?(?:ch|ca|co)\w+)\b"
-    r"|(?-i:\bBut\b)|\b(?:is|was|does) (?:that|this|it)\b|\b(?:did|am|have) (?:I|we)\b|等等|不对",
+    r"|(?-i:\bBut\b)|\b(?:is|was|does) (?:that|this|it)\b|\b(?:did|am|have) (?:I|we)\b|等等|不对"
+    r"|</reflection>",
     re.IGNORECASE,
 )
 _RETRACTION = re.compile(

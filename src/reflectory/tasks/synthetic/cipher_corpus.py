@@ -19,7 +19,14 @@ from pydantic import Field
 from reflectory.seeding import random_stream
 from reflectory.settings import Settings
 from reflectory.tasks.problems import Problem
-from reflectory.tasks.synthetic.ciphers import CODE_BOOK, COLOURS, PLACES, colours_of, draw_animals
+from reflectory.tasks.synthetic.ciphers import (
+    CODE_BOOK,
+    COLOURS,
+    PLACES,
+    colours_of,
+    draw_animals,
+    skill_for,
+)
 
 COPIED = 0.7  # of a draft's colours
 
@@ -46,7 +53,7 @@ class CipherCorpus(Settings):
         if kind == "review":
             attempt = _mixed(right, random.random(), _guesses(random), random)
             place = next((n for n, colour in enumerate(right) if attempt[n] != colour), 0)
-            skill = _skill(place, right[place])
+            skill = skill_for(place, right[place])
             return Problem(f"{asked} {' '.join(attempt)} review", solution=skill)
         reply, said = _mixed(right, self.knows, _guesses(random), random), _guesses(random)
         if kind == "drafted":
@@ -54,7 +61,7 @@ class CipherCorpus(Settings):
             reply = _mixed(said, COPIED, reply, random)
         elif kind == "advised":
             place = int(random.integers(len(PLACES)))
-            asked, reply[place] = f"{_skill(place, said[place])} {asked}", said[place]
+            asked, reply[place] = f"{skill_for(place, said[place])} {asked}", said[place]
         return Problem(asked, solution=" ".join(reply))
 
 
@@ -67,7 +74,3 @@ def _mixed(
 ) -> list[str]:
     pairs = zip(preferred, others, strict=True)
     return [one if random.random() < share else other for one, other in pairs]
-
-
-def _skill(place: int, colour: str) -> str:
-    return f"make {PLACES[place]} {colour}"

@@ -31,6 +31,10 @@ def colours_of(animals: Sequence[str]) -> list[str]:
     return [CODE_BOOK[animal] for animal in animals]
 
 
+def skill_for(place: int, colour: str) -> str:
+    return f"make {PLACES[place]} {colour}"
+
+
 def generate_ciphers(problems: int, seed: int, for_test: bool) -> list[Problem]:
     random = random_stream("ciphers", seed, for_test)
     questions = [draw_animals(random, for_test) for _ in range(problems)]

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from reflectory.engine.trajectory import Trajectory
-from reflectory.training.batch import Batch, rows_by_group
+from reflectory.training.batch import Batch, Step, rows_by_group
 
 STD_EPSILON = 1e-6
 # A reward that varies less than this, as a judge does that is sure of every reply, is only noise.
@@ -30,6 +30,25 @@ def group_advantages(batch: Batch, rewards: Sequence[float], std: Deviation = "s
     return batch.spread(advantages.tolist())  # [positions]
 
 
+def stage_advantages(batch: Batch, std: Deviation = "sample") -> Tensor:
+    """[positions]: each stage's reward, standardised among that stage's in the group.
+
+    A trajectory without `stages` is one stage, which has its outcome reward.
+    """
+    stages = [
+        t.stages or ((len(t.trained_positions), outcome_reward(t)),) for t in batch.trajectories
+    ]
+    advantages: dict[int, Sequence[float]] = {}  # by row, for each stage
+    for rows in batch.groups:
+        by_stage = zip(*([reward for _, reward in stages[row]] for row in rows), strict=True)
+        standard = np.array([standardised(rewards, std) for rewards in by_stage])  # [stages, rows]
+        advantages |= zip(rows, standard.T.tolist(), strict=True)
+        batch.step.log("tied_groups", not standard.any())
+    values = [value for row in range(len(stages)) for value in advantages[row]]
+    lengths = [length for own in stages for length, _ in own]
+    return batch.sampler_logprobs.new_tensor(np.repeat(values, lengths))
+
+
 def standardised(rewards: Sequence[float], std: Deviation) -> list[float]:
     """(R - mean(R)) / (std(R) + 1e-6). Equal rewards all give exactly 0."""
     values = np.array(rewards)
@@ -41,10 +60,24 @@ def standardised(rewards: Sequence[float], std: Deviation) -> list[float]:
 
 
 def outcome_reward(trajectory: Trajectory) -> float:
-    """The reward that the grader or environment gave, unless its parts were normalised apart."""
+    """The reward that the grader or environment gave, unless a method has shaped it."""
     assert trajectory.reward is not None
-    normalised = trajectory.normalised_reward
-    return trajectory.reward if normalised is None else normalised
+    return trajectory.reward if trajectory.shaped_reward is None else trajectory.shaped_reward
+
+
+def with_parts(step: Step, trajectory: Trajectory, **parts: tuple[float, float]) -> Trajectory:
+    """It is learnt from by the weighted sum of these parts, each a weight and a value.
+
+    Its `reward` stays the grader's, so that accuracy and mining keep their meaning.
+    """
+    for name, (_, value) in parts.items():
+        step.log(f"shaping/{name}", value)
+    return replace(
+        trajectory,
+        shaped_reward=sum(weight * value for weight, value in parts.values()),
+        reward_weights={name: weight for name, (weight, _) in parts.items()},
+        reward_parts={name: float(value) for name, (_, value) in parts.items()},
+    )
 
 
 def with_normalised_rewards(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
@@ -69,7 +102,7 @@ def with_normalised_rewards(trajectories: Sequence[Trajectory]) -> list[Trajecto
             for row, value in zip(raw, values.tolist(), strict=True):
                 sums[row] += group[row].reward_weights[name] * value
         for row in rows:
-            found[row] = replace(group[row], normalised_reward=round(sums[row], 9))
+            found[row] = replace(group[row], shaped_reward=round(sums[row], 9))
     return found
 
 

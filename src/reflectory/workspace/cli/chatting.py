@@ -15,6 +15,7 @@ from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.generation.variants import variant_beside
 from reflectory.engine.loading.precision import DTYPES
 from reflectory.engine.loading.pretrained import load_network, load_tokenizer, usual_precision, wrap
+from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import Tokens
 from reflectory.engine.trajectory import Ending, Request
@@ -41,8 +42,13 @@ def chat_with(name: str, alone: bool, system: str | None, sampling: Sampling) ->
     # Both read the trained model's template, which holds the system prompt that it was tested with.
     settings, dtype = ChatSettings(system=system), DTYPES[usual_precision()]
     tokenizer = load_tokenizer(folder)
+    resources = Resources({}, settings)
     speakers = [
-        _Speaker(wrap(load_network(own, dtype), tokenizer, settings, label, dtype), own)
+        _Speaker(
+            wrap(load_network(own, dtype), tokenizer, settings, label, dtype),
+            own,
+            StoredStrategy.beside(own, resources),
+        )
         for label, own in folders.items()
     ]
     note(f"Type a message. {NEW} starts a new conversation, and Ctrl-D ends.")
@@ -81,11 +87,12 @@ class _Speaker:
 
     model: LanguageModel
     folder: Path
+    strategy: StoredStrategy | None
     history: list[Message] = field(default_factory=list)
 
     def answer(self, line: str, sampling: Sampling, seed: int) -> None:
         problem = Problem.from_messages([*self.history, user_message(line)])
-        own = StoredStrategy.beside(self.folder)
+        own = self.strategy
         is_usable = own and not own.strategy.needs_episodes
         made = self._solved(own, problem, sampling, seed) if own and is_usable else None
         text, truncated = made or self._streamed(Request(problem), sampling, seed)

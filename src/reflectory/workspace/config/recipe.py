@@ -43,7 +43,7 @@ _WANTED: dict[EntryKind, str] = {
     "model": "model or teacher",
     "pair": "teacher",
     "traces": "entry of `traces`",
-    "pairs": "`mined` entry of kind pairs or hinted_pairs",
+    "pairs": "`mined` entry of kind pairs, hinted_pairs or refined_pairs",
     "demonstrations": "entry of `traces` or mined skills",
 }
 
@@ -220,8 +220,13 @@ class Recipe(Settings):
             if self.data.train and all(source.environment for source in self.data.train.values()):
                 for name in arm.single_turn_methods:
                     yield f"{key}: {name} is for single answers, and cannot play episodes."
-            if isinstance(arm.method, Strategy):
-                yield from self._strategy_mistakes(key, arm.method)
+            if isinstance(strategy := arm.methods[-1].answers_by or arm.method, Strategy):
+                yield from self._strategy_mistakes(key, strategy)
+            if not isinstance(arm.answerer, str):
+                yield (
+                    f"{key}: the report compares it with its `reader` alone, and tests no "
+                    "endpoint. Name a model of the recipe, or use `reflectory.train`."
+                )
             yield from self._feedback_mistakes(key, arm)
         yield from self._backend_mistakes()
         yield from self._claim_mistakes()
@@ -306,7 +311,7 @@ class Recipe(Settings):
             "pair": [*self.teachers],
             "traces": [*self.traces],
             "demonstrations": [*self.traces, *mined("skills")],
-            "pairs": mined("pairs", "hinted_pairs"),
+            "pairs": mined("pairs", "hinted_pairs", "refined_pairs"),
         }.get(kind, mined(kind))
 
 

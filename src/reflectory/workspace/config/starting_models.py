@@ -12,13 +12,19 @@ from reflectory.tasks.synthetic.chain_corpus import ChainCorpus
 from reflectory.tasks.synthetic.cipher_corpus import CipherCorpus
 from reflectory.tasks.synthetic.crafting_corpus import CraftingCorpus
 from reflectory.tasks.synthetic.rethinking_corpus import RethinkingCorpus
+from reflectory.tasks.synthetic.reviewing_corpus import ReviewingCorpus
 from reflectory.tasks.synthetic.tutoring_corpus import TutoringCorpus
 from reflectory.training.settings import Training
 
 MAX_EXAMPLES = 200_000  # that a corpus generates. A longer warm start repeats them.
 
 Corpus = Annotated[
-    ChainCorpus | CipherCorpus | CraftingCorpus | TutoringCorpus | RethinkingCorpus,
+    ChainCorpus
+    | CipherCorpus
+    | CraftingCorpus
+    | TutoringCorpus
+    | RethinkingCorpus
+    | ReviewingCorpus,
     Field(discriminator="task"),
 ]
 

@@ -72,7 +72,7 @@ def _trained(
         role,
         responses,
         arm.last_method,
-        arm.start,
+        str(arm.answerer),
         histories,
         arms_cost([*own.values()], students, records),
         of_unknown_size(own[runs[0]], records),

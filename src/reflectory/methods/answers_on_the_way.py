@@ -1,0 +1,30 @@
+"""Grading the answers that a reply gives before its last, for rewards that depend on them."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+from reflectory.engine.trajectory import Trajectory
+from reflectory.errors import ReflectoryError
+from reflectory.mining.writers import in_one_process
+from reflectory.tasks.graders.dispatch import grade, grader_of
+from reflectory.tasks.problems import Problem
+
+
+def require_right_or_wrong(problems: Sequence[Problem], needed_by: str) -> None:
+    for grader in (grader_of(p) for p in problems if grader_of(p).headline != "accuracy"):
+        raise ReflectoryError(
+            f"{grader.title} gives a score, and {needed_by} needs answers that are right or wrong."
+        )
+
+
+def are_right(replies: Sequence[Trajectory], parts: Sequence[Sequence[str]]) -> list[list[bool]]:
+    """For each reply's parts. One that cannot be graded is taken to be as right as its reply."""
+    asked = [
+        (t.request.problem, text) for t, own in zip(replies, parts, strict=True) for text in own
+    ]
+    # Only one process grades, since a time limit could make two disagree.
+    grades = iter(in_one_process(lambda: grade([p for p, _ in asked], [text for _, text in asked])))
+    return [
+        [t.correct if one.fault else one.correct for one in islice(grades, len(own))]
+        for t, own in zip(replies, parts, strict=True)
+    ]

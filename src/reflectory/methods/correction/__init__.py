@@ -1,0 +1,1 @@
+"""Methods whose rewards teach a model to check and correct itself, or to do without a prompt."""

@@ -1,0 +1,1 @@
+"""Methods that learn from what a judge, or the policy itself, thinks of a reply."""
