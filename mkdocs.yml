@@ -61,6 +61,8 @@ nav:
           - reference/methods/attachments.md
           - reference/methods/agents.md
           - reference/methods/repair.md
+          - reference/methods/correction.md
+          - reference/methods/judged.md
           - reference/methods/decoding.md
           - reference/methods/strategies.md
           - reference/methods/instructions.md
