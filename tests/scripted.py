@@ -6,7 +6,7 @@ from reflectory.engine.generation.generator import Completion, Sampling
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.trajectory import Ending, Request, Trajectory
 from reflectory.methods.base import find_method
-from reflectory.mining.verdicts import YesOrNoJudge
+from reflectory.mining.verdicts import JudgeModel
 from reflectory.tasks.graders.local_models import Unread
 from reflectory.tasks.problems import Problem
 
@@ -78,7 +78,7 @@ def script_judge(monkeypatch, verdict_on):
         found = map(verdict_on, questions)
         return [Unread("it mumbled") if one is None else float(one) for one in found]
 
-    monkeypatch.setattr(YesOrNoJudge, "_verdicts", verdicts)
+    monkeypatch.setattr(JudgeModel, "_verdicts", verdicts)
 
 
 def in_turn(*replies):

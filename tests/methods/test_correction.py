@@ -102,9 +102,17 @@ def test_rapo_pays_less_for_each_check_beyond_the_free_ones(monkeypatch):
 
 
 def test_rapo_takes_a_hard_groups_bounds_from_the_group(monkeypatch):
-    script_models(monkeypatch, in_turn(checking(12), checking(13, WRONG), checking(14, WRONG)))
-    assert shaped(collected(Rapo(rollouts=3))[1]) == [3, 1.5, 1]
+    script_models(
+        monkeypatch, in_turn(checking(12), checking(13), checking(14, WRONG), WRONG, WRONG)
+    )
+    assert shaped(collected(Rapo(rollouts=5))[1]) == [3, 2.5, 1, 0, 0]
     assert [few_checks(v, 3, 3) for v in (3, 4)] == [1, 0]
+
+
+def test_rapo_counts_checks_outside_thinking_and_pays_no_loop(monkeypatch):
+    outside = " ".join([RIGHT] * 7)
+    script_models(monkeypatch, in_turn(outside, f"<think>Hm.</think>{outside}", outside + CUT))
+    assert shaped(collected(Rapo(rollouts=3))[1]) == [2.5, 2.5, 0]
 
 
 def test_rapo_drops_tied_groups_and_copies_the_most_often_right():
@@ -208,6 +216,11 @@ def test_srpo_pays_for_both_answers_and_the_layout(monkeypatch):
     assert [t.reward for t in replies[:4]] == [1, 1, 0, 0]
 
 
+def test_srpo_pays_for_no_repair_that_a_test_would_miss(monkeypatch):
+    script_models(monkeypatch, lambda read: reflected(r"\boxed{8}", "So it is 7."))
+    assert {(t.reward, t.shaped_reward) for t in collected(Srpo(reflections=None))[1]} == {(0, 0.5)}
+
+
 def test_srpo_first_teaches_as_many_confirmations_as_repairs(tmp_path):
     write_table(tmp_path / PAIRS, Pair, [Pair(SUM.id, SUM.question, RIGHT, WRONG, "Hm.")])
     setup = tiny.Setup(tiny.model(), [SUM], tiny.InMemory(hinted=tmp_path))
@@ -294,6 +307,15 @@ def test_trimpi_trains_on_the_rules_only_in_its_first_stage():
         [t] = phase.build(setup).collect(step)
         trained.append(step.policy.chat.decode([t.tokens[p] for p in t.trained_positions]))
     assert trained == [f"{RULES}\n\n{SUM.question}{SUM.solution}", SUM.solution]
+
+
+def test_trimpi_spares_a_long_problem_the_rules_and_refuses_rules_that_never_fit():
+    step = tiny.step_for(tiny.model(max_position_embeddings=80), prompts_per_step=2)
+    setup = tiny.Setup(step.policy, [SUM, replace(SUM, question="?" * 62)], tiny.InMemory())
+    for phase in Trimpi(rules=RULES).phases(step.training):
+        assert len({t.request.problem for t in phase.build(setup).collect(step)}) == 2
+    with pytest.raises(ReflectoryError, match="leave no room"):
+        Trimpi(rules=RULES * 9).phases(step.training)[0].build(setup)
 
 
 def test_a_hint_earns_what_its_reader_does_and_only_the_hint_is_trained(monkeypatch):

@@ -1,7 +1,6 @@
 """Grading the answers that a reply gives before its last, for rewards that depend on them."""
 
 from collections.abc import Sequence
-from itertools import islice
 
 from reflectory.engine.trajectory import Trajectory
 from reflectory.errors import ReflectoryError
@@ -19,12 +18,13 @@ def require_right_or_wrong(problems: Sequence[Problem], needed_by: str) -> None:
 
 def are_right(replies: Sequence[Trajectory], parts: Sequence[Sequence[str]]) -> list[list[bool]]:
     """For each reply's parts. One that cannot be graded is taken to be as right as its reply."""
-    asked = [
-        (t.request.problem, text) for t, own in zip(replies, parts, strict=True) for text in own
+    keys = [
+        [(t.request.problem, text) for text in own] for t, own in zip(replies, parts, strict=True)
     ]
+    asked = [*dict.fromkeys(key for own in keys for key in own)]
     # Only one process grades, since a time limit could make two disagree.
-    grades = iter(in_one_process(lambda: grade([p for p, _ in asked], [text for _, text in asked])))
+    made = in_one_process(lambda: grade([p for p, _ in asked], [text for _, text in asked]))
+    verdicts = {key: one.correct for key, one in zip(asked, made, strict=True) if not one.fault}
     return [
-        [t.correct if one.fault else one.correct for one in islice(grades, len(own))]
-        for t, own in zip(replies, parts, strict=True)
+        [verdicts.get(key, t.correct) for key in own] for t, own in zip(replies, keys, strict=True)
     ]

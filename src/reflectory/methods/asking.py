@@ -88,6 +88,8 @@ def _start_that_fits(ask: Ask, generator: Generator, sampling: Sampling) -> Traj
         if not ask.has_turns_left(len(start.reply), sampling):
             return None
         if len(start.tokens) + sampling.max_new_tokens <= generator.max_length:
+            if ask.problem.later and not ask.problem.environment:
+                return start  # whose conversation has one more turn
             # The environment is given the problem as it is. A view that scores the reply is not.
             shown = Context(start.request.problem.question, "", "")
             return replace(start, request=Request(ask.problem).showing(POLICY, shown))

@@ -4,12 +4,10 @@ The additions are in the step's memory, so a resumed run has the same ones. A le
 holds its original whole, and curation has kept every such copy of a test problem out of training.
 """
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from reflectory.engine.generation.episodes import encode_prompts
+from reflectory.engine.generation.episodes import fits
 from reflectory.engine.trajectory import Request
-from reflectory.errors import ReflectoryError
 from reflectory.mining.pairs import with_solution
 from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Step
@@ -36,11 +34,12 @@ class Pool:
         fields = with_solution(replace(original, question=question), original.solution)
         return Lengthened(**fields, original_id=original.id, added=tuple(added))
 
-    def lengthen(self, problem: Lengthened, text: str) -> None:
-        """Unless the text is empty or there already, or would leave no room for a reply."""
-        if not text or text in problem.added:
-            return
+    def lengthen(self, problem: Lengthened, text: str) -> bool:
+        """False if the text is empty or there already, or would leave no room for a reply."""
         longer = Request(replace(problem, question=f"{problem.question}\n\n{text}"))
-        with suppress(ReflectoryError):
-            encode_prompts(self._step.policy, [longer], self._step.training.max_new_tokens)
+        is_new = bool(text) and text not in problem.added
+        if is_added := is_new and fits(
+            self._step.policy, longer, self._step.training.max_new_tokens
+        ):
             self._added[problem.original_id] = [*problem.added, text]
+        return is_added

@@ -7,11 +7,12 @@ from pydantic import Field, PositiveInt
 
 from reflectory.engine.generation.episodes import generate
 from reflectory.engine.trajectory import POLICY, Ending, Request, Trajectory
-from reflectory.mining.skills import states_answer
-from reflectory.mining.verdicts import REPLY, YesOrNoJudge, about, mean_of_read
+from reflectory.mining.skills import gives_away
+from reflectory.mining.verdicts import REPLY, JudgeModel, Question, about, mean_of_read
 from reflectory.settings import Settings
 from reflectory.tasks.bm25 import Index
 from reflectory.tasks.grading.final_answer import visible_reply
+from reflectory.tasks.messages import text_of
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.prompts import in_context, with_placeholders
 from reflectory.training.batch import Step, rows_by_group
@@ -22,8 +23,9 @@ class ReflectionBank(Settings):
 
     samples: int = Field(default=4, ge=2)
     """The number of reflections on one reply of each group. They form a group of their own."""
-    max_new_tokens: PositiveInt = 64
-    """The most tokens in a reflection. One that is cut off scores 0."""
+    max_new_tokens: PositiveInt | None = None
+    """The most tokens in a reflection, by default as many as in a reply. One that is cut off
+    scores 0."""
     reflect_prompt: Annotated[str, with_placeholders("attempt")] = (
         "Task: {question}\n\nThis attempt scored {reward}:\n{attempt}\n\n"
         "In one or two sentences, give the lesson for tasks like this one."
@@ -41,65 +43,67 @@ class ReflectionBank(Settings):
     """The training prompt that shows a reflection. It must contain `{question}` and
     `{reflection}`."""
     size: int = Field(default=512, ge=0)
-    """The number of questions, the latest, whose reflections are kept. With 0, none is shown."""
+    """The number of problems, the latest, whose reflections are kept. With 0, none is shown."""
 
     def show(self, step: Step, requests: list[Request]) -> list[Request]:
-        """A question gets its own reflection, or else that of the most similar one."""
-        bank: dict[str, str] = dict(step.memory.get("reflections", []))  # by question
-        known = [*bank]
-        index = Index(known)
+        """A problem gets its own reflection, or else that of the most similar one."""
+        entries = step.memory.get(
+            "reflections", []
+        )  # each an id, a problem's text and a reflection
+        own, index = {key: text for key, _, text in entries}, Index([one[1] for one in entries])
 
         def shown(request: Request) -> Request:
-            question = request.problem.question
-            for like in (
-                [question] if question in bank else (known[n] for n in index.best(question, 1))
-            ):
-                context = in_context(self.prompt, "reflection", bank[like], question=question)
-                return request.showing(POLICY, context)
-            return request
+            problem = request.problem
+            like = (entries[n][2] for n in index.best(_text_of(problem), 1))
+            if not (text := own.get(problem.id) or next(like, None)):
+                return request
+            context = in_context(self.prompt, "reflection", text, question=problem.question)
+            return request.showing(POLICY, context)
 
         return [*map(shown, requests)]
 
-    def reflect(
-        self, judge: YesOrNoJudge, step: Step, replies: list[Trajectory]
-    ) -> list[Trajectory]:
-        """The replies, and then the groups of reflections."""
+    def reflect(self, judge: JudgeModel, step: Step, replies: list[Trajectory]) -> list[Trajectory]:
+        """Each group is followed by its reflections, so that every update has both kinds."""
         groups, random = rows_by_group(t.request.group for t in replies), step.random("reflected")
-        first = 1 + max(t.request.group for t in replies)
+        first, size = 1 + max(t.request.group for t in replies), self.samples
         chosen = [replies[int(random.choice(rows))] for rows in groups]
-        on = [(t, first + n) for n, t in enumerate(chosen) for _ in range(self.samples)]
-        sampling = step.training.sampling.model_copy(update={"max_new_tokens": self.max_new_tokens})
-        made = generate(
-            step.generator, [self._request(*one) for one in on], sampling, step.seed("reflections")
-        )
-        texts = [visible_reply(t.text).strip() * (t.ending is Ending.STOPPED) for t in made]
-        questions = [
-            [about(self.judge_prompt, t.request.problem, response=t.text, reflection=text)]
-            * bool(text)
-            for (t, _), text in zip(on, texts, strict=True)
-        ]
-        scores = [mean_of_read(own) if own else 0.0 for own in judge(questions)]
-        step.log("reflection_score", *(score for score in scores if score is not None))
-        for n, reply in enumerate(chosen):
-            best = max(
-                range(n * self.samples, (n + 1) * self.samples), key=lambda r: scores[r] or 0
-            )
-            if (scores[best] or 0) > 0.5:
-                self._keep(step, reply.request.problem, texts[best])
-        scored = zip(made, scores, strict=True)
-        return [*replies, *(replace(t, reward=score) for t, score in scored if score is not None)]
+        asked = [self._request(t, first + n) for n, t in enumerate(chosen) for _ in range(size)]
+        limit = {"max_new_tokens": self.max_new_tokens or step.training.max_new_tokens}
+        sampling = step.training.sampling.model_copy(update=limit)
+        made = generate(step.generator, asked, sampling, step.seed("reflections"))
+        verdicts = judge([self._questions(chosen[row // size], t) for row, t in enumerate(made)])
+        scores = [mean_of_read(own) if own else 0.0 for own in verdicts]
+        scored = [replace(t, reward=score) for t, score in zip(made, scores, strict=True)]
+        trained = []
+        for n, rows in enumerate(groups):
+            own = [t for t in scored[n * size : (n + 1) * size] if t.reward is not None]
+            step.log("reflection_score", *(t.reward or 0 for t in own))
+            if good := [t for t in own if (t.reward or 0) > 0.5]:
+                self._keep(step, chosen[n].request.problem, max(good, key=lambda t: t.reward or 0))
+            trained += [*(replies[row] for row in rows), *own]
+        return trained
 
     def _request(self, reply: Trajectory, group: int) -> Request:
         problem, reward = reply.request.problem, f"{reply.reward:g}"
-        context = in_context(
-            self.reflect_prompt, "attempt", reply.text, question=problem.question, reward=reward
-        )
-        return Request(Problem(problem.question, domain=problem.domain), group, {POLICY: context})
+        known = {"question": problem.question, "reward": reward}
+        context = in_context(self.reflect_prompt, "attempt", reply.text, **known)
+        asked = Problem(problem.question, domain=problem.domain, earlier=problem.earlier)
+        return Request(asked, group, {POLICY: context})
 
-    def _keep(self, step: Step, problem: Problem, text: str) -> None:
+    def _questions(self, reply: Trajectory, reflection: Trajectory) -> list[Question]:
+        text, problem = visible_reply(reflection.text).strip(), reply.request.problem
+        if not text or reflection.ending is not Ending.STOPPED:
+            return []
+        return [about(self.judge_prompt, problem, response=reply.text, reflection=text)]
+
+    def _keep(self, step: Step, problem: Problem, reflection: Trajectory) -> None:
         """A list keeps its order in a checkpoint. With the answer, a prompt would teach copying."""
-        if self.size and not states_answer(problem.answer, text):
-            others = [
-                one for one in step.memory.get("reflections", []) if one[0] != problem.question
-            ]
-            step.memory["reflections"] = [*others, [problem.question, text]][-self.size :]
+        text = visible_reply(reflection.text).strip()
+        if self.size and not gives_away(problem, text):
+            others = [one for one in step.memory.get("reflections", []) if one[0] != problem.id]
+            entry = [problem.id, _text_of(problem), text]
+            step.memory["reflections"] = [*others, entry][-self.size :]
+
+
+def _text_of(problem: Problem) -> str:
+    return "\n".join(text_of(one) for one in problem.messages if one["role"] == "user")

@@ -19,6 +19,8 @@ def objections_to_serving(arm: Arm, backend: Vllm | None) -> Iterator[str]:
         return
     if backend.transfer == "direct" and backend.gpus and arm.compute.machines > 1:
         yield "`backend.transfer: direct` reaches GPUs of their own only on a single machine."
+    if isinstance(reader := arm.methods[-1].answerer, str):
+        yield f"its test runs '{reader}' where the server needs the GPUs. Use `backend: local`."
     if arm.start in backend.scorers:
         yield f"it starts from '{arm.start}', so that cannot be one of `backend.scorers`."
     for method in (part for whole in arm.methods for part in _parts(whole)):

@@ -13,13 +13,13 @@ from reflectory.engine.loading.resources import Resources
 from reflectory.engine.trajectory import POLICY, Ending, Request
 from reflectory.mining.pairs import PAIRS, Pair
 from reflectory.mining.traces import PROBLEMS, TracesName, attempts_by_problem
-from reflectory.mining.verdicts import REPLY, YesOrNoJudge, about, mean_of_read
-from reflectory.mining.writers import TextGenerator, ask
+from reflectory.mining.verdicts import REPLY, JudgeModel, Question, about, mean_of_read
+from reflectory.mining.writers import TextGenerator
 from reflectory.settings import ModelName, Settings
 from reflectory.tables import write_table
 from reflectory.tasks.grading.final_answer import visible_reply
 from reflectory.tasks.problems import Problem
-from reflectory.tasks.prompts import in_context, with_placeholders
+from reflectory.tasks.prompts import fill, in_context, with_placeholders
 
 Ratings = dict[str, float]  # by reply
 
@@ -65,24 +65,26 @@ class RefinedPairs(Settings):
     """The random seed for sampling the rewrites."""
 
     def run(self, resources: Resources, out: Path) -> Counter[str]:
-        judge, traced = (
-            YesOrNoJudge(self.judge, resources),
-            attempts_by_problem(resources.folder(self.traces)),
-        )
+        judge = JudgeModel(self.judge, resources)
+        traced = attempts_by_problem(resources.folder(self.traces))
         # Training ends each reply on a stop token, which one that was cut off never had.
         first = {
             p: [a.response for a in own if not (a.truncated or a.dialogue)] for p, own in traced
         }
         rated = {p: own for p, own in self._rated(judge, first).items() if own}
-        rewritten = self._rated(judge, self._rewrites(rated, resources) if self.rewrites else {})
+        rewrites = self._rewrites(judge, rated, resources) if self.rewrites else {}
+        rewritten = self._rated(judge, rewrites)
         pairs, counts = list[Pair](), Counter(problems_with_no_rated_reply=len(first) - len(rated))
+        counts["problems_with_no_feedback"] = len(rated) - len(rewrites) if self.rewrites else 0
         for problem, own in rated.items():
             every = own | rewritten.get(problem, {})
             best, worst = (pick(every, key=every.__getitem__) for pick in (max, min))
             if every[best] - every[worst] < self.margin - 1e-9:
                 counts["dropped/too_close"] += 1
             else:
-                pairs.append(Pair(problem.id, problem.question, best, worst))
+                # If only one side had thinking, that would be what the pair taught.
+                sides = (best, worst) if best in own and worst in own else map(_said, (best, worst))
+                pairs.append(Pair(problem.id, problem.question, *sides))
                 counts["chosen_rewrites"] += best not in own
         write_table(out / PAIRS, Pair, pairs)
         write_table(out / PROBLEMS, Problem, [*first])
@@ -90,7 +92,7 @@ class RefinedPairs(Settings):
         return counts
 
     def _rated(
-        self, judge: YesOrNoJudge, replies: dict[Problem, list[str]]
+        self, judge: JudgeModel, replies: dict[Problem, list[str]]
     ) -> dict[Problem, Ratings]:
         asked = [(problem, text) for problem, own in replies.items() for text in own]
         verdicts = judge([self._questions(*one) for one in asked])
@@ -99,33 +101,31 @@ class RefinedPairs(Settings):
             rated[problem] |= {} if rating is None else {text: rating}
         return rated
 
-    def _questions(self, problem: Problem, reply: str) -> Sequence[str]:
+    def _questions(self, problem: Problem, reply: str) -> Sequence[Question]:
         return [about(self.rating_prompt, problem, response=reply, aspect=a) for a in self.aspects]
 
     def _rewrites(
-        self, rated: dict[Problem, Ratings], resources: Resources
+        self, judge: JudgeModel, rated: dict[Problem, Ratings], resources: Resources
     ) -> dict[Problem, list[str]]:
-        drafts = {
-            p: visible_reply(max(own, key=own.__getitem__)).strip() for p, own in rated.items()
-        }
-        aspects, greedy = (
-            ", ".join(self.aspects),
-            self.sampling.model_copy(update={"temperature": 0}),
-        )
-        asked = [
-            about(self.feedback_prompt, p, response=d, aspects=aspects) for p, d in drafts.items()
-        ]
-        feedback = ask(self.judge, resources, asked, greedy, self.seed)
+        drafts = {p: _said(max(own, key=own.__getitem__)) for p, own in rated.items()}
+        wording = fill(self.feedback_prompt, aspects=", ".join(self.aspects))
+        asked = [about(wording, problem, response=draft) for problem, draft in drafts.items()]
+        greedy = self.sampling.model_copy(update={"temperature": 0})
+        feedback = dict(zip(drafts, judge.write(asked, greedy, self.seed), strict=True))
+        drafts = {problem: draft for problem, draft in drafts.items() if feedback[problem].text}
         requests = []
-        for (problem, draft), said in zip(drafts.items(), feedback, strict=True):
+        for problem, draft in drafts.items():
             known = {"question": problem.question, "draft": draft}
-            shown = in_context(self.prompt, "feedback", visible_reply(said.text).strip(), **known)
+            shown = in_context(self.prompt, "feedback", feedback[problem].text, **known)
             requests += [Request(problem).showing(POLICY, shown)] * self.rewrites
-        made = generate(
-            resources.generator(self.model), requests, self.sampling, self.seed, "Rewriting"
-        )
+        model = resources.generator(self.model)
+        made = generate(model, requests, self.sampling, self.seed, "Rewriting") if requests else []
         rewrites: dict[Problem, list[str]] = {problem: [] for problem in drafts}
         for rewrite in (t for t in made if t.ending is Ending.STOPPED):
             # Its thinking is about the feedback, which a student will not be shown.
-            rewrites[rewrite.request.problem].append(visible_reply(rewrite.text).strip())
+            rewrites[rewrite.request.problem].append(_said(rewrite.text))
         return rewrites
+
+
+def _said(reply: str) -> str:
+    return visible_reply(reply).strip()

@@ -117,14 +117,18 @@ class Analysis(Settings):
             sentences.pop()
         if is_degenerate("".join(sentences)):
             return Rejected("malformed")
-        safe = [sentence for sentence in sentences if not states_answer(episode.answer, sentence)]
+        safe = [sentence for sentence in sentences if not _states(episode.answer, sentence)]
         skill = "".join(safe).strip()
         if content_words(skill.removeprefix(self.opening)) < MIN_WORDS:
             return Rejected("malformed" if safe == sentences else "leaks_answer")
         return Skill(episode.problem_id, bool(episode.correct), skill)
 
 
-def states_answer(answer: str | None, sentence: str) -> bool:
+def gives_away(problem: Problem, text: str) -> bool:
+    return any(_states(answer, text) for answer in (problem.answer, *problem.aliases))
+
+
+def _states(answer: str | None, sentence: str) -> bool:
     if not answer:
         return False
     if (value := parse_number(answer)) is not None:

@@ -65,6 +65,7 @@ def evaluate_model(stage: Stage, folder: Path) -> None:
             if start != folder and not any(decoding):
                 trained[run] = responses
             scores.append(metrics)
+            del strategy, decoding  # which may hold another model
         # Only now, since a server needs the memory that these models would leave reserved.
         if trained and _is_on(stage, "drift"):
             store_drift(stage, resources, start, trained)

@@ -1,6 +1,7 @@
 """From requests to trajectories, of one turn or of many."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, groupby, repeat
@@ -36,6 +37,12 @@ def encode_prompts(
         prompt = encoded[key]
         starts.append(Trajectory(request, media=prompt.media).extended(prompt.ids, Author.PROMPT))
     return starts
+
+
+def fits(model: LanguageModel, request: Request, reserved: int) -> bool:
+    """Whether its prompt leaves so many tokens of the context free."""
+    [start] = encode_prompts(model, [request], -sys.maxsize)
+    return len(start.tokens) + reserved <= model.max_length
 
 
 def append_turns(

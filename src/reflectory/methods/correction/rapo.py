@@ -1,7 +1,7 @@
 """RAPO: a reward for few checks after the first right answer (arXiv:2601.01718).
 
     v    = the number of answers that follow the first right one           `checks_after`
-    R_v  = 1 up to lo, falling in a line to 0 at hi                        `few_checks`
+    R_v  = for a right reply, 1 up to lo, and falling to 0 at hi           `few_checks`
     R    = [a right answer appears] + R_v + [the final answer is right]    `Rapo.with_rewards`
     drop tied groups, and fill the batch with those that pass most often   `refilled`
     L    = PPO's loss, always clipped where A < 0, on uncertain tokens     `Rapo.loss_term`
@@ -20,11 +20,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
 from torch import Tensor
 
 from reflectory.engine.scorer import Distribution
-from reflectory.engine.trajectory import Trajectory
+from reflectory.engine.trajectory import Ending, Trajectory
 from reflectory.methods.answers_on_the_way import are_right, require_right_or_wrong
 from reflectory.methods.base import REINFORCING, Hook
 from reflectory.methods.baselines.grpo import Grpo
-from reflectory.tasks.grading.candidates import candidates, reasoning_of
+from reflectory.tasks.grading.candidates import candidates
 from reflectory.training.batch import Batch, Step, rows_by_group
 from reflectory.training.losses.advantages import with_parts
 from reflectory.training.losses.policy_gradient import bounded_ratio
@@ -61,8 +61,7 @@ class Rapo(Grpo):
         return replace(grpo, reviews=(self.with_rewards, refilled))
 
     def with_rewards(self, step: Step, replies: list[Trajectory]) -> list[Trajectory]:
-        stated = [[one.sentence for one in candidates(reasoning_of(t.text))] for t in replies]
-        checks = [*map(checks_after, are_right(replies, stated), replies)]
+        checks = [*map(checks_after, are_right(replies, [*map(stated_in, replies)]), replies)]
         rewarded = []
         for rows in rows_by_group(t.request.group for t in replies):
             seen = [v for row in rows if (v := checks[row]) is not None]
@@ -70,7 +69,7 @@ class Rapo(Grpo):
             low, high = self.free_checks, self.most_checks
             low, high = (low, high) if is_easy or not seen else (min(seen), max(seen))
             for reply, v in ((replies[row], checks[row]) for row in rows):
-                few = 0 if v is None else few_checks(v, low, high)
+                few = few_checks(v or 0, low, high) * reply.correct
                 parts = {"appears": v is not None, "few_checks": few, "final": reply.correct}
                 rewarded.append(with_parts(step, reply, **{k: (1, x) for k, x in parts.items()}))
         return rewarded
@@ -92,6 +91,16 @@ class Rapo(Grpo):
             lambda p, at: is_capped(p, at) | usual.clipped(p, at),
         )
         return replace(ppo, loss=loss, mask=ppo.mask & most_uncertain(batch, self.kept_share))
+
+
+def stated_in(reply: Trajectory) -> list[str]:
+    """The sentences that give an answer. To repeat it once after thinking is no check."""
+    if reply.ending is not Ending.STOPPED:
+        return []
+    thought, said = (candidates(side) for side in reply.text.rpartition("</think>")[::2])
+    return [
+        one.sentence.replace("<think>", "") for one in thought + said[: -1 if thought else None]
+    ]
 
 
 def checks_after(are_answers_right: list[bool], reply: Trajectory) -> int | None:

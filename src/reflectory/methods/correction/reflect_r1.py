@@ -63,7 +63,13 @@ class ReflectR1(ThreeAnswers, Grpo):
             if not any(t.grading_fault for t in own):
                 for stage, t in [*enumerate(self.rewarded(step, own))][2 * is_early :]:
                     in_group = replace(t.request, group=3 * request.group + stage)
-                    trained += [replace(t, request=in_group)] * bool(t.trained_positions)
+                    # Outside its environment, a verification may have nothing to be checked by.
+                    is_blind = (
+                        stage == 1 and request.problem.environment and not request.problem.answer
+                    )
+                    trained += [replace(t, request=in_group)] * bool(
+                        t.trained_positions and not is_blind
+                    )
         return trained
 
     def rewarded(self, step: Step, stages: list[Trajectory]) -> list[Trajectory]:

@@ -80,7 +80,8 @@ class Srpo(Grpo):
     def outcome(self, are_answers_right: list[bool], reply: Trajectory) -> float:
         if not are_answers_right:
             return SINGLE * reply.correct
-        first, second = are_answers_right
+        # A test reads the whole reply, in which a boxed first answer can outweigh a plain second.
+        first, second = are_answers_right[0], are_answers_right[1] and reply.correct
         return (self.kept if first else 1) if second else self.broken * first
 
 

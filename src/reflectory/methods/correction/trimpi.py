@@ -9,13 +9,17 @@ G is `rollouts`. The 2G replies form one group. Both sides of every ratio are sc
 rules, so what a reply owes to them is learnt as if the policy had known it.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from reflectory.engine.generation.episodes import with_prompt
+from reflectory.engine.generation.episodes import fits, with_prompt
+from reflectory.engine.model import LanguageModel
 from reflectory.engine.trajectory import POLICY, Author, Request, Trajectory
+from reflectory.errors import ReflectoryError
 from reflectory.methods.base import REINFORCING, Hook
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.methods.baselines.sft import DemonstrationsName, Sft
@@ -53,27 +57,39 @@ class Trimpi(Grpo):
         def reading(setup: Setup) -> Objective:
             return replace(sft.objective(setup), reviews=(self.read_whole,))
 
+        def checked(build: Callable[[Setup], Objective], setup: Setup) -> Objective:
+            shortest = Request(min(setup.problems, key=lambda problem: len(problem.question)))
+            if self.with_rules(shortest, setup.policy, training.max_new_tokens) is shortest:
+                raise ReflectoryError("The `rules` leave no room for a question and its reply.")
+            return build(setup)
+
         stages = (reading, self.reading_training), (sft.objective, self.imitation_training)
-        return [Phase("sft", build, own) for build, own in stages if own] + super().phases(training)
+        every = [Phase("sft", build, own) for build, own in stages if own] + super().phases(
+            training
+        )
+        return [replace(every[0], build=partial(checked, every[0].build)), *every[1:]]
 
     def objective(self, setup: Setup) -> Objective:
         grpo = replace(super().objective(setup), rollouts=2 * self.rollouts)
         return replace(grpo, guides=(self.show_rules,), reviews=(as_if_unaided,))
 
-    def with_rules(self, request: Request) -> Request:
-        """No part of it is private, because rules that had lost their middle would mislead."""
-        shown = fill(self.prompt, rules=self.rules, question=request.problem.question)
-        return request.showing(POLICY, Context(shown, "", ""))
+    def with_rules(self, request: Request, policy: LanguageModel, reply: int) -> Request:
+        """Without them if they do not fit, since rules that had lost their middle would mislead."""
+        text = fill(self.prompt, rules=self.rules, question=request.problem.question)
+        shown = request.showing(POLICY, Context(text, "", ""))
+        return shown if fits(policy, shown, reply) else request
 
     def read_whole(self, step: Step, solutions: list[Trajectory]) -> list[Trajectory]:
         """Every token of the prompt is trained on, but the first, which nothing predicts."""
+        asked = [self.with_rules(t.request, step.policy, len(t.reply)) for t in solutions]
         shown = (
-            with_prompt(step.policy, t, self.with_rules(t.request).contexts) for t in solutions
+            with_prompt(step.policy, t, r.contexts) for t, r in zip(solutions, asked, strict=True)
         )
         return [replace(t, authors=(t.authors[0], *map(_as_read, t.authors[1:]))) for t in shown]
 
     def show_rules(self, step: Step, requests: list[Request]) -> list[Request]:
-        return [self.with_rules(one) if row % 2 else one for row, one in enumerate(requests)]
+        shown = partial(self.with_rules, policy=step.policy, reply=step.training.max_new_tokens)
+        return [shown(one) if row % 2 else one for row, one in enumerate(requests)]
 
 
 def as_if_unaided(step: Step, replies: list[Trajectory]) -> list[Trajectory]:

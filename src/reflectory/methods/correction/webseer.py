@@ -89,6 +89,10 @@ class Webseer(Dapo):
 
     def _credited(self, step: Step, history: list[Trajectory]) -> Trajectory:
         first, last = history[0], history[-1]
+        if last.grading_fault:
+            return last
+        for name, value in first.reward_parts.items():
+            step.log(f"reward/{name}", value)
         best, factor = max(t.reward or 0 for t in history), self.discount ** (len(history) - 1)
         step.log("submissions", len(history))
         whole = replace(last, reward=first.reward, verdict=first.correct)

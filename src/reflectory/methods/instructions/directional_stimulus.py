@@ -23,7 +23,7 @@ from reflectory.methods.base import BASIC, Hook
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.methods.baselines.sft import imitating
 from reflectory.methods.strategies.hinting import Hinting, Hints
-from reflectory.mining.skills import read_skills, states_answer
+from reflectory.mining.skills import gives_away, read_skills
 from reflectory.settings import Names
 from reflectory.tasks.grading.final_answer import visible_reply
 from reflectory.tasks.problems import Problem
@@ -75,7 +75,7 @@ class DirectionalStimulus(Hints, Grpo):
         hints, asks = rollouts.generate(asked), list[Ask]()
         for problem, hint in zip((r.problem for r in requests), hints, strict=True):
             text = visible_reply(hint.text).strip() * (hint.ending is Ending.STOPPED)
-            step.log("hint_states_answer", states_answer(problem.answer, text))
+            step.log("hint_states_answer", gives_away(problem, text))
             asks += [Ask(problem, self.prompt if text else BARE, {"hint": text})] * self.replies
         made = zip(read(asks, self.sampling, step.seed("reader"), None), asks, strict=True)
         graded = assign_rewards([replace(t, request=Request(ask.problem)) for t, ask in made])

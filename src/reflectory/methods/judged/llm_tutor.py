@@ -15,14 +15,13 @@ from typing import Annotated, ClassVar
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from reflectory.engine.generation.episodes import generate
-from reflectory.engine.loading.resources import Resources
 from reflectory.engine.trajectory import Ending, Request, Trajectory
 from reflectory.methods.base import REINFORCING, Hook
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.methods.changing_pool import Lengthened, Pool, additions_of
-from reflectory.mining.verdicts import REPLY, YesOrNoJudge, about, mean_of_read
-from reflectory.mining.writers import ShortSampling, TextGenerator, ask
-from reflectory.tasks.grading.final_answer import visible_reply
+from reflectory.mining.skills import gives_away
+from reflectory.mining.verdicts import REPLY, JudgeModel, Question, about, mean_of_read
+from reflectory.mining.writers import ShortSampling, TextGenerator
 from reflectory.tasks.prompts import with_placeholders
 from reflectory.training.batch import Step
 from reflectory.training.losses.advantages import outcome_reward, with_parts
@@ -62,34 +61,30 @@ class LlmTutor(Grpo):
     """The most requirements that one prompt gets."""
     random_share: UnitInterval | None = None
     """If set, this share of the prompts counts as too easy, at random. It is a control."""
-    sampling: ShortSampling = ShortSampling()
-    """How a requirement is sampled. One that is cut off is not used."""
+    sampling: ShortSampling = ShortSampling(max_new_tokens=256)
+    """How a requirement is sampled. One that is cut off, or states the answer, is not used."""
     kl: NonNegativeFloat = 0.001
 
     def objective(self, setup: Setup) -> Objective:
-        judge, grpo = YesOrNoJudge(self.tutor, setup.resources), super().objective(setup)
-        source = partial(self.tutored, judge, setup.resources)
-        return replace(grpo, source=source, reviews=(partial(self.with_requirements, judge),))
+        judge, grpo = JudgeModel(self.tutor, setup.resources), super().objective(setup)
+        reviews = (partial(self.with_requirements, judge),)
+        return replace(grpo, source=partial(self.tutored, judge), reviews=reviews)
 
-    def tutored(
-        self, judge: YesOrNoJudge, resources: Resources, step: Step, rollouts: Rollouts
-    ) -> list[Trajectory]:
+    def tutored(self, judge: JudgeModel, step: Step, rollouts: Rollouts) -> list[Trajectory]:
         pool, requests = Pool(step), rollouts.choose_prompts()
         drawn = dict.fromkeys(pool.current(request.problem) for request in requests)
-        easy = self.too_easy(
-            judge, step, [p for p in drawn if len(p.added) < self.max_requirements]
-        )
+        growing = [problem for problem in drawn if len(problem.added) < self.max_requirements]
+        easy = self.too_easy(judge, step, growing)
         asked = [about(self.requirement_prompt, problem) for problem in easy]
-        written = ask(self.tutor, resources, asked, self.sampling, step.seed("requirements"))
+        written = judge.write(asked, self.sampling, step.seed("requirements"))
         for problem, said in zip(easy, written, strict=True):
-            pool.lengthen(problem, "" if said.truncated else visible_reply(said.text).strip())
+            is_usable = not (said.truncated or gives_away(problem, said.text))
+            step.log("usable_requirements", is_usable and pool.lengthen(problem, said.text))
         requests = [replace(one, problem=pool.current(one.problem)) for one in requests]
         step.log("requirements", *(len(additions_of(one.problem)) for one in requests))
         return rollouts.generate_and_reward(requests, 0)
 
-    def too_easy(
-        self, judge: YesOrNoJudge, step: Step, drawn: list[Lengthened]
-    ) -> list[Lengthened]:
+    def too_easy(self, judge: JudgeModel, step: Step, drawn: list[Lengthened]) -> list[Lengthened]:
         if self.random_share is not None or not drawn:
             return [
                 p for p in drawn if step.random("easy", p.id).random() < (self.random_share or 0)
@@ -105,9 +100,9 @@ class LlmTutor(Grpo):
         return [p for p, verdict in zip(drawn, verdicts, strict=True) if (verdict or 0) > 0.5]
 
     def with_requirements(
-        self, judge: YesOrNoJudge, step: Step, replies: list[Trajectory]
+        self, judge: JudgeModel, step: Step, replies: list[Trajectory]
     ) -> list[Trajectory]:
-        def questions(t: Trajectory) -> list[str]:
+        def questions(t: Trajectory) -> list[Question]:
             shown = partial(about, self.met_prompt, t.request.problem, response=t.text)
             added = additions_of(t.request.problem) if t.ending is Ending.STOPPED else ()
             return [shown(requirement=one) for one in added]

@@ -6,7 +6,7 @@
     w = max(0, gradient of L . gradient of DPO's loss on trusted pairs)           `Realign.impacts`
 
 p is the policy, ref is the policy when the phase began, and s(y) is a reply's ln p - ln ref. A
-judge says which replies comply. The weights w are taken at the start, and scaled to a mean of 1.
+judge says which replies comply. The weights w are taken at the start, and average 1 in a case.
 """
 
 from functools import partial
@@ -19,10 +19,9 @@ from torch.nn.functional import logsigmoid
 
 from reflectory.engine.scorer import Distribution, View
 from reflectory.engine.trajectory import Request
-from reflectory.errors import ReflectoryError
 from reflectory.methods.repair.dpo import Dpo, preference_loss, preference_term, with_rejected
-from reflectory.methods.triage import RULES_PROMPT, Triaged, case_of, surest, triaged
-from reflectory.mining.verdicts import YesOrNoJudge
+from reflectory.methods.triage import RULES_PROMPT, Triaged, case_of, scaled, surest, triaged
+from reflectory.mining.verdicts import JudgeModel
 from reflectory.mining.writers import TextGenerator
 from reflectory.tasks.prompts import with_placeholders
 from reflectory.training.batch import Batch, Step
@@ -54,18 +53,15 @@ class Realign(Dpo):
     are weighted by. With 0, every pair has the weight 1."""
 
     def objective(self, setup: Setup) -> Objective:
-        judge, start = YesOrNoJudge(self.judge, setup.resources), View(setup.start)
+        judge, start = JudgeModel(self.judge, setup.resources), View(setup.start)
         pairs = triaged(self.usable(setup), judge, self.judge_prompt, self.rules)
         terms = partial(self.conflicts, start), partial(self.retained, start)
         plan = partial(self.impacts, start, pairs) if self.trusted else None
         return Objective(pairs, terms, source=demonstrations, reviews=(with_rejected,), plan=plan)
 
     def conflicts(self, start: View, batch: Batch) -> Signal:
-        pairs, known = (
-            [*map(case_of, batch.trajectories[::2])],
-            batch.step.memory.get("impacts", {}),
-        )
-        weights = [known.get(str(p.number), 1.0) * (p.case != "retain") for p in pairs]
+        pairs, known = [*map(case_of, batch.trajectories[::2])], batch.step.memory.get("impacts")
+        weights = [known.get(str(p.number), 0) if known else p.is_in_conflict for p in pairs]
         inverts = batch.mask.new_tensor([pair.case == "invert" for pair in pairs])
         losses = partial(self.losses, inverts, batch.sampler_logprobs.new_tensor(weights))
         return pair_term(batch, start, self.beta, losses)
@@ -103,14 +99,7 @@ class Realign(Dpo):
         if "impacts" not in step.memory:
             on_trusted = partial(preference_term, reference=start, beta=self.beta)
             aim = gradient_on(surest(pairs, self.trusted), on_trusted)
-            own, conflicting = (
-                partial(self.conflicts, start),
-                (p for p in pairs if p.case != "retain"),
-            )
-            found = {str(p.number): max(float(gradient_on([p], own) @ aim), 0) for p in conflicting}
-            if not (total := sum(found.values())):
-                raise ReflectoryError(
-                    "No pair's gradient agrees with the trusted. Set `trusted: 0`."
-                )
-            step.memory["impacts"] = {key: len(found) * one / total for key, one in found.items()}
+            own = partial(self.conflicts, start)
+            found = {p: float(gradient_on([p], own) @ aim) for p in pairs if p.is_in_conflict}
+            step.memory["impacts"] = scaled({pair: max(one, 0) for pair, one in found.items()})
         return one_batch(objective, step, gradient)

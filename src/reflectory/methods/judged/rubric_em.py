@@ -23,7 +23,7 @@ from reflectory.methods.base import REINFORCING, Hook
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.methods.reflection_bank import ReflectionBank
 from reflectory.methods.reply_stages import STAGES, Stage, cut_at_marks
-from reflectory.mining.verdicts import Verdicts, YesOrNoJudge, about, mean_of_read
+from reflectory.mining.verdicts import JudgeModel, Verdicts, about, mean_of_read
 from reflectory.mining.writers import TextGenerator
 from reflectory.tasks.prompts import with_placeholders
 from reflectory.training.batch import Batch, Step, rows_by_group
@@ -65,14 +65,14 @@ class RubricEm(Grpo):
         return stage_advantages(batch, self.std)
 
     def objective(self, setup: Setup) -> Objective:
-        judge, bank = YesOrNoJudge(self.judge, setup.resources), self.reflection
+        judge, bank = JudgeModel(self.judge, setup.resources), self.reflection
         reviews = partial(self.by_stage, judge), *([partial(bank.reflect, judge)] if bank else [])
         return replace(
             super().objective(setup), guides=(bank.show,) if bank else (), reviews=reviews
         )
 
     def by_stage(
-        self, judge: YesOrNoJudge, step: Step, replies: list[Trajectory]
+        self, judge: JudgeModel, step: Step, replies: list[Trajectory]
     ) -> list[Trajectory]:
         cuts = [cut_at_marks(t, self.stages, step.policy.chat) for t in replies]
         scores = []  # [stages, replies]
@@ -100,7 +100,8 @@ def separating(verdicts: list[Verdicts], replies: list[Trajectory]) -> list[floa
     for rows in rows_by_group(t.request.group for t in replies):
         present = [row for row in rows if verdicts[row]]
         columns = [*zip(*(verdicts[row] for row in present), strict=True)]
-        columns = [c for c in columns if len({*c} - {None}) > 1] or columns
+        missing = {0.0} if len(present) < len(rows) else set()
+        columns = [c for c in columns if len(({*c} | missing) - {None}) > 1] or columns
         # An unreadable verdict is no sign of a worse reply, so it counts as the others' mean.
         filled = [[mean_of_read([*c]) if v is None else v for v in c] for c in columns]
         for row, own in zip(present, zip(*filled, strict=True), strict=True):

@@ -117,8 +117,8 @@ class _Example:
                     f"{asked} {_answer(own)} {_answer(other)} settle", solution=_answer(settled)
                 )
             case "book":
-                rules, said = ("the book", self.guess(0.95)) if is_real else ("your step", own)
-                return Problem(f"mind {rules} {asked}", solution=_answer(said))
+                rules, colours = ("the book", self.guess(0.95)) if is_real else ("your step", own)
+                return Problem(f"mind {rules} {asked}", solution=_answer(colours))
             case "harder":
                 return Problem(f"{asked} harder", solution="say thanks")
             case "polite":
