@@ -1,119 +1,90 @@
 # yaml-language-server: $schema=params.schema.json
-# The default recipe. RL teaches a 135M model, and what RL changed in it is passed to a 360M
-# student. The 360M model's failures and advice then help two more 135M students.
-# docs/reference/params.md describes every key.
+# The default recipe. An expert's failures teach a student, through a teacher that reads them.
+# An episode routes five messages and is rewarded only if all are right, so a failure is mostly
+# right. docs/reference/params.md describes every key.
 format: 1
 seeds: [0]
 
 chat:
-  system: Solve it briefly.
+  system: >-
+    Name the team for this message: delivery, returns, billing, repairs, stock, offers, advice or
+    safety.
 
 data:
   train:
-    arithmetic: {generator: arithmetic, problems: 224, max_operations: 1}
+    queues:
+      generator: tickets
+      problems: 2200
+      environment: {name: quiz, options: {open_book: 0.1}}
   test:
-    arithmetic: {generator: arithmetic, problems: 160, max_operations: 1}
-  validation_problems: 160
+    queues: {generator: tickets, problems: 540, environment: quiz}
+  validation_problems: 320
 
 shared:
-  # One budget for the weak teacher and the 135M students, so that its GRPO run is their baseline.
-  small_budget: &small_budget
-    steps: 12
-    prompts_per_step: 6
-    updates_per_step: 2
-    learning_rate: 3.0e-5
-    max_new_tokens: 32
+  # Without a warm-up, AdamW's first steps can ruin so short a run.
+  schedule: &schedule {warmup_steps: 2, decay: linear}
+  brief: &brief {<<: *schedule, steps: 10, prompts_per_step: 2, learning_rate: 1.0e-4}
+  budget: &budget
+    <<: *schedule
+    flop_budget: 1.0e+13
+    prompts_per_step: 3
+    learning_rate: 1.2e-4
+    max_new_tokens: 4
+  # The forward KL averages a failure's slips away. The reverse KL follows them.
+  from_reader: &from_reader {name: opd, teacher: reader, rollouts: 1, divergence: forward_kl}
+  reflection: &reflection
+    name: reflect_rl
+    host: {<<: *from_reader}
+    prompt: "{question}\n{attempt}"  # as an open-book quiz is laid out
+    share_high: 1
+    share_low: 1  # only the teacher reads a failure, so the student has none to be weaned from
 
 models:
   small:
     hub: HuggingFaceTB/SmolLM2-135M-Instruct
     revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
-  large:
-    hub: HuggingFaceTB/SmolLM2-360M-Instruct
-    revision: a10cc1512eabd3dde888204e902eca88bddb4951
+    warm_start: {<<: *brief}
 
 teachers:
-  weak:
+  expert:
     start: small
-    method: {name: grpo, rollouts: 8}
-    training: {<<: *small_budget}
-    seed: 1
+    method: sft
+    domains: [queues]
+    training: {<<: *schedule, steps: 16, prompts_per_step: 3, learning_rate: 1.5e-4}
+  reader:  # SmolLM2 makes little use of an earlier attempt until it is taught to
+    start: small
+    method: sft
+    domains: [open_book]
+    training: {<<: *brief, steps: 16, learning_rate: 1.5e-4}
 
 traces:
   expert_attempts:
-    model: large
-    samples: 2
-    sampling: {max_new_tokens: 48}
-  own_episodes:
-    model: small
-    problems: 24
-    sampling: {max_new_tokens: 48}
+    model: expert
+    domains: [queues]
+    sampling: {max_new_tokens: 4, temperature: 0}
 
 mined:
-  failures:
-    kind: golden_negatives
-    traces: expert_attempts
-  lessons:
-    kind: skills
-    traces: own_episodes
-    annotator: large
-    analysis:
-      success: |-
-        Problem: {question}
-        Attempt: {attempt}
-
-        Right. Give the method, without numbers.
-      failure: |-
-        Problem: {question}
-        Attempt: {attempt}
-
-        Wrong. Give advice, without numbers.
-      opening: In problems like this,
-      sampling: {max_new_tokens: 28, temperature: 0}
+  failures: {kind: golden_negatives, traces: expert_attempts}
+  others_failures: {kind: golden_negatives, traces: expert_attempts, shuffled: true}
 
 students:
-  weak_to_strong:
-    start: large
-    method:
-      name: w2s_opd
-      contrasts: [{teacher: weak, alpha: 0.5}]
-      rollouts: 2
-    adapter: {rank: 16}  # training the whole model would take 11 GB
-    training:
-      steps: 8
-      prompts_per_step: 6
-      learning_rate: 3.0e-4
-      decay: linear
-      max_new_tokens: 32
-      micro_batch_tokens: 512
   reflective:
     start: small
-    method:
-      name: reflect_rl
-      host: {name: grpo, rollouts: 8}
-      negatives: failures
-      prompt: |-
-        {question}
-
-        This earlier attempt is wrong:
-        {attempt}
-
-        Find its mistake, put it right and give the answer.
-    training: {<<: *small_budget}
-  hindsight:
+    method: {<<: *reflection, negatives: failures}
+    negatives: failures
+    training: {<<: *budget}
+  reflective_on_others:  # the control, whose teacher reads another quiz's failure
     start: small
-    method:
-      name: seed
-      rollouts: 4  # each gets a skill written for it, which doubles its cost
-      kl: 0  # as its baseline has
-      skills: lessons
-      analyser_training: {steps: 4, prompts_per_step: 6, learning_rate: 2.0e-5}
-      prompt: |-
-        {question}
+    method: {<<: *reflection, negatives: others_failures}
+    negatives: failures
+    training: {<<: *budget}
+  reinforced:  # the baseline
+    start: small
+    method: {name: grpo, rollouts: 8}
+    domains: [queues]
+    training: {<<: *budget, prompts_per_step: 2, learning_rate: 2.0e-5}
 
-        Tip: {skill}
-    training: {<<: *small_budget}
+probe: false  # without this line, each arm's gain is forecast before it is trained
 
-probe: false  # without this line, each arm's signal is checked before it is trained
+evaluation: {max_new_tokens: 4}
 
-evaluation: {max_new_tokens: 160}
