@@ -34,19 +34,19 @@ shared:
     micro_batch_tokens: 4096
   brief: &brief {max_new_tokens: 10, batch_rows: 512}
   budget: &budget
-    steps: 60
-    flop_budget: 4.0e+9
-    prompts_per_step: 16
-    learning_rate: 1.0e-3
+    steps: 200
+    flop_budget: 3.0e+9
+    prompts_per_step: 4
+    learning_rate: 3.0e-4
     max_new_tokens: 10
     batch_rows: 128
     micro_batch_tokens: 4096
   pupil: &pupil {start: learner, domains: [ciphers], training: {<<: *budget}, repeats: 5}
-  doubting: &doubting {<<: *pupil, start: doubter, training: {<<: *budget, max_new_tokens: 46, flop_budget: 1.2e+10}}
+  doubting: &doubting {<<: *pupil, start: doubter, training: {<<: *budget, max_new_tokens: 46, flop_budget: 2.4e+10}}
   reflecting: &reflecting {<<: *pupil, start: reflector, training: {<<: *budget, max_new_tokens: 24, flop_budget: 6.0e+9}}
-  planning: &planning {<<: *pupil, start: planner, training: {<<: *budget, max_new_tokens: 14, flop_budget: 8.0e+9}}
-  longer: &longer {<<: *pupil, training: {<<: *budget, flop_budget: 1.2e+10}}
-  preferring: &preferring {<<: *pupil, training: &gentle {<<: *budget, steps: 16, flop_budget: null, learning_rate: 3.0e-4}}
+  planning: &planning {<<: *pupil, start: planner, training: {<<: *budget, max_new_tokens: 14, flop_budget: 4.0e+9}}
+  longer: &longer {<<: *pupil, training: {<<: *budget, flop_budget: 2.0e+10}}
+  preferring: &preferring {<<: *pupil, training: &gentle {<<: *budget, steps: 12, flop_budget: null, prompts_per_step: 16}}
   realigning: &realigning {<<: *preferring, domains: [old]}
   checks: &checks {name: rapo, free_checks: 0, most_checks: 3}
   resubmit: &resubmit {name: webseer, rollouts: 8, feedback: wrong, overlong_buffer: 0}
@@ -130,7 +130,6 @@ students:
   ruled: {<<: *pupil, method: {<<: *book, rules: mind the book}}
   ruled_idly: {<<: *pupil, method: {<<: *book, rules: mind your step}}
 
-  plain_longer: {<<: *longer, method: grpo}
   submitting: {<<: *pupil, method: {<<: *resubmit, submissions: 1}}
   resubmitting: {<<: *pupil, method: {<<: *resubmit}}
   resubmitting_freely: {<<: *pupil, method: {<<: *resubmit, discount: 1}}
@@ -140,14 +139,14 @@ students:
   reflecting_carelessly: {<<: *reflecting, method: {<<: *twice, kept: 0, broken: 1}}
 
   arbitrating: {start: learner, method: {name: arbitration, <<: *three}}
-  verified: {<<: *longer, method: {name: reflect_r1, <<: *three}}
-  verified_last_only: {<<: *longer, method: {name: reflect_r1, <<: *three, arbitration_only: 1}}
+  verified: {<<: *pupil, method: {name: reflect_r1, <<: *three}}
+  verified_last_only: {<<: *pupil, method: {name: reflect_r1, <<: *three, arbitration_only: 1}}
 
   hinting: {start: learner, method: {name: hinting, <<: *hints}}
   stimulating: {<<: *longer, method: {<<: *stimulus}}
 
-  tutored: {<<: *longer, method: {<<: *tutor}}
-  tutored_always: {<<: *longer, method: {<<: *tutor, random_share: 1}}
+  tutored: {<<: *pupil, method: {<<: *tutor}}
+  tutored_always: {<<: *pupil, method: {<<: *tutor, random_share: 1}}
 
   planning: {<<: *planning, method: grpo}
   staged: {<<: *planning, method: {<<: *staged, stages: [{mark: "Plan:", criteria: [first, second, third]}, {mark: <answer>}]}}
@@ -195,7 +194,7 @@ claims:
   verified:
     says: Training all three answers beats GRPO, and the untrained strategy
     benchmark: ciphers
-    beats: [plain_longer, arbitrating]
+    beats: [plain, arbitrating]
     control: verified_last_only
     control_has: only the arbitration trained
   ruled:
@@ -213,7 +212,7 @@ claims:
   tutored:
     says: Requirements on the prompts that became too easy help on the plain task
     benchmark: ciphers
-    beats: [plain_longer]
+    beats: [plain]
     control: tutored_always
     control_has: a requirement on every prompt
   staged:

@@ -21,7 +21,6 @@ from reflectory.seeding import derive_seed
 from reflectory.tasks.environments.settings import environment_of
 from reflectory.tasks.prompts import fill
 from reflectory.training.batch import Step
-from reflectory.training.losses.advantages import with_parts
 from reflectory.training.objective import Objective, Setup
 from reflectory.training.rollouts import generate_with_policy
 from reflectory.training.settings import UnitInterval
@@ -33,6 +32,7 @@ class Webseer(Dapo):
     """WebSeer lets the policy answer again after a wrong answer, for a smaller reward."""
 
     paper: ClassVar[str] = "arXiv:2510.18798"
+    needs_raw_rewards: ClassVar[bool] = True
 
     name: str = "webseer"
     rollouts: int = Field(default=6, ge=2)
@@ -91,12 +91,11 @@ class Webseer(Dapo):
         first, last = history[0], history[-1]
         if last.grading_fault:
             return last
-        for name, value in first.reward_parts.items():
-            step.log(f"reward/{name}", value)
         best, factor = max(t.reward or 0 for t in history), self.discount ** (len(history) - 1)
         step.log("submissions", len(history))
-        whole = replace(last, reward=first.reward, verdict=first.correct)
-        return with_parts(step, whole, discounted=(1, min(best * factor, best)))
+        step.log("shaping/discounted", shaped := min(best * factor, best))
+        whole = replace(last, reward=first.reward, verdict=first.correct, shaped_reward=shaped)
+        return replace(whole, reward_parts=first.reward_parts)
 
 
 def _with_last_turn(again: Trajectory) -> Trajectory:
