@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 from scripted import CUT, in_turn, script_judge, script_models
+from stand_in import completion, question_of, serving
 
 from reflectory import ReflectoryError
 from reflectory.engine.trajectory import Author, Ending, Request, Trajectory
@@ -345,3 +346,17 @@ def test_the_margin_under_the_request_is_taken_from_the_pairs_own(kind):
     expected.backward()
     assert loss["loss"] == pytest.approx(expected.item(), rel=1e-4)
     tiny.assert_close(gradient, tiny.flat_gradient(networks[0].parameters()))
+
+
+def test_a_hosted_tutor_judges_and_writes_without_the_policys_system_prompt(monkeypatch):
+    def answer(request):
+        roles.update(message["role"] for message in request.body["messages"])
+        is_writing = "too easy" in question_of(request)
+        return completion("<think>Hm.</think>Be polite." if is_writing else "They are. Yes")
+
+    roles = set()
+    script_models(monkeypatch, lambda read: RIGHT)
+    with serving(answer) as url:
+        step, replies = collected(LlmTutor(tutor={"url": url, "name": "tutor"}, rollouts=2))
+    assert replies[0].request.problem.question == f"{SUM.question}\n\nBe polite."
+    assert step.metrics()["shaping/met"] == 1 and roles == {"user"}

@@ -217,11 +217,12 @@ def test_mistakes_are_named(settings, cause):
         grader(settings)
 
 
-@pytest.mark.parametrize("name", ["records", "support"])
+@pytest.mark.parametrize("name", ["records", "support", "tickets"])
 def test_generated_solutions_earn_full_marks_and_survive_curation(name):
     problems = load_problems(generator=name, problems=20)
     assert {found.score for found in grade(problems, [p.solution for p in problems])} == {1}
-    assert grade(problems[:1], [problems[1].solution])[0].score < 1
+    other = next(p.solution for p in problems if p.solution != problems[0].solution)
+    assert grade(problems[:1], [other])[0].score < 1
     source = {"generator": name, "problems": 100}
     counts = curate(DataSettings(train={"a": source}, test={"a": source}), Path("curated"))
     assert min(counts["train"], counts["test/a"]) >= 95

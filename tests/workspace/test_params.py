@@ -153,6 +153,17 @@ def test_shipped_recipes_are_valid(recipe):
         ("students.direct.method", "mine.py", "name the class too, as in mine.py:MyMethod"),
         ("students.direct.method.teacher", "tiny", "It takes an entry of `teachers`"),
         ("students.direct.start", "hindsight", "give it more `phases`"),
+        (
+            "students.hinted",
+            {
+                "start": "tiny",
+                "method": {
+                    "name": "hinting",
+                    "reader": {"url": "http://localhost/v1", "name": "m"},
+                },
+            },
+            "tests no endpoint",
+        ),
         ("format", 2, "has format 2"),
     ],
 )
