@@ -108,6 +108,7 @@ def test_prompt_bridge_adapts_from_other_tasks_alone():
         assert prepared(method, hosted("target")).instruction == "Please add."
     (first, compared), (second, adapted) = asked[-2:]
     assert first == second == "writer"
+    assert {model for model, prompt in asked if prompt.startswith("level 5")} == {"source"}
     assert "Source: level 5 terse\nTarget: level 7 polite" in compared
     assert "manners" in adapted and "Add." in adapted
     assert not any(p.question in prompt for p in TRAIN if p.domain == "b" for _, prompt in asked)
