@@ -2,7 +2,6 @@
 # `make hindsight` runs this, and writes its row in docs/explanation/results.md.
 format: 1
 seeds: [0, 1, 2]
-precision: bf16  # on a CPU without bfloat16 units, fp32 is faster
 
 chat:
   system: >-
