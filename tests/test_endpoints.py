@@ -374,11 +374,12 @@ def test_a_redirect_is_not_followed():
 
 
 def test_a_long_retry_after_is_waited_for_by_every_thread_until_the_run_stops():
-    seen = []
+    seen, all_asked = [], threading.Barrier(3, timeout=30)
 
     def answer(request):
         seen.append(question_of(request))
-        if seen[-1] == "limited":
+        all_asked.wait()  # or a slow thread would wait before its first request
+        if question_of(request) == "limited":
             return 429, b"", {"Retry-After": 300}
         time.sleep(0.3)
         return (404, b"gone", {}) if question_of(request) == "fatal" else (503, b"", {})

@@ -157,5 +157,6 @@ def test_an_arm_stores_its_instruction_and_is_charged_for_the_search(name, tmp_p
     )
     [step] = result.history
     assert step[FLOPS] > 0 and step["tokens/trained"] == 0
-    assert StoredStrategy.beside(tmp_path / "arm").strategy.instruction == "Be brief."
+    stored = StoredStrategy.beside(tmp_path / "arm", tiny.InMemory())
+    assert stored.strategy.instruction == "Be brief."
     assert json.loads((tmp_path / "arm/strategy.json").read_text())["seed"] == 3

@@ -122,11 +122,16 @@ def errors_of_a_team(folder):
     return errors
 
 
-def work_as_a_team(folder):
-    found, materials = {}, mine_materials(folder / str(os.getpid()))
+def try_every_method(folder):
+    materials = mine_materials(folder / str(os.getpid()))
     with distributed_run(Compute(processes=2), "same"):
-        found["every method"] = gradients_of_every_method(materials)
-        found["errors"] = errors_of_a_team(folder)
+        found = gradients_of_every_method(materials)
+        distributed.once_per_machine(lambda: torch.save(found, folder / "found.pt"))
+
+
+def work_as_a_team(folder):
+    with distributed_run(Compute(processes=2), "same"):
+        found = {"errors": errors_of_a_team(folder)}
         for strategy in STRATEGIES:
             compute = Compute(processes=2, strategy=strategy, activation_checkpointing=True)
             for case in CASES:
@@ -141,13 +146,17 @@ def work_as_a_team(folder):
         distributed.once_per_machine(lambda: torch.save(found, folder / "found.pt"))
 
 
-@pytest.fixture(scope="module")
-def found(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("team")
+def in_two_processes(work, folder):
     paths = [str(Path(tiny.__file__).parent), os.environ.get("PYTHONPATH", "")]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
-    subprocess.run([sys.executable, __file__, folder], env=environment, check=True, timeout=1200)
+    command = [sys.executable, __file__, work.__name__, folder]
+    subprocess.run(command, env=environment, check=True, timeout=1200)
     return torch.load(folder / "found.pt", weights_only=False)
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    return in_two_processes(work_as_a_team, tmp_path_factory.mktemp("team"))
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -177,9 +186,11 @@ def test_a_team_logs_what_one_process_would(strategy, found, tmp_path):
         assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0}, rel=1e-2)
 
 
-def test_every_method_finds_the_gradient_that_one_process_does(found, tmp_path):
+@pytest.mark.slow
+def test_every_method_finds_the_gradient_that_one_process_does(tmp_path):
+    together = in_two_processes(try_every_method, tmp_path)
     for name, alone in gradients_of_every_method(mine_materials(tmp_path)).items():
-        difference = (found["every method"][name] - alone).abs().max()
+        difference = (together[name] - alone).abs().max()
         assert difference <= 1e-3 * alone.abs().max(), name
 
 
@@ -193,4 +204,4 @@ def test_all_processes_stop_together_with_the_cause(case, found):
 if __name__ == "__main__":
     if "RANK" not in os.environ:
         sys.exit(launch(Compute(processes=2), sys.argv))
-    work_as_a_team(Path(sys.argv[1]))
+    globals()[sys.argv[1]](Path(sys.argv[2]))
