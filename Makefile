@@ -7,10 +7,11 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 WORKSPACE := $(if $(filter default,$(RECIPE)),.,runs/$(RECIPE))
 
 LABS := $(basename $(notdir $(wildcard recipes/lab*.yaml)))
+STRATEGIES := strategies strategies_in_episodes distilled_vote
 # Any other recipe with `claims` has its rows in the table of results.
-CLAIMING := $(filter-out $(LABS),$(basename $(notdir $(shell grep -l '^claims:' recipes/*.yaml))))
+CLAIMING := $(filter-out $(LABS) $(STRATEGIES),$(basename $(notdir $(shell grep -l '^claims:' recipes/*.yaml))))
 
-.PHONY: install run $(LABS) $(CLAIMING) lint docs site test test-all test-vllm gpu gpu-wheels
+.PHONY: install run $(LABS) $(STRATEGIES) $(CLAIMING) lint docs site test test-all test-vllm gpu gpu-wheels
 
 install: .venv/.installed
 
@@ -38,6 +39,11 @@ run: install
 $(LABS):
 	$(MAKE) run RECIPE=$@
 	cd runs/$@ && reflectory claims --into ../../docs/explanation/lab-results.md
+	$(MAKE) docs
+
+$(STRATEGIES):
+	$(MAKE) run RECIPE=$@
+	cd runs/$@ && reflectory claims --into ../../docs/explanation/results.md
 	$(MAKE) docs
 
 $(CLAIMING): install

@@ -211,8 +211,10 @@ def parse_command(program, *arguments):
             if arguments[0] == "repro":
                 assert {target.split("@")[0] for target in parsed.targets} <= {*stages, "dvc.yaml"}
         case "make":
-            targets = re.findall(r"^([\w-]+):", (CHECKOUT / "Makefile").read_text(), re.M)
+            makefile = (CHECKOUT / "Makefile").read_text()
+            targets = re.findall(r"^([\w-]+):", makefile, re.M)
             targets += [name for name in recipes() if "\nclaims:" in recipes()[name].read_text()]
+            targets += re.search(r"^STRATEGIES := (.*)", makefile, re.M)[1].split()
             assert {*arguments} <= {*targets, *(f"RECIPE={name}" for name in recipes())}
         case "python":
             script = (CHECKOUT / re.sub("^train", "examples/train", arguments[0])).read_text()

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from reflectory.evaluation.report.page import write_report
+from reflectory.evaluation.report.strategies import strategies_table
 from reflectory.evaluation.report.summary import EvaluatedModel, comparisons_of, result_rows
 from reflectory.evaluation.report.verdict import verdicts
 from reflectory.tasks.model_calls import VOTE, ModelCall, stored_calls
@@ -76,6 +77,16 @@ def test_a_vote_that_is_missing_or_too_small_is_asked_for():
     assert "add an arm with `method: majority_vote` and `start: base`" in said
     assert "In 100% of its replies on test, costly had to do without a call" in said
     assert "give voted `samples: 12`" in report(costly, VOTED)[1]
+
+
+def test_the_markdown_table_sets_each_strategy_beside_the_vote_of_its_cost():
+    rows = result_rows([BASE, VOTED, subject("refined", "rewrite", [40, 50, 72])])
+    voted, refined = (line[2:-2].split(" | ") for line in strategies_table(rows).splitlines()[2:4])
+    assert voted[3:5] == ["", "50 in 5.0 calls"]
+    assert refined[2].startswith("+32.0 [") and refined[2].endswith("over `base`")
+    assert refined[3].startswith("+2.0 [") and refined[3].endswith("; 3 write 30 tokens")
+    assert refined[4:] == ["30 in 3.0 calls", "32%", "0%", "0%"]
+    assert strategies_table(result_rows([BASE])) == ""
 
 
 def test_the_page_has_a_table_of_strategies(tmp_path):

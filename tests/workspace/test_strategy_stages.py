@@ -37,6 +37,7 @@ def test_a_strategy_is_tested_distilled_and_run_again_after_an_edit(tmp_path):
     assert "strategy" not in rows["taught"]
     assert rows["advised"]["extra_context"] and rows["advised"]["cost"]["flops"] > 0
     assert rows["taught"]["cost"]["flops_charged"] > rows["taught"]["cost"]["flops"]
+    assert "| `majority_vote` | `voted`: " in workspace.run("reflectory", "claims")
     assert "after 3 calls" in workspace.run(
         "sh", "-c", "echo hi | reflectory chat voted --max-new-tokens 8"
     )

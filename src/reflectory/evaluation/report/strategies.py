@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
-from reflectory.evaluation.report.rows import Row, measure_in
+from reflectory.evaluation.report.rows import Row, headline, measure_in
+from reflectory.evaluation.report.tables import markdown
 from reflectory.evaluation.scores import Scores
 from reflectory.evaluation.statistics import Standard
 from reflectory.tasks.measures import ACCURACY
@@ -15,6 +16,10 @@ Runs = Sequence[Sequence[Attempt]]  # for each seed, attempts at the same proble
 
 LIKE_COST = 0.9  # the least share of a strategy's tokens that a vote must have had
 OFTEN_UNUSABLE = 0.25  # of the problems
+ALL_AT_ONCE = (
+    "The intervals are the report's, which hold all at once 95 times in 100. The gain over a vote "
+    "is the smaller of those over the vote and over the start."
+)
 
 
 def is_a_vote(runs: Runs) -> bool:
@@ -74,6 +79,29 @@ def over_vote(row: Row) -> str:
     if not (vote := row["strategy"].get("vote")):
         return ""
     return measure_in(row).difference(vote["gain"], vote["gain_low"], vote["gain_high"])
+
+
+def strategies_table(rows: Sequence[Row]) -> str:
+    """As Markdown, or nothing if no arm is a strategy."""
+
+    def cells(row: Row) -> list[str]:
+        own, result = row["strategy"], headline(row)
+        beside = ""
+        if vote := own.get("vote"):
+            beside = f"{over_vote(row)}; {vote['samples']} write {vote['tokens']:.0f} tokens"
+        return [
+            f"`{row['method']}`",
+            f"`{row['name']}`: {result.level} on `{row['benchmark']}`",
+            f"{result.gained} over `{row['start']}`",
+            beside,
+            f"{own['tokens']:.0f} in {own['calls']:.1f} calls",
+            *(f"{own[share]:.0%}" for share in ("repaired", "broke", "unusable")),
+        ]
+
+    heads = ["Method", "Arm", "Over its start", "Over a vote at like cost", "Tokens written"]
+    heads += ["Drafts made better", "Made worse", "A call was unusable"]
+    found = [cells(row) for row in rows if "strategy" in row and "start" in row]
+    return f"{markdown(heads, found)}\n\n{ALL_AT_ONCE}" if found else ""
 
 
 def strategy_notes(row: Row, start: Row) -> Iterator[str]:

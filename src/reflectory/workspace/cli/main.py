@@ -204,7 +204,7 @@ def claims(
         ),
     ] = False,
 ) -> None:
-    """Print tables of the recipe's claims, and of how often its probes were right."""
+    """Print tables of the recipe's claims, its strategies, and how often its probes were right."""
     from reflectory.workspace.cli.publishing import publish_claims, publish_results
 
     (publish_results if as_results else publish_claims)(into)

@@ -8,7 +8,9 @@ from reflectory.errors import ReflectoryError
 from reflectory.evaluation.report.claims import claims_table
 from reflectory.evaluation.report.probe_record import probes_table
 from reflectory.evaluation.report.results_table import results_table
+from reflectory.evaluation.report.strategies import strategies_table
 from reflectory.evaluation.report.summary import result_rows
+from reflectory.methods.strategy import Strategy
 from reflectory.storage import write_text
 from reflectory.workspace.config.recipe import Recipe, load_recipe
 from reflectory.workspace.dvc_repo import stale_stages
@@ -18,7 +20,7 @@ RESULTS, END = "<!-- results -->", "<!-- end -->"
 
 
 def publish_results(document: Path | None) -> None:
-    recipe = _finished_recipe()
+    recipe = _finished_recipe(needs_claims=True)
     subjects = gather_subjects(recipe)
     table = partial(results_table, recipe.claims, subjects, result_rows(subjects), Path.cwd().name)
     if document is None:
@@ -30,23 +32,25 @@ def publish_results(document: Path | None) -> None:
 
 
 def publish_claims(document: Path | None) -> None:
-    recipe = _finished_recipe()
+    recipe = _finished_recipe(needs_claims=False)
     subjects = gather_subjects(recipe)
     rows = result_rows(subjects)
     tables = {
-        "claims": claims_table(recipe.claims, subjects, rows),
+        "claims": claims_table(recipe.claims, subjects, rows) if recipe.claims else "",
+        "strategies": strategies_table(rows),
         "probes": probes_table(gather_probes(recipe), rows),
     }
     if document is None:
-        print(*tables.values(), sep="\n\n")
+        print(*filter(None, tables.values()), sep="\n\n")
     else:
         sections = {f"<!-- {kind}: {Path.cwd().name} -->": text for kind, text in tables.items()}
         write_text(document, filled(document.read_text(encoding="utf-8"), sections))
 
 
-def _finished_recipe() -> Recipe:
+def _finished_recipe(needs_claims: bool) -> Recipe:
     recipe = load_recipe()
-    if not recipe.claims:
+    has_strategy = any(isinstance(arm.method, Strategy) for arm in recipe.students.values())
+    if not recipe.claims and (needs_claims or not has_strategy):
         raise ReflectoryError("params.yaml has no `claims`.")
     if stale := stale_stages():
         raise ReflectoryError(f"{stale[0]} is not up to date. Run `dvc repro` first.")
