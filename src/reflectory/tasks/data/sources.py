@@ -20,10 +20,11 @@ from reflectory.tasks.data.preferences import entries_with_feedback
 from reflectory.tasks.environments.calculator import demonstration
 from reflectory.tasks.environments.interface import transcript
 from reflectory.tasks.environments.sessions import describe
-from reflectory.tasks.environments.settings import AnyEnvironment
+from reflectory.tasks.environments.settings import POSING, AnyEnvironment
 from reflectory.tasks.environments.task_generation import posed_by
 from reflectory.tasks.graders.answers import AnswerGrader
 from reflectory.tasks.graders.base import Grader
+from reflectory.tasks.graders.episodes import EnvironmentGrader
 from reflectory.tasks.graders.programs import CodeGrader
 from reflectory.tasks.graders.structured import FieldsGrader
 from reflectory.tasks.graders.text import TokenF1Grader
@@ -91,7 +92,7 @@ class Source(DataFiles):
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
         name = (self.environment and self.environment.name) or ""
-        if name in ("crafting", "gymnasium", "textworld") and self._origins:
+        if name in POSING and self._origins:
             raise ValueError(f"{name} poses its own problems, so `{self._origins[0]}` has no use")
         if self._origins or name in ("", "calculator", "python", "quiz", "search"):
             require_one_of(self, *_ORIGINS)
@@ -133,6 +134,9 @@ class Source(DataFiles):
     def chosen_grader(self) -> Grader:
         if self.generator in _GENERATORS and "grader" not in self.model_fields_set:
             return _GENERATORS[self.generator][1]()
+        is_scored = self.environment and self.environment.name in ("journey", "reflection_bench")
+        if is_scored and "grader" not in self.model_fields_set:
+            return EnvironmentGrader(measure="score")  # few episodes are perfect
         if "grader" in self.model_fields_set or not (self.reasoning_gym or self.chains):
             return self.grader
         return AnswerGrader(name="reasoning_gym" if self.reasoning_gym else "exact")

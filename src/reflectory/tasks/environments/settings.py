@@ -13,8 +13,10 @@ from reflectory.settings import Settings, require_one_of
 from reflectory.tasks.environments.calculator import calculator
 from reflectory.tasks.environments.crafting import Crafting, CraftingEnv
 from reflectory.tasks.environments.interface import Env
+from reflectory.tasks.environments.journey import Journey, JourneyEnv
 from reflectory.tasks.environments.python import python_tool
 from reflectory.tasks.environments.quiz import Quiz, QuizEnv
+from reflectory.tasks.environments.reflection_bench import ReflectionBench, ReflectionBenchEnv
 from reflectory.tasks.environments.search import Search
 from reflectory.tasks.environments.tools import MAX_CALLS, Toolbox
 from reflectory.tasks.environments.wrappers import (
@@ -30,12 +32,17 @@ OPTIONS: dict[str, type[Settings]] = {
     "calculator": Settings,
     "crafting": Crafting,
     "gymnasium": Gymnasium,
+    "journey": Journey,
     "python": Sandbox,
     "quiz": Quiz,
+    "reflection_bench": ReflectionBench,
     "search": Search,
     "textworld": TextWorld,
 }
 BUILT_IN_TOOLS = ("calculator", "python", "search")
+POSING = ("crafting", "gymnasium", "journey", "reflection_bench", "textworld")  # their own problems
+MAX_TURNS, MAX_EPISODE_TOKENS = 10, 2048
+TOKENS_PER_TRIAL = 64  # a short reply, its outcome, the next cue and the chat's markup
 
 
 def _spelt_out(given: Any) -> Any:
@@ -98,14 +105,28 @@ class Environment(Settings):
     """Several tools to offer together, in place of `name`."""
     max_calls: PositiveInt = MAX_CALLS
     """The most calls to tools that are run in one turn. Any further call gets an error."""
-    max_turns: PositiveInt = 10
-    """The largest number of turns that the model may take in one episode."""
-    max_episode_tokens: PositiveInt = 2048
+    max_turns: PositiveInt = MAX_TURNS
+    """The largest number of turns that the model may take in one episode. In `reflection_bench` and
+    `journey`, the default is raised to what an episode can need."""
+    max_episode_tokens: PositiveInt = MAX_EPISODE_TOKENS
     """The limit on the tokens of an episode's turns and observations together. Each single turn is
-    limited by `max_new_tokens`."""
+    limited by `max_new_tokens`. In `reflection_bench`, the default is 64 more for each turn."""
     timeout_seconds: PositiveFloat = 10
     """The time limit, in seconds, for one step of an environment that runs your code or another
     library's, or for one call of your own tool or of `python`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_room_to_finish(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or not isinstance(options := given.get("options", {}), dict):
+            return given
+        if given.get("name") == "journey":
+            return {"max_turns": max(Journey.model_validate(options).turns, MAX_TURNS)} | given
+        if given.get("name") == "reflection_bench":
+            turns = ReflectionBench.model_validate(options).turns
+            tokens = MAX_EPISODE_TOKENS + TOKENS_PER_TRIAL * turns
+            return {"max_turns": turns, "max_episode_tokens": tokens} | given
+        return given
 
     @model_validator(mode="after")
     def _is_known(self) -> Self:
@@ -115,7 +136,10 @@ class Environment(Settings):
         else:
             _require_known(self.name, OPTIONS)
         if self.own_settings is not None and self.name not in BUILT_IN_TOOLS:
-            self.refuse_unused(f"in {self.name}, which has no tools", "max_calls")
+            self.refuse_unused(f"in {self.name}", "max_calls")
+        own = self.own_settings
+        if isinstance(own, Journey | ReflectionBench) and own.turns > self.max_turns:
+            raise ValueError(f"with these options, {self.name} needs `max_turns: {own.turns}`")
         if isinstance(quiz := self.own_settings, Quiz) and quiz.questions > self.max_turns:
             raise ValueError(f"a quiz of {quiz.questions} questions needs as many `max_turns`")
         called = [name.rpartition(":")[2] for name in self.names]
@@ -140,7 +164,7 @@ class Environment(Settings):
     @property
     def is_ours(self) -> bool:
         """Ours run in this process. Any other could hang or crash, so it runs in a worker."""
-        return set(self.names) <= {"crafting", "quiz", *BUILT_IN_TOOLS}
+        return set(self.names) <= OPTIONS.keys() - {"gymnasium", "textworld"}
 
     @property
     def needs_hub(self) -> bool:
@@ -150,6 +174,8 @@ class Environment(Settings):
     @property
     def stored(self) -> str:
         """These settings as JSON, which is how a problem stores them."""
+        if self.name == "reflection_bench":  # a limit that was left out would come back raised
+            return self.model_dump_json(exclude={"max_calls"})
         return self.model_dump_json(exclude_defaults=True)
 
     def make_env(self) -> Env:
@@ -158,8 +184,12 @@ class Environment(Settings):
                 return CraftingEnv(crafting)
             case Gymnasium() as gymnasium:
                 return GymnasiumEnv(gymnasium)
+            case Journey() as journey:
+                return JourneyEnv(journey)
             case Quiz():
                 return QuizEnv()
+            case ReflectionBench() as games:
+                return ReflectionBenchEnv(games)
             case TextWorld():
                 return TextWorldEnv()
             case None if self.name and inspect.isclass(named := load_target(self.name)):

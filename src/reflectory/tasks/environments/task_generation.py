@@ -6,6 +6,7 @@ from reflectory.errors import ReflectoryError
 from reflectory.seeding import derive_seed
 from reflectory.tasks.environments.crafting import Crafting
 from reflectory.tasks.environments.interface import transcript
+from reflectory.tasks.environments.journey import Journey
 from reflectory.tasks.environments.sessions import describe, task_of
 from reflectory.tasks.environments.settings import Environment
 from reflectory.tasks.environments.wrappers import TextWorld
@@ -38,4 +39,7 @@ def posed_by(environment: Environment, count: int, seed: int, for_test: bool) ->
                 f"The environment {environment.title} gave no first message. Return one from its "
                 "`reset`, or give the source a `file` of questions."
             )
+        if isinstance(journey := environment.own_settings, Journey):
+            entry.dialogue = journey.demonstration(task["seed"])
+            entry.solution = transcript(entry.dialogue)
     return entries

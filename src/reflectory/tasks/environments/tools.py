@@ -33,8 +33,8 @@ class Toolbox:
         self.tools = [tool.schema for tool in self._by_name.values()]  # as chat templates take them
         self.before_call: Callable[[str], None] = lambda name: None
 
-    def reset(self, task: Task) -> None:
-        pass
+    def reset(self, task: Task) -> str | None:
+        return None
 
     def step(self, action: str) -> StepResult:
         if not (calls := read_calls(action, json.dumps(self.tools))):
