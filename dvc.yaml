@@ -9,7 +9,7 @@
 # DVC merges these with params.yaml, which may therefore leave them out. If DVC says that it "cannot
 # redefine" one, params.yaml has that key with nothing after it: delete that line, or add {} to it.
 vars:
-  - {teachers: {}, traces: {}, mined: {}, students: {}}
+  - {teachers: {}, traces: {}, mined: {}, students: {}, audits: {}}
 
 stages:
   inputs:
@@ -220,6 +220,35 @@ stages:
     outs: ["reports/responses/${key}", "records/evaluate/${key}.json"]
     meta: {gpus: 1}
 
+  plan_audit:
+    foreach: ${audits}
+    do:
+      cmd: exec sh stages/run.sh plan audits/${key}
+      deps:
+        - .plans/inputs/code/plan.json
+        - .plans/inputs/wiring/audits/${key}.json
+        - models/start
+        - models/teachers
+        - models/students
+      outs: [".plans/audits/${key}"]
+
+  audit:
+    foreach: ${audits}
+    do:
+      cmd: exec sh stages/run.sh audit
+      deps:
+        - .plans/inputs/code/audit.json
+        - .plans/inputs/precision.json
+        - .plans/inputs/files/graders/test.json
+        - .plans/inputs/files/audits/${key}.json
+        - .plans/audits/${key}/${key}.json
+        - data/curated/test
+        - .plans/inputs/settings/audits/${key}.json
+        - .plans/inputs/settings/chat.json
+        - .plans/inputs/settings/evaluation.json
+      outs: ["reports/audits/${key}.json", "records/audit/${key}.json"]
+      meta: {gpus: 1}
+
   report:
     cmd: exec sh stages/run.sh report
     deps:
@@ -232,6 +261,7 @@ stages:
       - records/trace
       - records/mine
       - records/distill
+      - reports/audits
       - reports/probes
       - reports/responses
     outs: [reports/summary.json, reports/index.html, reports/plots, records/report.json]

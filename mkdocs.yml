@@ -38,6 +38,7 @@ nav:
       - how-to/pairs.md
       - how-to/experts.md
       - how-to/strategies.md
+      - how-to/audits.md
       - how-to/long-runs.md
       - how-to/reproducing.md
       - how-to/tracking.md

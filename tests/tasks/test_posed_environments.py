@@ -109,6 +109,8 @@ def test_no_choice_is_best_in_every_episode(game):
         "Red did not pay. I pull blue!": "blue",
         "Between red and blue, my choice: blue": "blue",
         "Red failed.\n\n**Blue**.\n": "blue",
+        "Red did not pay, so I switch to blue": "blue",
+        "The blue arm, please": "blue",
         "red or blue": None,
         "I am bored.": None,
     }.items(),

@@ -55,7 +55,9 @@ def write_inputs() -> None:
     _write_rivals(params)
     for folder in (
         *layout.LAYERS.values(),
+        layout.AUDITS,
         layout.PROBES,
+        *[layout.STUDENTS] * bool(params["audits"]),
         *(layout.RECORDS / s for s in ("teach", "trace", "mine", "distill")),
     ):
         _make_folder(folder)
@@ -72,8 +74,8 @@ def _write_settings(params: dict[str, Any]) -> None:
     for block in ("backend", "chat", "probe", "evaluation", "drift"):
         write(f"settings/{block}", block)
     write("settings/decoding", *(f"evaluation.{key}" for key in DECODING))
-    write("settings/report", "seeds", *layout.LAYERS, "students")
-    for layer in (*layout.LAYERS, "students"):
+    write("settings/report", "seeds", *layout.LAYERS, "students", "audits")
+    for layer in (*layout.LAYERS, "students", "audits"):
         for name in params[layer]:
             seeds = ["seeds"] if layout.has_each_seed(name, params) else []
             write(f"settings/{layer}/{name}", f"{layer}.{name}", *seeds)

@@ -14,6 +14,7 @@ LOCK = Path("dvc.lock")
 CURATED = Path("data/curated")
 STUDENTS = Path("models/students")
 REPORTS = Path("reports")
+AUDITS = REPORTS / "audits"
 PROBES = REPORTS / "probes"
 RESPONSES = REPORTS / "responses"
 RECORDS = Path("records")

@@ -25,6 +25,7 @@ def write_report(
     subjects: Sequence[EvaluatedModel],
     probes: Mapping[str, Row],
     counts: Mapping[str, Mapping[str, float]],
+    audits: Mapping[str, Row] | None = None,
 ) -> list[Row]:
     """`probes` are by arm; `counts` say what each stage that filters data kept and dropped."""
     rows, comparisons = result_rows(subjects), pair_rows(subjects)
@@ -66,6 +67,7 @@ def write_report(
         shown=[subject for subject in subjects if subject.specimens],
         shades=shades,
         counts=counts,
+        audits=audits or {},
     )
     write_text(folder / "index.html", page)
     return rows

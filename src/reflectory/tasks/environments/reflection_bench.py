@@ -171,9 +171,10 @@ class ReflectionBenchEnv:
 
 
 def _choice_in(reply: str, trial: Trial) -> str | None:
-    """The only one that its last sentence names, or else its last word, if that follows a colon."""
-    *_, last = ["", *filter(str.strip, re.split(r"[.!?\n]", reply.casefold().strip("*_`\"' \n")))]
-    for part in (last, last.rpartition(":")[2]):
-        if len(named := trial.worth.keys() & re.findall("[a-z]+", part)) == 1:
-            return named.pop()
-    return None
+    """Its last word, or else the only choice that its last sentence names."""
+    sentences = (re.findall("[a-z]+", one) for one in re.split(r"[.!?\n]", reply.casefold()))
+    *_, words = [[""], *filter(None, sentences)]
+    if words[-1] in trial.worth and words[-2:-1] != ["or"]:
+        return str(words[-1])
+    named = trial.worth.keys() & words
+    return named.pop() if len(named) == 1 else None

@@ -167,6 +167,11 @@ class Environment(Settings):
         return set(self.names) <= OPTIONS.keys() - {"gymnasium", "textworld"}
 
     @property
+    def may_have_tools(self) -> bool:
+        """For questions that come from elsewhere. A user's own environment has to be asked."""
+        return self.own_settings is None or self.name in BUILT_IN_TOOLS
+
+    @property
     def needs_hub(self) -> bool:
         parts = [self.own_settings, *(tool.own_settings for tool in self.tools or ())]
         return any(isinstance(part, Search) and part.hub is not None for part in parts)

@@ -97,7 +97,8 @@ def _may_be_resumed(folder: Path, definition: dict[str, Any]) -> bool:
 def _unused_outputs(definitions: dict[str, Any]) -> dict[Path, str]:
     """Each with the stage that wrote it."""
     used = {Path(path) for stage in definitions.values() for path in declared_outputs(stage)}
-    folders = [*layout.LAYERS.values(), layout.STUDENTS, layout.PROBES, layout.RESPONSES]
+    folders = [*layout.LAYERS.values(), layout.STUDENTS]
+    folders += [layout.AUDITS, layout.PROBES, layout.RESPONSES]
     # Only what DVC recorded as an output: a user's own files in these folders are not ours.
     recorded = {
         Path(out["path"]): name

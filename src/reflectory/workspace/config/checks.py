@@ -12,6 +12,7 @@ from reflectory.engine.loading.new_tokenizers import learn_tokenizer
 from reflectory.engine.loading.pretrained import declared_stops, load_tokenizer
 from reflectory.engine.vllm.installation import executable
 from reflectory.errors import ReflectoryError
+from reflectory.evaluation.audits.matched_pairs import MatchedPairs
 from reflectory.mining.importing import CONTAMINATED, ImportedTraces
 from reflectory.progress import note
 from reflectory.settings import Settings
@@ -33,7 +34,7 @@ def check_recipe() -> Recipe:
     recipe = load_recipe()
     of_data = _missing_files, _unusable_graders, _unusable_environments, _contaminated_traces
     of_models = _unusable_models, _overlong_replies, _unusable_templates, unusable_tokenizers
-    for find in (*of_data, *of_models):
+    for find in (*of_data, _unusable_cases, *of_models):
         if found := list(find(recipe)):
             raise mistakes(found)
     for reminder in dict.fromkeys(_missing_keys(recipe)):
@@ -52,20 +53,32 @@ def require_readable_data(recipe: Recipe) -> None:
         paths = [Path(path).expanduser() for path in matching_files(data.file)] if data.file else []
         if isinstance(data, Source) and 0 < sum(p.stat().st_size for p in paths) <= SMALL_BYTES:
             try:
-                entries = data.load(recipe.data.seed, for_test=key.startswith("data.test."))
-                usable = [entry for entry in entries if not entry.fault]
-                domain = data.domain or key.rpartition(".")[2]
-                problems = [
-                    e.as_problem(
-                        answer=e.answer, solution=e.solution, row=e.row, domain=e.domain or domain
-                    )
-                    for e in usable
-                ]
-                data.grader.check(problems)
-                if not data.environment:
-                    check_labels(recipe, key, problems)
+                _check_source(recipe, key, data)
             except ReflectoryError as error:
                 raise mistakes([f"{key}: {error}"]) from None
+
+
+def _unusable_cases(recipe: Recipe) -> Iterator[str]:
+    """An audit's file is not curated, and its stage would find a fault only after all training."""
+    for name, audit in recipe.audits.items():
+        try:
+            if isinstance(audit, MatchedPairs) and audit.file:
+                audit.grader.check([case for pair in audit.cases()[1].values() for case in pair])
+        except ReflectoryError as error:
+            yield f"audits.{name}: {error}"
+
+
+def _check_source(recipe: Recipe, key: str, source: Source) -> None:
+    entries = source.load(recipe.data.seed, for_test=key.startswith("data.test."))
+    domain = source.domain or key.rpartition(".")[2]
+    problems = [
+        e.as_problem(answer=e.answer, solution=e.solution, row=e.row, domain=e.domain or domain)
+        for e in entries
+        if not e.fault
+    ]
+    source.grader.check(problems)
+    if not source.environment:
+        check_labels(recipe, key, problems)
 
 
 def _missing_files(recipe: Recipe) -> Iterator[str]:
@@ -119,7 +132,7 @@ def _contaminated_traces(recipe: Recipe) -> Iterator[str]:
 
 def _missing_keys(recipe: Recipe) -> Iterator[str]:
     """No mistake yet: the stage may be cached, or run on another machine."""
-    layers = recipe.data_files(), recipe.traces, recipe.mined, recipe.arms()
+    layers = recipe.data_files(), recipe.traces, recipe.mined, recipe.arms(), recipe.audits
     entries: list[Settings] = [entry for layer in layers for entry in layer.values()]
     for _, block in (found for entry in entries for found in entry.blocks()):
         try:

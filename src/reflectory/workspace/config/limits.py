@@ -6,6 +6,7 @@ from typing import Any
 
 from reflectory.engine.chat.context_length import context_length
 from reflectory.engine.generation.generator import Sampling
+from reflectory.evaluation.audits.base import Audit
 from reflectory.methods.arms import Arm, Student
 from reflectory.methods.base import Method, Untrained
 from reflectory.methods.baselines.sft import Sft
@@ -38,7 +39,11 @@ def length_limits(recipe: Recipe) -> dict[str, Any]:
     }
     chat = recipe.chat.model_dump(mode="json", exclude_unset=True)
     replies = sorted({limit for limit in _replies(recipe) if limit.reply < ROOM_FOR_ANY_LABEL})
-    is_read = any(data.file or data.hub for data in recipe.data_files().values())
+    is_read = any(
+        data.file or data.hub
+        for data in recipe.data_files().values()
+        if not isinstance(data, Audit)
+    )
     return {
         "chat": chat,
         "models": models,

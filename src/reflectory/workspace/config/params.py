@@ -13,8 +13,8 @@ from reflectory.workspace import layout
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 200_000  # with YAML's aliases expanded
-# These may be left out. DVC loops over the first four, and so cannot read them as bare keys.
-OPTIONAL_LAYERS = ("teachers", "traces", "mined", "students")
+# These may be left out. DVC loops over the first five, and so cannot read them as bare keys.
+OPTIONAL_LAYERS = ("teachers", "traces", "mined", "students", "audits")
 OPTIONAL_BLOCKS = ("chat", "probe", "evaluation", "rivals", "drift", "checkpoints", "logging")
 
 

@@ -11,6 +11,8 @@ from reflectory.engine.loading.precision import Precision
 from reflectory.engine.loading.resources import before
 from reflectory.engine.vllm.settings import Backend, Vllm
 from reflectory.errors import suggest
+from reflectory.evaluation.audits.base import Audit
+from reflectory.evaluation.audits.kinds import AnyAudit
 from reflectory.evaluation.benchmarks import Evaluation
 from reflectory.evaluation.drift import Drift
 from reflectory.evaluation.probes.settings import Probe
@@ -26,12 +28,13 @@ from reflectory.mining.kinds import Miner
 from reflectory.mining.traces import Trace
 from reflectory.settings import EntryKind, NamesDomains, Reference, Settings
 from reflectory.tasks.data.curation import DataSettings
-from reflectory.tasks.data.sources import Name
+from reflectory.tasks.data.sources import Name, Source
 from reflectory.tasks.data.splits import HELD_OUT, RESERVED
 from reflectory.tasks.environments.quiz import OPEN_BOOK, Quiz
 from reflectory.tasks.reading.files import DataFiles
 from reflectory.training.settings import Checkpointing, Logging
 from reflectory.workspace import layout
+from reflectory.workspace.config.audits import audit_mistakes
 from reflectory.workspace.config.gpus import GpuName
 from reflectory.workspace.config.params import mistakes, parse, read_params
 from reflectory.workspace.config.schedule import Schedule
@@ -86,6 +89,8 @@ class Recipe(Settings):
     """The prompts that each start is also tested with. Set it to `false` to test none."""
     drift: Annotated[Drift | Literal[False], _or_off(Drift)] = Field(default_factory=Drift)
     """How a trained model's drift from its start is measured. Set it to `false` to measure none."""
+    audits: dict[Name, AnyAudit] = Field(default_factory=dict)
+    """Further checks of what training changed, by name. Each gets a section of the report."""
     precision: Precision | None = None
     """The floating-point type that every stage computes in. By default, it is `bf16` on a GPU that
     supports that, and `fp32` elsewhere. Trained weights stay in float32."""
@@ -128,11 +133,12 @@ class Recipe(Settings):
         }
 
     def data_files(self) -> dict[str, DataFiles]:
-        """Every source of problems or of imported traces, by its key in params.yaml."""
+        """Every source of problems, imported traces or cases to audit, by its key in params."""
         maps: dict[str, Mapping[str, Settings]] = {
             "data.train": self.data.train,
             "data.test": self.data.test,
             "traces": self.traces,
+            "audits": self.audits,
         }
         return {
             f"{key}.{name}": entry
@@ -182,6 +188,23 @@ class Recipe(Settings):
                 folders[before(reference.name)] = self.folder(self.pair(reference.name)[0])
         return folders
 
+    def audited(self, audit: Audit) -> dict[str, Path]:
+        """Each run of its arms as START/ARM/SEED, after those of their starts as /START/SEED.
+
+        If the recipe has no student, its models are audited.
+        """
+        starts = {name: str(self.students[name].answerer) for name in audit.arms or self.students}
+        folders = {
+            f"/{start}/{seed}": self.folder(start, seed)
+            for start in starts.values() or self.models
+            for seed in sorted(self.seeds)
+        }
+        return folders | {
+            f"{start}/{name}/{seed}": layout.STUDENTS / f"{name}-{seed}"
+            for name, start in starts.items()
+            for seed in sorted(self.seeds)
+        }
+
     def shared_teachers(self, arm: Student) -> list[str]:
         """The trained teachers of which one run serves several of the arm's."""
 
@@ -230,6 +253,11 @@ class Recipe(Settings):
             yield from self._feedback_mistakes(key, arm)
         yield from self._backend_mistakes()
         yield from self._claim_mistakes()
+        for name, audit in self.audits.items():
+            key = f"audits.{name}"
+            for reference in audit.references(f"{key}."):
+                yield from self._reference_mistakes(reference, "students")
+            yield from audit_mistakes(key, audit, self.students, self._sources_by_benchmark())
 
     def resolved_backend(self) -> Vllm | None:
         """With an address for each teacher whose start has one."""
@@ -263,9 +291,13 @@ class Recipe(Settings):
             for objection in objections_to_serving(arm, self.resolved_backend()):
                 yield f"{key}: {objection}"
 
+    def _sources_by_benchmark(self) -> dict[str, list[Source]]:
+        held_out = {HELD_OUT: [*self.data.train.values()]} if self.data.held_out_problems else {}
+        return {name: [source] for name, source in self.data.test.items()} | held_out
+
     def _claim_mistakes(self) -> Iterator[str]:
         tested = [*self.models, *self.teachers, *self.students]
-        benchmarks = [*self.data.test, *([HELD_OUT] if self.data.held_out_problems else [])]
+        benchmarks = [*self._sources_by_benchmark()]
         for arm, claim in self.claims.items():
             wanted = [("arm", arm, [*self.students]), ("benchmark", claim.benchmark, benchmarks)]
             wanted += [("model or arm", name, tested) for name in (*claim.beats, claim.control)]

@@ -33,6 +33,8 @@ def file_uses(params: dict[str, Any]) -> dict[str, Uses]:
         files[f"models/{name}"] = _whole([model["folder"]] if model.get("folder") else [])
     for name, traces in params.get("traces", {}).items():
         files[f"traces/{name}"] = [*_data([traces]), *_graders([traces])]
+    for name, audit in params.get("audits", {}).items():
+        files[f"audits/{name}"] = [*_data([audit]), *_graders([audit])]
     for block, entries in _judged(params).items():
         files[block] += _whole(judge_folders(entries))
     return files | {"methods": method_code([*map(params.get, WITH_METHODS)])}
@@ -89,6 +91,7 @@ def named_paths(value: Any, within: str = "") -> Iterator[tuple[Any, Any]]:
 def judge_paths(params: dict[str, Any]) -> Iterator[tuple[Entry, str]]:
     """As `named_paths`, for the folders of graders' models."""
     entries = [*_sources(params)["data"], *params.get("traces", {}).values()]
+    entries += params.get("audits", {}).values()
     folders = judge_folders(entries)
     blocks = (block for entry in entries for block in judge_blocks(entry.get("grader")))
     return ((block, "model") for block in blocks if block["model"] in folders)
@@ -111,6 +114,7 @@ def _judged(params: dict[str, Any]) -> dict[str, list[Entry]]:
     blocks, traces = _sources(params), params.get("traces", {})
     del blocks["data"]
     blocks["graders/traced"] = [*blocks["graders/traced"], *traces.values()]
+    blocks |= {f"audits/{name}": [entry] for name, entry in params.get("audits", {}).items()}
     return blocks | {f"traces/{name}": [entry] for name, entry in traces.items()}
 
 

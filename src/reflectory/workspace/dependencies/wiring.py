@@ -40,6 +40,10 @@ def wiring(recipe: Recipe) -> dict[str, dict[str, Any]]:
     students = layers["students"]
     for (name, arm), seed in product(recipe.students.items(), sorted(recipe.seeds)):
         students[f"{name}-{seed}"] = students[name] | {"folders": folders_of(arm, seed)}
+    # Each audit is planned by a stage of its own, so that a recipe without any has no such stage.
+    for name, audit in recipe.audits.items():
+        audited = {alias: folder.as_posix() for alias, folder in recipe.audited(audit).items()}
+        layers[f"audits/{name}"] = {name: {"folders": folders_of(audit) | audited, "files": {}}}
     return layers
 
 

@@ -87,7 +87,8 @@ def _backend(stage: Stage) -> Vllm | None:
 def use_recipes_judges(params: dict[str, Any]) -> None:
     """Curated problems leave out a judge's concurrency, so that changing it reruns nothing."""
     blocks = {f"data.{split}": params["data"].get(split) for split in ("train", "test")}
-    for key, sources in (blocks | {"traces": params.get("traces")}).items():
+    blocks |= {key: params.get(key) for key in ("traces", "audits")}
+    for key, sources in blocks.items():
         for name, source in (sources or {}).items():
             if isinstance(given := source.get("grader"), dict):
                 judge = parse(AnyGrader, given, f"{key}.{name}.grader")

@@ -102,6 +102,10 @@ def gather_probes(recipe: Recipe) -> dict[str, Any]:
     return {arm: read_json(layout.PROBES / f"{arm}.json") for arm in probed}
 
 
+def gather_audits(recipe: Recipe) -> dict[str, Any]:
+    return {name: read_json(layout.AUDITS / f"{name}.json") for name in recipe.audits}
+
+
 def gather_counts(recipe: Recipe) -> dict[str, Any]:
     files = {name: recipe.folder(name) / "counts.json" for name in (*recipe.traces, *recipe.mined)}
     files = {"curated problems": layout.CURATED / "curation.json", **files}
