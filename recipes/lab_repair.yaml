@@ -148,6 +148,8 @@ students:
   waved_back: {start: hasty, method: {name: cyclic_reflex, period: 40, amplitude: -5}}
   steered: {start: doubter, method: {name: seal, steering: calm}}
   steered_back: {start: doubter, method: {name: seal, steering: calm, strength: -1}}
+  turned: {start: doubter, method: {name: mid_steer, steering: calm}}
+  turned_back: {start: doubter, method: {name: mid_steer, steering: calm, strength: -1}}
   stopped: {start: doubter, method: early_stop}
   stopped_late: {start: doubter, method: {name: early_stop, max_candidates: 3}}
 
@@ -219,6 +221,12 @@ claims:
     benchmark: hard
     beats: [doubter]
     control: steered_back
+    control_has: the vector reversed
+  turned:
+    says: Steering in proportion to a state's reflection does as well as a fixed vector
+    benchmark: hard
+    beats: [doubter, steered]
+    control: turned_back
     control_has: the vector reversed
   stopped:
     says: Stopping at the first answer saves tokens and loses no accuracy

@@ -45,6 +45,7 @@ from reflectory.methods.correction.trimpi import Trimpi
 from reflectory.methods.correction.webseer import Webseer
 from reflectory.methods.decoding.cyclic_reflex import CyclicReflex
 from reflectory.methods.decoding.early_stop import EarlyStop
+from reflectory.methods.decoding.mid_steer import MidSteer
 from reflectory.methods.decoding.seal import Seal
 from reflectory.methods.distillation.copd import Copd
 from reflectory.methods.distillation.distilled_rl import DistilledRl
@@ -164,6 +165,7 @@ __all__ = [
     "MajorityVote",
     "MaxRl",
     "Method",
+    "MidSteer",
     "Mirror",
     "ModelCall",
     "Mopd",

@@ -15,7 +15,7 @@ from reflectory.methods.base import find_method
 from reflectory.methods.baselines.sft import Sft
 from reflectory.mining import steering
 from reflectory.mining.traces import Trace
-from reflectory.storage import read_json
+from reflectory.storage import read_json, write_json
 from reflectory.tasks.synthetic.chains import Chains
 from reflectory.tasks.synthetic.rethinking_corpus import RethinkingCorpus
 from reflectory.training.checkpoints import Checkpoints
@@ -72,6 +72,7 @@ def rethinks(attempts):
     [
         ("cyclic_reflex", {"amplitude": 0}),
         ("seal", {"steering": "vector", "strength": 0}),
+        ("mid_steer", {"steering": "vector", "strength": 0}),
         ("early_stop", {"max_candidates": 99}),
     ],
 )
@@ -123,14 +124,15 @@ def test_without_a_thinking_block_the_reply_ends_but_not_at_a_decimal_point():
     assert model.chat.decode([next_token("5")]) == "5"
 
 
+@pytest.mark.parametrize("gauge", [torch.zeros(0), torch.linspace(0.2, -0.1, 32)])
 @pytest.mark.parametrize("architecture", ["llama", "granite"])
-def test_steering_equals_a_hook_on_plain_transformers(architecture):
+def test_steering_equals_a_hook_on_plain_transformers(architecture, gauge):
     model, plain = tiny.model(architecture), tiny.network(architecture)
     prompts = [model.chat.prompt(problem.question, 999) for problem in tiny.PROBLEMS[:5]]
     shift, ends = torch.linspace(-2, 2, 32), [*"aeinost"]
     sampling, steer = (
         Sampling(max_new_tokens=16, batch_rows=3),
-        Steer(model, shift.tolist(), 1, ends),
+        Steer(model, shift.tolist(), 1, ends, gauge.tolist(), 0.5),
     )
     steered = 0
     for prompt, made in zip(
@@ -140,10 +142,38 @@ def test_steering_equals_a_hook_on_plain_transformers(architecture):
             any(e in model.chat.decode([t]) for e in ends) for t in made.tokens
         ]
         added, steered = torch.tensor(at)[:, None] * shift, steered + sum(at)
-        with plain.model.layers[0].register_forward_hook(lambda *call, a=added: call[-1] + a):
+
+        def hook(_, __, state, added=added):
+            return state + added * ((state @ gauge + 0.5)[..., None] if len(gauge) else 1)
+
+        with plain.model.layers[0].register_forward_hook(hook):
             expected = tiny.plain_logprobs(plain, prompt + made.tokens)[len(prompt) - 1 : -1]
         tiny.assert_close(made.logprobs, expected[range(len(made.tokens)), made.tokens])
     assert steered
+
+
+@pytest.mark.parametrize("mixing", [[[1.0, 0], [0, 1]], [[3.0, 1], [-0.5, 0.2]]])
+def test_mid_steer_takes_the_source_to_the_target_and_leaves_the_target(mixing, tmp_path):
+    """With a mean of 0 and a unit covariance, and in any other coordinates."""
+
+    def placed(*points):
+        return torch.nn.functional.pad(torch.tensor(points) @ torch.tensor(mixing), (0, 30)) + 2
+
+    source, target = placed([1.0, 0], [0, 1])
+    mean, gauge = steering.gauge_of(source, placed([1.0, 1], [1, -1], [-1, 1], [-1, -1]))
+    found = {"vector": target - source, "mean": mean, "gauge": gauge}
+    where = {"layer": 1, "step_ends": ["."]}
+    write_json(tmp_path / steering.STEERING, where | {k: v.tolist() for k, v in found.items()})
+    model, method = tiny.model(), find_method("mid_steer")(steering="mined")
+    method.write_decoding_assets(tmp_path, model, [], tiny.InMemory(mined=tmp_path))
+    steer = variant_beside(tmp_path)(model)
+    for state in (source, target):
+        scale = state @ torch.tensor(steer.gauge) + steer.offset
+        tiny.assert_close(state + scale * torch.tensor(steer.shift), target)
+
+    write_json(tmp_path / steering.STEERING, where | {"vector": found["vector"].tolist()})
+    with pytest.raises(ReflectoryError, match="Mine it again"):
+        method.write_decoding_assets(tmp_path, model, [], tiny.InMemory(mined=tmp_path))
 
 
 def test_a_planted_offset_between_kinds_of_thought_is_recovered(
@@ -157,7 +187,11 @@ def test_a_planted_offset_between_kinds_of_thought_is_recovered(
     monkeypatch.setattr(steering, "hidden_states", planted)
     counts = mined[0].run(mined[1], tmp_path)
     assert counts["reflection"] > 10 < counts["execution"]
-    tiny.assert_close(read_json(tmp_path / steering.STEERING)["vector"], offset)
+    found = read_json(tmp_path / steering.STEERING)
+    tiny.assert_close(found["vector"], offset)
+    assert torch.tensor(found["gauge"]) @ (3 - torch.tensor(found["mean"])) == pytest.approx(
+        1, 1e-3
+    )
 
 
 def test_thoughts_are_labelled_with_reflection_first_and_both_kinds_are_needed(mined, tmp_path):

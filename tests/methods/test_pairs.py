@@ -19,6 +19,7 @@ UNTRAINED = {
     "heuristic_retrieval": {"name": "heuristic_retrieval", "skills": "skills"},
     "cyclic_reflex": {"name": "cyclic_reflex"},
     "seal": {"name": "seal", "steering": "steering"},
+    "mid_steer": {"name": "mid_steer", "steering": "steering"},
     "early_stop": {"name": "early_stop"},
 }
 HOSTS = {name: {"name": name, **own} for name, own in SETTINGS.items()} | {

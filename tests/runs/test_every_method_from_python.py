@@ -33,6 +33,7 @@ SETTINGS = catalogue.SETTINGS | {
     "prompt_bridge": SEARCH
     | {"instruction": "Add.", "source": "other", "tasks": ["a"], "rounds": 1},
     "seal": {"steering": "steering"},
+    "mid_steer": {"steering": "steering"},
     "cyclic_reflex": {"words": ["a"]},
 }
 

@@ -76,7 +76,7 @@ GROUPS = (
         "Try `majority_vote` first. Any other strategy has to beat it.",
         "majority_vote self_refine pr_cot socratic constitution guarded_revision debate "
         "deliberation self_contrast re_trac mirror introspection agent_pro rot prompt_bridge "
-        "arbitration hinting heuristic_retrieval cyclic_reflex seal early_stop",
+        "arbitration hinting heuristic_retrieval cyclic_reflex seal mid_steer early_stop",
     ),
 )
 
@@ -85,7 +85,7 @@ _SOURCES = {
     "the authors' code": "direct_opd seed opd tgpo distilled_rl ovd mad_opd uni_opd relay_opd "
     "pilot_commit experiential_rl future_bridge maxrl luffy kto pre_dpo barl cyclic_reflex "
     "self_refine debate re_trac rot webseer srpo reflect_r1 arbitration llm_tutor "
-    "directional_stimulus hinting",
+    "directional_stimulus hinting mid_steer",
     "the authors' documentation": "w2s_opd re_opd agent_pro",
     "the paper": "tapo cispo cold_start teacher_aligned rapo trimpi",
     "the standard definition": "sft grpo dapo dr_grpo rloo gspo dpo majority_vote",

@@ -66,11 +66,16 @@ class Wave(WhileThinking):
 
 @dataclass
 class Steer(WhileThinking):
-    """Adds a vector to one layer's output, at each token that ends a step."""
+    """Adds a vector to one layer's output, at each token that ends a step.
+
+    With a `gauge`, the vector is first multiplied by gauge . h + offset, where h is that output.
+    """
 
     shift: Sequence[float]  # [hidden size]
     layer: int  # from 1
     step_ends: Sequence[str]
+    gauge: Sequence[float] = ()  # [hidden size]
+    offset: float = 0
 
     def __post_init__(self) -> None:
         self.model.can_use_cuda_graphs = False  # one would replay a step's shifts for ever
@@ -90,7 +95,11 @@ class Steer(WhileThinking):
             if any(steered := waiting[:rows]):
                 steered += [False] * (rows - len(steered))  # rows of padding
                 shift = on_device(self.shift, dtype=hidden.dtype)
-                hidden += on_device(steered).view(*hidden.shape[:2], 1) * shift
+                scales = on_device(steered, dtype=torch.float32).view(*hidden.shape[:2], 1)
+                if self.gauge:  # not as a product of matrices, which autocast would round
+                    read = hidden.float() * on_device(self.gauge, dtype=torch.float32)
+                    scales *= read.sum(-1, keepdim=True) + self.offset
+                hidden += scales.to(hidden.dtype) * shift
             del waiting[:rows]
 
         with self.model.layers()[self.layer - 1].register_forward_hook(steer):

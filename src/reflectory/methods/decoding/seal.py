@@ -14,11 +14,9 @@ from typing import Annotated, ClassVar
 from reflectory.engine.generation.variants import save_variant
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
-from reflectory.errors import ReflectoryError
 from reflectory.methods.base import Untrained
-from reflectory.mining.steering import STEERING
+from reflectory.mining.steering import read_steering
 from reflectory.settings import Names
-from reflectory.storage import read_json
 from reflectory.tasks.problems import Problem
 
 
@@ -44,10 +42,8 @@ class Seal(Untrained):
         resources: Resources,
         seed: int = 0,
     ) -> None:
-        mined = read_json(resources.folder(self.steering) / STEERING)
-        shift = [self.strength * value for value in mined.pop("vector")]
-        if len(shift) != model.config.hidden_size or mined["layer"] > len(model.layers()):
-            raise ReflectoryError(
-                f"'{self.steering}' was mined from a model of another shape than {model.name}."
-            )
-        save_variant(folder, "steer", shift=shift, **mined)
+        mined = read_steering(resources, self.steering, model)
+        shift = [self.strength * value for value in mined["vector"]]
+        save_variant(
+            folder, "steer", shift=shift, layer=mined["layer"], step_ends=mined["step_ends"]
+        )
