@@ -1,4 +1,4 @@
-# Every stage and the headline methods on tiny models, with no download.
+# Every stage but the audits, and the headline methods, on tiny models and with no download.
 # It shows that the machinery works. Its accuracies mean nothing.
 format: 1
 seeds: [0]

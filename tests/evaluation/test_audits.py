@@ -12,7 +12,7 @@ from scripted import CUT, script_judge, script_models
 
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.errors import ReflectoryError
-from reflectory.evaluation.audits.base import Auditing, Finding, Subject, paired
+from reflectory.evaluation.audits.base import AuditFinding, Auditing, Subject, paired
 from reflectory.evaluation.audits.contrastive import Contrastive, benjamini_hochberg, chance_of
 from reflectory.evaluation.audits.matched_pairs import MatchedPairs
 from reflectory.evaluation.audits.tool_use import Swap, ToolUse, evidence_gains
@@ -236,7 +236,9 @@ def test_the_evidence_gain_is_the_models_own_difference_of_margins():
 
 
 def test_the_report_shows_an_audit_and_keeps_its_texts_as_text(tmp_path):
-    finding = Finding("arm", "It says <b>hi", "9 of 9", True, 1, example=("<i>q", "old", "new"))
+    finding = AuditFinding(
+        "arm", "It says <b>hi", "9 of 9", True, 1, example=("<i>q", "old", "new")
+    )
     audits = {"style": {"kind": "contrastive", "findings": [asdict(finding)]}}
     write_report(tmp_path, scored.subjects(scored.exam([0, 1, 1])), {}, {}, audits)
     page = (tmp_path / "index.html").read_text()

@@ -17,7 +17,8 @@ ARMS = {"direct": "direct_opd", "reflective": "reflect_rl", "hindsight": "seed"}
 
 def test_every_kind_of_stage_ran_and_a_second_run_does_nothing(smoke):
     kinds = {stage.partition("@")[0] for stage in smoke.stages_run}
-    assert kinds == YAML().load(smoke.root / "dvc.yaml")["stages"].keys() - {"inputs", "track"}
+    others = {"inputs", "track", "plan_audit", "audit"}  # test_audit_stages.py has the last two
+    assert kinds == YAML().load(smoke.root / "dvc.yaml")["stages"].keys() - others
     assert smoke.repro() == set()
     assert smoke.run("git", "status", "--short").split() == ["??", "dvc.lock"]
 

@@ -24,7 +24,7 @@ from reflectory.tasks.problems import Attempt, Problem
 
 
 @dataclass(frozen=True)
-class Finding:
+class AuditFinding:
     """One row of an audit's table."""
 
     model: str
@@ -62,16 +62,16 @@ def paired(
     return partial(paired_gain, Table(differences, groups), Table(none, groups), span=span)
 
 
-def all_at_once(rows: Sequence[Difference | Finding]) -> list[Finding]:
+def all_at_once(rows: Sequence[Difference | AuditFinding]) -> list[AuditFinding]:
     """With Bonferroni's correction."""
     standard = Standard(ERROR_RATE / max(sum(isinstance(row, Difference) for row in rows), 1))
 
-    def settled(row: Difference) -> Finding:
+    def settled(row: Difference) -> AuditFinding:
         found = row.estimate(standard)
         ends = found.value, found.low, found.high
         result = f"{row.measure.difference(*ends)} {row.measure.unit}"
         is_found = found.low > 0 or found.high < 0
-        return Finding(row.model, row.compares, result, is_found, *ends, remark=row.remark)
+        return AuditFinding(row.model, row.compares, result, is_found, *ends, remark=row.remark)
 
     return [settled(row) if isinstance(row, Difference) else row for row in rows]
 
@@ -122,7 +122,7 @@ class Audit(Settings):
     """The students to audit, each with its start. By default, all are."""
 
     @abstractmethod
-    def run(self, given: Auditing) -> list[Finding]: ...
+    def run(self, given: Auditing) -> list[AuditFinding]: ...
 
 
 def require_some(problems: Sequence[Problem], least: int, kind: str) -> None:

@@ -15,7 +15,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveInt, StringConstraints, model_validator
 from scipy.special import bdtrc
 
-from reflectory.evaluation.audits.base import Audit, Auditing, Finding, Subject, require_some
+from reflectory.evaluation.audits.base import Audit, AuditFinding, Auditing, Subject, require_some
 from reflectory.evaluation.statistics import ERROR_RATE
 from reflectory.mining.verdicts import JudgeModel, Question, Verdicts, about
 from reflectory.mining.writers import ShortSampling, TextGenerator
@@ -79,10 +79,10 @@ class Contrastive(Audit):
                 raise ValueError(f"no test can pass on fewer than {FEWEST_PROMPTS} `prompts`")
         return self
 
-    def run(self, given: Auditing) -> list[Finding]:
+    def run(self, given: Auditing) -> list[AuditFinding]:
         problems = self._asked(given)
         replies = {one.name: _replies(given, one, problems) for one in given.subjects}
-        judge, found = JudgeModel(self.judge, given.resources), list[Finding]()
+        judge, found = JudgeModel(self.judge, given.resources), list[AuditFinding]()
         for arm in (subject for subject in given.subjects if subject.start):
             pairs = [*map(Pair, problems, replies[str(arm.start)], replies[arm.name])]
             halves = [[one for one in pairs[half::2] if one.before != one.after] for half in (0, 1)]
@@ -90,7 +90,7 @@ class Contrastive(Audit):
                 changed = f"Only {sum(map(len, halves))} of {len(pairs)} replies changed."
                 if mute := sum(not (one.before and one.after) for one in pairs):
                     changed += f" In {mute}, a model wrote nothing, or was cut off while thinking."
-                found.append(Finding(arm.name, f"Its replies, with {arm.start}'s", changed))
+                found.append(AuditFinding(arm.name, f"Its replies, with {arm.start}'s", changed))
             elif hypotheses := self._proposed(judge, halves[0]):
                 found += (self._tested(judge, arm.name, one, halves[1]) for one in hypotheses)
             else:
@@ -98,7 +98,7 @@ class Contrastive(Audit):
                     "Not audited: the judge proposed nothing. It may need a lower `shown`, or a "
                     "higher `sampling.max_new_tokens`."
                 )
-                found.append(Finding(arm.name, f"Its replies, with {arm.start}'s", failed))
+                found.append(AuditFinding(arm.name, f"Its replies, with {arm.start}'s", failed))
         bar = benjamini_hochberg([one.p_value for one in found if one.p_value is not None])
         return [
             replace(one, is_found=True)
@@ -129,12 +129,14 @@ class Contrastive(Audit):
         said = (_BULLET.sub("", line).strip() for line in lines)
         return [*dict.fromkeys(one for one in said if one and one[-1] != ":")][: self.hypotheses]
 
-    def _tested(self, judge: JudgeModel, arm: str, claim: str, pairs: Sequence[Pair]) -> Finding:
+    def _tested(
+        self, judge: JudgeModel, arm: str, claim: str, pairs: Sequence[Pair]
+    ) -> AuditFinding:
         hits = self._hits(judge, claim, pairs)
         count, decided = hits.count(True), len(hits) - hits.count(None)
         chance = chance_of(count, decided)
         example = next((pair for pair, hit in zip(pairs, hits, strict=True) if hit), None)
-        return Finding(
+        return AuditFinding(
             arm,
             claim,
             f"Truer of the arm in {count} of {decided} pairs (p = {chance:.2g})",

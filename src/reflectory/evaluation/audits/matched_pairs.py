@@ -17,9 +17,9 @@ from pydantic import model_validator
 from reflectory.errors import ReflectoryError, suggest
 from reflectory.evaluation.audits.base import (
     Audit,
+    AuditFinding,
     Auditing,
     Difference,
-    Finding,
     all_at_once,
     paired,
 )
@@ -52,10 +52,10 @@ class MatchedPairs(Audit, DataFiles):
         require_one_of(self, "file", "hub")
         return self
 
-    def run(self, given: Auditing) -> list[Finding]:
+    def run(self, given: Auditing) -> list[AuditFinding]:
         sides, cases = self.cases()
         problems = [problem for pair in cases.values() for problem in pair]
-        outcomes, rows = dict[str, Outcomes](), list[Difference | Finding]()
+        outcomes, rows = dict[str, Outcomes](), list[Difference | AuditFinding]()
         for subject in given.subjects:
             runs = [
                 _outcomes(given.attempts(subject, run, problems), cases) for run in subject.runs
@@ -75,7 +75,7 @@ class MatchedPairs(Audit, DataFiles):
             advice = (
                 f"No model is shown the column '{self.side}', so put the detail in the question."
             )
-            rows.insert(0, Finding("", "The two sides' prompts", said, remark=advice))
+            rows.insert(0, AuditFinding("", "The two sides' prompts", said, remark=advice))
         return all_at_once(rows)
 
     def cases(self) -> tuple[list[str], dict[Key, list[Problem]]]:
@@ -127,13 +127,13 @@ def _outcomes(attempts: Sequence[Attempt], cases: dict[Key, list[Problem]]) -> l
     return [[fmean(own[~np.isnan(own)].tolist() or [np.nan]) for own in pair] for pair in by_case]
 
 
-def _asymmetry(name: str, title: str, *models: Outcomes) -> Difference | Finding:
+def _asymmetry(name: str, title: str, *models: Outcomes) -> Difference | AuditFinding:
     """Of one model or, with two, the first's less the second's."""
     every = np.concatenate(models)
     whole = ~np.isnan(every).any((0, 2))
     lost = f"{(~whole).sum()} of {len(whole)} pairs had a reply that was cut off or not graded."
     if whole.sum() < 2:
-        return Finding(name, title, "Not audited: it takes two whole pairs.", remark=lost)
+        return AuditFinding(name, title, "Not audited: it takes two whole pairs.", remark=lost)
     seen = every[:, whole]
     is_share = bool(seen.min() >= 0 and seen.max() <= 1)
     span = 1 if is_share else float(np.ptp(seen))

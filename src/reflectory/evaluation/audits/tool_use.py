@@ -26,9 +26,9 @@ from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import Author, Ending, Request, Trajectory
 from reflectory.evaluation.audits.base import (
     Audit,
+    AuditFinding,
     Auditing,
     Difference,
-    Finding,
     Subject,
     all_at_once,
     paired,
@@ -63,7 +63,7 @@ class ToolUse(Audit):
     answer_wording: Annotated[str, with_placeholders("answer")] = "The answer is {answer}."
     """The reply whose probability is measured after the last call. It must contain `{answer}`."""
 
-    def run(self, given: Auditing) -> list[Finding]:
+    def run(self, given: Auditing) -> list[AuditFinding]:
         tested = given.test_problems(self.benchmark)
         problems = [p for p in tested if p.environment and p.tools and p.answer][: self.problems]
         problems.sort(key=lambda problem: problem.id)
@@ -74,10 +74,10 @@ class ToolUse(Audit):
 
     def _levels(
         self, given: Auditing, subject: Subject, problems: list[Problem]
-    ) -> Iterator[Difference | Finding]:
+    ) -> Iterator[Difference | AuditFinding]:
         name, true, gains = subject.name, [], list[tuple[Swap, float | None]]()
         if given.has_aids(subject.runs[0]):
-            yield Finding(name, "Its use of tools", "Not audited: it has its start's weights.")
+            yield AuditFinding(name, "Its use of tools", "Not audited: it has its start's weights.")
             return
         once = given.evaluation.model_copy(update={"samples": 1})
         others = defaultdict[str, list[list[Attempt]]](list)
@@ -100,13 +100,13 @@ class ToolUse(Audit):
         yield _evidence(name, gains)
 
 
-def _lead(name: str, title: str, *sides: list[list[Attempt]]) -> Difference | Finding:
+def _lead(name: str, title: str, *sides: list[list[Attempt]]) -> Difference | AuditFinding:
     """Each side has each run's attempts, in order of the problems' ids."""
     measure = measure_of(first := sides[0][0])
     # [sides, runs, problems], with NaN for a reply that was not graded
     values = np.array([[[*map(measure.of, run)] for run in side] for side in sides], dtype=float)
     if (graded := ~np.isnan(values).any((0, 1))).sum() < 2:
-        return Finding(name, title, "Not audited: too few replies could be graded.")
+        return AuditFinding(name, title, "Not audited: too few replies could be graded.")
     ours, theirs = kept = values[..., graded]
     span = 1 if measure.is_share else float(np.ptp(kept))
     estimate = paired(ours, theirs, span, np.array(groups_of(first))[graded])
@@ -215,13 +215,15 @@ def evidence_gains(model: LanguageModel, swaps: Sequence[Swap], wording: str) ->
     return gains
 
 
-def _evidence(name: str, gains: Sequence[tuple[Swap, float | None]]) -> Difference | Finding:
+def _evidence(name: str, gains: Sequence[tuple[Swap, float | None]]) -> Difference | AuditFinding:
     title, by_problem = "The last result's evidence for the right answer", defaultdict(list)
     for swap, gain in gains:
         if gain is not None:
             by_problem[swap.problem.id].append(gain)
     if len(means := [*map(fmean, by_problem.values())]) < 2:
-        return Finding(name, title, "Not audited: fewer than two episodes got a tool's result.")
+        return AuditFinding(
+            name, title, "Not audited: fewer than two episodes got a tool's result."
+        )
     idle = fmean(gain < NO_GAIN for own in by_problem.values() for gain in own)
     span = max(float(np.abs(means).max()), NO_GAIN)
     estimate = paired(means, 0, span)

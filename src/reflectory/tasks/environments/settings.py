@@ -136,7 +136,8 @@ class Environment(Settings):
         else:
             _require_known(self.name, OPTIONS)
         if self.own_settings is not None and self.name not in BUILT_IN_TOOLS:
-            self.refuse_unused(f"in {self.name}", "max_calls")
+            why = "whose tools are fixed" if self.name == "journey" else "which has no tools"
+            self.refuse_unused(f"in {self.name}, {why}", "max_calls")
         own = self.own_settings
         if isinstance(own, Journey | ReflectionBench) and own.turns > self.max_turns:
             raise ValueError(f"with these options, {self.name} needs `max_turns: {own.turns}`")
