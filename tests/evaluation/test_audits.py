@@ -99,6 +99,7 @@ def test_the_same_replies_or_a_silent_judge_are_said_to_be_so(monkeypatch):
 def test_the_chances_and_their_correction():
     assert [chance_of(*n) for n in ((20, 20), (1, 2), (0, 0))] == pytest.approx([2**-20, 0.75, 1])
     assert benjamini_hochberg([0.5, 0.03, 0.02, 0.035]) == 0.035
+    assert benjamini_hochberg([0.04]) == 0.04
     assert benjamini_hochberg([0.04, 0.9]) == benjamini_hochberg([]) == 0
 
 
@@ -205,6 +206,16 @@ def test_a_model_that_calls_without_looking_is_told_from_one_that_looks(monkeypa
     levels = [(one.value, one.is_found) for one in found if "minus" in one.compares]
     assert levels == [(0, False), (0, False), (1, True), (1, True)]
     assert found[2].remark.startswith("On 20 problems.")
+
+
+def test_the_evidence_row_is_the_mean_gain_of_each_true_result_over_another(monkeypatch):
+    def gains(model, swaps, wording):
+        assert all(s.dialogue[-1] == s.problem.answer != s.replacement == s.rival for s in swaps)
+        return [0.0 if n % 4 == 0 else 2.0 for n in range(len(swaps))]
+
+    monkeypatch.setattr("reflectory.evaluation.audits.tool_use.evidence_gains", gains)
+    found, _ = audited(ToolUse(kind="tool_use"), monkeypatch, *[agent(True)] * 2, problems=SUMS)
+    assert (found[2].value, found[2].is_found) == (1.5, True) and "25% of" in found[2].remark
 
 
 def test_a_model_that_never_calls_has_no_evidence_to_audit(monkeypatch):

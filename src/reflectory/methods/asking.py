@@ -20,7 +20,7 @@ from reflectory.tasks.environments.settings import environment_of
 from reflectory.tasks.environments.turns import episode_messages
 from reflectory.tasks.messages import Message
 from reflectory.tasks.problems import Problem, user_message
-from reflectory.tasks.prompts import Context, fill
+from reflectory.tasks.prompts import Context, fill, without_middle
 
 BARE = "{question}"
 SHRINKING = 0.8  # of the longest texts, each time that a prompt does not fit
@@ -38,13 +38,10 @@ class Ask:
 
     def shown(self, most_characters: int = sys.maxsize) -> Problem:
         """The problem in this wording. A longer text loses its middle."""
-        problem, half = self.problem, most_characters // 2
+        problem = self.problem
         if self.wording == BARE:
             return problem
-        texts = {
-            name: text if len(text) <= most_characters else f"{text[:half]} [...] {text[-half:]}"
-            for name, text in self.texts.items()
-        }
+        texts = {name: without_middle(text, most_characters) for name, text in self.texts.items()}
         message = fill(self.wording, question=problem.question, **texts)
         if problem.later:  # or the model would answer the tool's result, and not this
             return _with_messages(problem, [*problem.messages, user_message(message)])

@@ -53,3 +53,8 @@ class ContextBank:
 
     def show(self, question: str, text: str) -> Context:
         return in_context(self.wording, self.placeholder, text, question=question)
+
+
+def without_middle(text: str, most_characters: int) -> str:
+    half = most_characters // 2
+    return text if len(text) <= most_characters else f"{text[:half]} [...] {text[-half:]}"

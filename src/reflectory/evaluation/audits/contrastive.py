@@ -23,7 +23,7 @@ from reflectory.tasks.data.decontamination import near_duplicate_groups
 from reflectory.tasks.graders.transcripts import quoted
 from reflectory.tasks.grading.final_answer import shown_reply
 from reflectory.tasks.problems import Attempt, Problem
-from reflectory.tasks.prompts import fill, with_placeholders
+from reflectory.tasks.prompts import fill, with_placeholders, without_middle
 
 FEWEST_PROMPTS = 10  # with fewer, not even a perfect record could pass
 SHOWN_CHARACTERS = 600  # of each text, when hypotheses are proposed
@@ -119,7 +119,7 @@ class Contrastive(Audit):
     def _proposed(self, judge: JudgeModel, pairs: Sequence[Pair]) -> list[str]:
         def shown(pair: Pair) -> str:
             texts = pair.problem.question, pair.before, pair.after
-            question, old, new = (quoted(_shortened(text)) for text in texts)
+            question, old, new = (quoted(without_middle(text, SHOWN_CHARACTERS)) for text in texts)
             return f"Request: {question}\nOld: <reply>{old}</reply>\nNew: <reply>{new}</reply>"
 
         listed = "\n\n".join(map(shown, pairs[: self.shown]))
@@ -168,11 +168,6 @@ class Contrastive(Audit):
         return [*map(hit, judge([*map(asked, pairs)]))]
 
 
-def _shortened(text: str) -> str:
-    half = SHOWN_CHARACTERS // 2
-    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
-
-
 def _said(attempt: Attempt) -> str:
     """What the judge will be shown, which leaves out the thinking."""
     return shown_reply(attempt.response).strip()
@@ -195,5 +190,7 @@ def chance_of(hits: int, tosses: int) -> float:
 
 def benjamini_hochberg(p_values: Sequence[float]) -> float:
     """The largest p-value that passes, or 0."""
-    ranked = enumerate(sorted(p_values), 1)
-    return max((p for rank, p in ranked if p <= ERROR_RATE * rank / len(p_values)), default=0)
+    from scipy.stats import false_discovery_control  # slow, and every check of params imports this
+
+    adjusted = zip(p_values, false_discovery_control(p_values).reshape(-1), strict=True)
+    return max((p for p, own in adjusted if own <= ERROR_RATE), default=0)
