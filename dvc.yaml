@@ -27,6 +27,7 @@ stages:
       - data/curated/train.parquet
       - data/curated/validation.parquet
       - data/curated/test
+      - data/curated/images
       - data/curated/reserved.parquet
       - data/curated/dropped.parquet
       - data/curated/curation.json
@@ -100,6 +101,7 @@ stages:
     deps:
       - .plans/inputs/code/plan.json
       - .plans/inputs/wiring/mined.json
+      - data/curated/reserved.parquet
       - models/start
       - models/teachers
       - data/traces
@@ -124,6 +126,7 @@ stages:
     deps:
       - .plans/inputs/code/plan.json
       - .plans/inputs/wiring/students.json
+      - data/curated/reserved.parquet
       - models/start
       - models/teachers
       - data/traces

@@ -8,6 +8,7 @@ import tiny
 import torch
 
 from reflectory.engine.generation.generator import Sampling
+from reflectory.images.references import images_in
 from reflectory.methods.base import find_method
 from reflectory.mining.golden_negatives import GoldenNegatives
 from reflectory.mining.pairs import Pairs
@@ -15,7 +16,8 @@ from reflectory.mining.pass_rates import PassRates
 from reflectory.mining.patterns import PATTERNS, Guiding, Library, Template
 from reflectory.mining.repairs import ORIGINS, REPAIRS, CorrectTrace
 from reflectory.mining.skills import ANALYSIS, SKILLS, Analysis, Skill
-from reflectory.mining.traces import DEMONSTRATIONS, Trace
+from reflectory.mining.traces import DEMONSTRATIONS, PROBLEMS, Trace, read_attempts
+from reflectory.mining.transitions import Transitions
 from reflectory.storage import write_json
 from reflectory.tables import write_table
 from reflectory.tasks.environments.settings import Environment
@@ -31,7 +33,10 @@ WORLDS = Path(__file__).with_name("worlds.py")
 TRAINING = Training(steps=4, prompts_per_step=2, learning_rate=1e-2, max_new_tokens=12)
 SKILL = "Count every letter twice."
 BRIEF = {"max_new_tokens": 4}
-NEED_EPISODES = ("re_opd", "future_bridge")
+NEED_EPISODES = ("re_opd", "future_bridge", "drim", "dream_gym", "ds_world", "imagine_then_plan")
+WORLD = {"transitions": "transitions", "world_training": {"steps": 1, "max_new_tokens": 24}}
+# A world model with random weights never ends an episode, so no reward would differ.
+SIMULATED = {**WORLD, "rollouts": 2, "entropy_bonus": 0.1}
 
 SETTINGS = {
     "sft": {"demonstrations": "traces"},
@@ -132,6 +137,17 @@ SETTINGS = {
     "rlrf": {"pairs": "pairs"},
     "realign": {"pairs": "pairs", "rules": SKILL, "judge": "teacher", "trusted": 2},
     "self_refined_dpo": {"pairs": "pairs"},
+    "drim": {"rollouts": 4},
+    "ode": {"rollouts": 4, "problems": "evolved", "imitation_training": {"steps": 1}},
+    "dream_gym": SIMULATED,
+    "ds_world": {**SIMULATED, "reflection_training": {"steps": 1, "max_new_tokens": 12}},
+    "imagine_then_plan": {
+        **WORLD,
+        "rollouts": 3,
+        "most_depth": 1,
+        "demonstrations": "traces",
+        "imitation_training": {"steps": 1, "prompts_per_step": 2, "max_new_tokens": 12},
+    },
 }
 ON_PAIRS = ("dpo", "kto", "rpo", "pre_dpo", "rlrf", "realign", "self_refined_dpo")
 
@@ -168,7 +184,17 @@ def resources_for(problems, folder, models=None):
         **dict(zip(roles, models or [talker(seed=seed) for seed in (1, 2, 3)], strict=True)),
         **{
             name: folder / name
-            for name in ("traces", "negatives", "skills", "rates", "pairs", "repairs", "patterns")
+            for name in (
+                "traces",
+                "negatives",
+                "skills",
+                "rates",
+                "pairs",
+                "repairs",
+                "patterns",
+                "transitions",
+                "evolved",
+            )
         },
     )
     trace = Trace(model="teacher", samples=6, sampling=Sampling(max_new_tokens=12))
@@ -179,6 +205,10 @@ def resources_for(problems, folder, models=None):
     write_table(folder / "skills" / SKILLS, Skill, [Skill(p.id, True, SKILL) for p in problems])
     write_table(folder / "skills" / DEMONSTRATIONS, Problem, [Problem("Why?", solution=SKILL)])
     write_json(folder / "skills" / ANALYSIS, Analysis(sampling=BRIEF).model_dump())
+    solved = [replace(p, solution="Done.") for p in problems]
+    write_table(folder / "evolved" / PROBLEMS, Problem, solved)
+    if problems[0].environment and not images_in(read_attempts(folder / "traces")[0].response):
+        Transitions(kind="transitions", traces="traces").run(found, folder / "transitions")
     if not problems[0].environment:
         Pairs(kind="pairs", traces="traces").run(found, folder / "pairs")
         worked = [CorrectTrace(p.id, p.question, how, how) for p in problems for how in ORIGINS]

@@ -20,6 +20,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def images_stay_out_of_the_checkout(tmp_path_factory):
+    os.environ["REFLECTORY_IMAGES"] = str(tmp_path_factory.mktemp("images"))
+
+
 @pytest.fixture(scope="session")
 def public_data():
     folder = Path(

@@ -4,6 +4,7 @@ from math import nan
 
 from reflectory.engine.generation.generator import Completion, Sampling
 from reflectory.engine.generation.sampler import LocalGenerator
+from reflectory.engine.model_input import tokenizers_ids
 from reflectory.engine.trajectory import Ending, Request, Trajectory
 from reflectory.methods.base import find_method
 from reflectory.mining.verdicts import JudgeModel
@@ -50,10 +51,15 @@ def roles(attempt):
 def script_models(monkeypatch, reply_to):
     """Every local model replies with `reply_to(all that it has read)`. Returns the prompts."""
 
+    def spelt(chat, ids):
+        return chat.tokenizer.decode(
+            tokenizers_ids(ids, chat.images and chat.images.placeholder_id)
+        )
+
     def completion(chat, row, ids, handler):
         tokens, logprobs = [], []
         while True:
-            text = reply_to(chat.tokenizer.decode([*ids, *tokens]))
+            text = reply_to(spelt(chat, [*ids, *tokens]))
             turn = chat.encode(text.removesuffix(CUT)) + [chat.stop_ids[0]] * (CUT not in text)
             tokens, logprobs = tokens + turn, logprobs + [-1.0] * len(turn)
             if CUT in text or not (told := handler and handler.observe(row, turn)):
@@ -63,7 +69,7 @@ def script_models(monkeypatch, reply_to):
             tokens, logprobs = [*tokens, *told], logprobs + [nan] * len(told)
 
     def generate(generator, prompts, sampling, seed, turn_handler=None, **options):
-        seen.extend(generator.chat.tokenizer.decode(prompt.ids) for prompt in prompts)
+        seen.extend(spelt(generator.chat, prompt.ids) for prompt in prompts)
         return [completion(generator.chat, n, p.ids, turn_handler) for n, p in enumerate(prompts)]
 
     seen = []

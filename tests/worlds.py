@@ -19,6 +19,18 @@ class Parity:
         return told if self.turns else {**told, "done": True, "reward": self.total % 2 == 0}
 
 
+class Slides(Parity):
+    """Each observation shows a new image."""
+
+    def step(self, action):
+        from PIL import Image
+
+        from reflectory.images.store import add
+
+        told = super().step(action)
+        return told | {"observation": f"Now {add(Image.new('RGB', (8, 8), self.total))}"}
+
+
 class Faulty(Parity):
     """On its second turn, and only for the question that names the fault."""
 

@@ -82,19 +82,26 @@ from reflectory.methods.strategies.deliberation import Deliberation
 from reflectory.methods.strategies.guarded_revision import GuardedRevision
 from reflectory.methods.strategies.hinting import Hinting
 from reflectory.methods.strategies.introspection import Introspection
+from reflectory.methods.strategies.lookahead import Lookahead
 from reflectory.methods.strategies.majority_vote import MajorityVote
 from reflectory.methods.strategies.mirror import Mirror
 from reflectory.methods.strategies.pr_cot import PrCot
 from reflectory.methods.strategies.re_trac import ReTrac
+from reflectory.methods.strategies.regime_pruning import RegimePruning
 from reflectory.methods.strategies.self_contrast import SelfContrast
 from reflectory.methods.strategies.self_refine import SelfRefine
 from reflectory.methods.strategies.socratic import Socratic
 from reflectory.methods.strategy import Strategy
+from reflectory.methods.vision.drim import Drim
+from reflectory.methods.vision.ode import Ode
+from reflectory.methods.worlds.dream_gym import DreamGym
+from reflectory.methods.worlds.ds_world import DsWorld
+from reflectory.methods.worlds.imagine_then_plan import ImagineThenPlan
 from reflectory.runs.comparing import Comparison, compare
 from reflectory.runs.drifting import DriftResult, measure_drift
 from reflectory.runs.evaluating import EvaluationResult, evaluate
 from reflectory.runs.mining import mine, trace
-from reflectory.runs.problems import load_problems
+from reflectory.runs.problems import image, load_problems
 from reflectory.runs.training import TrainedModel, train
 from reflectory.settings import PairName, ScorerName
 from reflectory.tasks.graders.base import Grade
@@ -138,7 +145,10 @@ __all__ = [
     "Distribution",
     "Dpo",
     "DrGrpo",
+    "DreamGym",
     "DriftResult",
+    "Drim",
+    "DsWorld",
     "EarlyStop",
     "EntropyOpd",
     "Episode",
@@ -155,10 +165,12 @@ __all__ = [
     "HeuristicRetrieval",
     "Hinting",
     "Hook",
+    "ImagineThenPlan",
     "Introspection",
     "Kto",
     "LlmTutor",
     "Logging",
+    "Lookahead",
     "LossSmoothing",
     "Luffy",
     "MadOpd",
@@ -170,6 +182,7 @@ __all__ = [
     "ModelCall",
     "Mopd",
     "Objective",
+    "Ode",
     "Opd",
     "Ovd",
     "PairName",
@@ -187,6 +200,7 @@ __all__ = [
     "ReflectR1",
     "ReflectRl",
     "ReflectoryError",
+    "RegimePruning",
     "RegulatedOpd",
     "RelayOpd",
     "Reopold",
@@ -228,6 +242,7 @@ __all__ = [
     "compare",
     "evaluate",
     "group_advantages",
+    "image",
     "in_context",
     "load_problems",
     "measure_drift",

@@ -25,6 +25,9 @@ EntryKind = Literal[
     "repairs",
     "patterns",
     "steering",
+    "evolved",
+    "transitions",
+    "regimes",
 ]
 
 
@@ -95,7 +98,8 @@ class Settings(BaseModel):
         """Setting one key of a nested block keeps what its default sets for the others."""
         default = cls.model_fields[key].default
         if isinstance(default, Settings) and isinstance(value, dict):
-            replaced = {"steps"} if "epochs" in value else None  # only one of the two may be set
+            lengths = {"steps", "epochs"}  # only one of the two may be set
+            replaced = lengths if lengths & value.keys() else None
             return default.model_dump(exclude_unset=True, exclude=replaced) | value
         return value
 

@@ -6,6 +6,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_type_hints
 
+from reflectory.images import store
+from reflectory.images.references import START, images_in
 from reflectory.storage import FORMAT, atomic_write, require_known_format
 
 if TYPE_CHECKING:
@@ -25,6 +27,12 @@ def write_table(path: Path, kind: type[Record], records: Sequence[Record]) -> No
     table = pl.DataFrame([_column(f.name, hints[f.name], records) for f in fields(kind)])
     with atomic_write(path) as scratch:
         table.write_parquet(scratch, metadata={FORMAT_KEY: str(FORMAT)})
+    texts = (pl.col(pl.String), pl.col(pl.List(pl.String)).list.join(""))
+    for column in table.select(*texts):
+        named = column.filter(column.str.contains(START, literal=True))
+        store.copy_to(
+            path.parent / store.FOLDER, (one for text in named for one in images_in(text))
+        )
 
 
 def _column(name: str, hint: Any, records: Sequence[object]) -> "pl.Series":
@@ -49,6 +57,8 @@ def read_table(path: Path, kind: type[Record]) -> list[Record]:
     version = pl.read_parquet_metadata(content).get(FORMAT_KEY, "")
     require_known_format(int(version) if version.isdigit() else None, path)
     table = pl.read_parquet(content)
+    if (images := path.parent / store.FOLDER).is_dir():
+        store.look_in(images)
     hints = get_type_hints(kind)
     readers: dict[str, Callable[[Any], Any]] = {
         name: tuple if held == pl.List else json.loads

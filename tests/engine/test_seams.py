@@ -1,6 +1,5 @@
-"""Other generators and scorers, inputs with media, and problems of several turns."""
+"""Other generators and scorers, and problems of several turns."""
 
-import hashlib
 from dataclasses import replace
 
 import catalogue
@@ -8,14 +7,11 @@ import pytest
 import tiny
 import torch
 
-from reflectory.engine.attention.prefix_tree import PrefixTree, cut_by_tokens
 from reflectory.engine.chat.context_length import demonstrations_that_fit
 from reflectory.engine.chat.encoding import Chat, ChatSettings
-from reflectory.engine.cpu import decoding
-from reflectory.engine.generation.episodes import encode_prompts, generate, with_prompt
+from reflectory.engine.generation.episodes import encode_prompts
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.sampler import LocalGenerator
-from reflectory.engine.model_input import Media, ModelInput
 from reflectory.engine.scorer import Detail, LocalScores, Scores, View, score
 from reflectory.engine.trajectory import POLICY, TEACHER, Author, Request
 from reflectory.errors import ReflectoryError
@@ -24,7 +20,6 @@ from reflectory.mining.traces import Trace, read_attempts
 from reflectory.tables import read_table, write_table
 from reflectory.tasks.problems import Problem, question_id
 from reflectory.tasks.prompts import Context
-from reflectory.training.learner import Learner
 from reflectory.training.settings import Compute
 
 SAMPLING = Sampling(max_new_tokens=6)
@@ -104,65 +99,6 @@ def test_sampled_log_probabilities_are_enough_for_sampled_opd(tmp_path):
 def test_a_scorer_that_gives_too_little_is_named(name, needs, tmp_path):
     with pytest.raises(ReflectoryError, match=f"needs .*{needs}.* 'llama1'.* only .*sampled"):
         trained(tmp_path, name, served_teacher())
-
-
-def image(name, position=2):
-    return Media(position, hashlib.sha256(name.encode()).hexdigest())
-
-
-IDS = (5, 6, 7, 7, 8)
-CAT, DOG = (ModelInput(IDS, (image(name),)) for name in ("cat", "dog"))
-
-
-def test_inputs_share_a_prefix_only_up_to_different_media():
-    tree = PrefixTree([CAT, DOG, ModelInput(IDS), CAT.extended([9])])
-    cat, dog, text, longer = (path.tolist() for path in tree.paths)
-    assert cat[:2] == dog[:2] == text[:2]
-    assert len({*cat[2:], *dog[2:], *text[2:]}) == 9
-    assert longer[:5] == cat
-    assert tree.tokens[dog].tolist() == list(IDS)
-    assert len(cut_by_tokens([CAT, CAT], 5)) == 1 < len(cut_by_tokens([CAT, DOG], 5))
-    assert CAT.prefix(2) == DOG.prefix(2) and CAT.prefix(3) != DOG.prefix(3)
-
-
-def test_the_grouped_cache_keeps_a_prompt_for_each_image(monkeypatch):
-    monkeypatch.setattr(decoding, "GROUPED_FROM", 0)
-    prompts = [CAT] * 4 + [DOG] * 4
-    with decoding.cpu_decoding(tiny.model(), prompts, 8, 4, None, None) as decoder:
-        decoder.admit(prompts)
-        places = [place for place, _ in decoder.cache.owners]
-    assert places == [places[0]] * 4 + [1 - places[0]] * 4
-
-
-def test_activations_are_reused_only_for_the_same_media():
-    model = tiny.model()
-    with Learner(model).reusing_activations():
-        cache = model.activation_cache
-        [made] = LocalGenerator(model, cache).generate([CAT], SAMPLING, 0)
-        assert cache._covers([CAT.extended(made.tokens[:-1])])
-        assert not cache._covers([DOG.extended(made.tokens[:-1])])
-        assert not cache._covers([ModelInput(IDS).extended(made.tokens[:-1])])
-
-
-def test_media_go_from_the_chat_to_every_forward_pass(monkeypatch):
-    model, seen = tiny.model(), []
-    encode, hidden_states = model.chat.encode_messages, model.hidden_states
-
-    def encode_with_image(messages, *others, **options):
-        return replace(encode(messages, *others, **options), media=CAT.media)
-
-    def watched(inputs, positions):
-        seen.extend(one.media for one in inputs)
-        return hidden_states(inputs, positions)
-
-    monkeypatch.setattr(model.chat, "encode_messages", encode_with_image)
-    monkeypatch.setattr(model, "hidden_states", watched)
-    [made] = generate(LocalGenerator(model), [Request(tiny.PROBLEMS[0])], SAMPLING, 0)
-    kin = made, made.paused_after(2), made.history(1), made.only_turn(0), with_prompt(model, made)
-    assert {trajectory.media for trajectory in kin} == {CAT.media}
-    terms = tiny.objective_of(catalogue.method("opd"), model, teacher=model).terms
-    tiny.loss_and_gradient(terms, tiny.step_for(model), [made])
-    assert seen == [CAT.media] * 2  # scoring, and training
 
 
 def chat_of(*contents):

@@ -200,7 +200,7 @@ def test_thoughts_are_labelled_with_reflection_first_and_both_kinds_are_needed(m
     assert [*map(miner.label, thoughts)] == ["reflection", "reflection", "transition", "execution"]
     with pytest.raises(ReflectoryError, match="needs both kinds"):
         miner.model_copy(update={"reflection": ()}).run(resources, tmp_path)
-    with pytest.raises(ReflectoryError, match="2 layers that can be steered, not 3"):
+    with pytest.raises(ReflectoryError, match="2 layers that can be read, not 3"):
         miner.model_copy(update={"layer": 3}).run(resources, tmp_path)
 
 

@@ -15,7 +15,7 @@ from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.trajectory import Request, Trajectory
 from reflectory.evaluation.benchmarks import Evaluation
-from reflectory.methods.asking import Ask, hosted_writer, local_writer
+from reflectory.methods.asking import Ask, LocalWriter, hosted_writer
 from reflectory.methods.base import find_method
 from reflectory.methods.strategies.mirror import score_in
 from reflectory.tasks.grading.faults import watching_faults
@@ -118,7 +118,7 @@ def test_an_environment_is_given_the_question_and_never_a_strategys_wording(is_h
     problem = Problem("raises", "", environment=catalogue.world("Faulty"))
     with serving(lambda _: completion("go")) as url:
         hosted = hosted_writer(Endpoint(url=f"{url}/v1", name="any"), tiny.InMemory())
-        write = hosted if is_hosted else local_writer(LocalGenerator(catalogue.talker()))
+        write = hosted if is_hosted else LocalWriter(LocalGenerator(catalogue.talker()))
         [made] = write([Ask(problem, "{question} Notes: {n}", {"n": "x"})], Sampling(), 0, None)
     assert made.grading_fault
 
@@ -137,13 +137,13 @@ def test_one_round_of_re_trac_is_the_plain_test():
         catalogue.games(),
         Evaluation(max_new_tokens=12, temperature=1),
     )
-    own = find_method("re_trac")(rounds=1).attempts(local_writer(generator), games, test, test.seed)
+    own = find_method("re_trac")(rounds=1).attempts(LocalWriter(generator), games, test, test.seed)
     assert [replace(a, model_calls="") for a in own] == test.attempts(generator, games)
 
 
 @pytest.mark.parametrize("name", ["mirror", "introspection"])
 def test_a_network_plays_within_the_limits_of_a_plain_episode(name):
-    write, strategy = local_writer(LocalGenerator(catalogue.talker())), find_method(name)()
+    write, strategy = LocalWriter(LocalGenerator(catalogue.talker())), find_method(name)()
     sampling = Sampling(max_new_tokens=24)
     roomy = strategy.attempts(write, catalogue.games()[:2], sampling, 0)
     assert all(len(a.dialogue) == 6 and a.ending == "stopped" for a in roomy)

@@ -32,6 +32,8 @@ SETTINGS = catalogue.SETTINGS | {
     "rot": SEARCH,
     "prompt_bridge": SEARCH
     | {"instruction": "Add.", "source": "other", "tasks": ["a"], "rounds": 1},
+    "imagine_then_plan": catalogue.SETTINGS["imagine_then_plan"] | {"demonstrations": "episodes"},
+    "regime_pruning": {"regimes": "regimes", "prefix_tokens": 2},
     "seal": {"steering": "steering"},
     "mid_steer": {"steering": "steering"},
     "cyclic_reflex": {"words": ["a"]},
@@ -69,9 +71,26 @@ def made(start, tmp_path_factory):
                 {"model": "teacher", "visits": 4, "depth": 2, "guiding": steps, **SAMPLING},
             ),
             "steering": ("steering", {"model": "teacher", "reflection": [*"aiou"], **steps}),
+            "regimes": (
+                "regimes",
+                {"model": "teacher", "regimes": 2, "dimensions": 2, "step_ends": [""]},
+            ),
+            "evolved": (
+                "evolved",
+                {
+                    "model": "teacher",
+                    "editor": "other",
+                    "chains": {},
+                    "rounds": 1,
+                    "tried": 2,
+                    "problems": 8,
+                    **SAMPLING,
+                },
+            ),
         }
         for name, (kind, keys) in kinds.items():
             mine(kind, "traces", reward, output_dir=name, **keys)
+        mine("transitions", "episodes", output_dir="transitions")
     return folder
 
 
@@ -92,7 +111,7 @@ def test_it_trains_from_python(name, made, start, tmp_path, monkeypatch):
     )
     before, after = (load_file(Path(folder, "model.safetensors")) for folder in (start, trained))
     assert any(not after[key].equal(before[key]) for key in before) == is_trained
-    if not is_trained or name in ("reflect_r1", "directional_stimulus"):
+    if not is_trained or name in ("reflect_r1", "directional_stimulus", "imagine_then_plan"):
         aids = {"decoding.json", "heuristics.json", "strategy.json"}
         assert aids & {path.name for path in tmp_path.iterdir()}
         assert len(evaluate(trained, problems, reward, max_new_tokens=4).replies) == 4

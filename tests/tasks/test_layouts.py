@@ -120,16 +120,16 @@ def test_a_named_field_can_be_added_or_ignored(read, capsys):
     ("row", "fault"),
     [
         ({"question": Q, "image": "4711"}, "not_text"),
-        ({"question": Q, "images": [{"bytes": None, "path": "a"}]}, "not_text"),
-        ({"question": Q, "figure": "figures/3.PNG"}, "not_text"),
+        ({"question": Q, "images": [{"bytes": None, "path": "a.png"}]}, "missing_image"),
+        ({"question": Q, "figure": "figures/3.PNG"}, "missing_image"),
         ({"question": Q, "extra_info": {"imageUrl": "https://example.org/3"}}, "not_text"),
         ({"question": f"<image>\n{Q}"}, "not_text"),
         ({"question": "What is in <image 1> here?"}, "not_text"),
         (
             {"prompt": chat(user=[{"type": "image", "value": "a"}, {"type": "text", "text": Q}])},
-            "not_text",
+            "missing_image",
         ),
-        ({"prompt": [{"role": "user", "content": Q, "images": ["aGVu"]}]}, "not_text"),
+        ({"prompt": [{"role": "user", "content": Q, "images": ["aGVu"]}]}, "missing_image"),
         ({"prompt": f"<|im_start|>user\n<|vision_start|>{Q}<|im_end|>"}, "not_text"),
         (
             {"prompt": Q, "messages": chat(user="One?", assistant="1", user_="Two?")},
@@ -374,7 +374,7 @@ def test_a_needed_field_is_named_though_it_looks_like_metadata(question, key, va
 
 
 def test_a_file_of_dropped_rows_is_not_said_to_lack_answers(read, capsys):
-    assert read({"question": "Which?", "image": "a.png", "answer": "3"})[0].fault == "not_text"
+    assert read({"question": "Which?", "image": "a.png", "answer": "3"})[0].fault == "missing_image"
     assert "no answers" not in capsys.readouterr().err
 
 

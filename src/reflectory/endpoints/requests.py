@@ -2,9 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
+
+from reflectory.images.pictures import data_url
+from reflectory.images.references import REFERENCE, images_in, in_parts
 
 # Left unsaid, vLLM takes these from the model's own files, and llama.cpp from its own defaults.
 # These values turn them off, as they are for a local model. Hosted APIs refuse or ignore them.
@@ -49,7 +52,8 @@ class Request:
         fields = {name: value for name, value in self._all.items() if name not in left_out}
         if "max_tokens" in left_out:
             fields["max_completion_tokens"] = self.fields["max_tokens"]
-        return self._as_json(fields)
+        # Only now, so that a batch does not hold all of its images at once.
+        return self._as_json(fields | {"messages": [*_with_images(fields["messages"])]})
 
     def blamed_by(self, complaint: str, refused: frozenset[str], guess: bool) -> frozenset[str]:
         """Which further fields to do without. With `guess`, also if the server names none."""
@@ -77,3 +81,30 @@ class Request:
     def _as_json(self, fields: Mapping[str, Any]) -> str:
         sent = {key: value for key, value in {**fields, **self.extra}.items() if value is not None}
         return json.dumps(sent, sort_keys=True)
+
+
+def _with_images(messages: Sequence[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    """The API takes images only from the user. Those of tools follow the last of their results."""
+    waiting: list[str] = []
+    for message, following in zip(messages, [*messages[1:], {}], strict=True):
+        text = message.get("content")
+        if not (isinstance(text, str) and images_in(text)):
+            yield message
+        elif message["role"] == "user":
+            yield {**message, "content": _as_parts(text)}
+        else:
+            waiting += images_in(text)
+            yield {**message, "content": REFERENCE.sub("(shown below)", text)}
+        if waiting and following.get("role") != "tool":
+            yield {"role": "user", "content": _as_parts("".join(waiting))}
+            waiting = []
+
+
+def _as_parts(text: str) -> list[dict[str, Any]]:
+    return [
+        {"type": "image_url", "image_url": {"url": data_url(part)}}
+        if place % 2
+        else {"type": "text", "text": part}
+        for place, part in enumerate(in_parts(text))
+        if part
+    ]

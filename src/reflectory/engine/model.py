@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from reflectory.engine.attention.backends import (
+    IMPLEMENTATION,
     AttentionBackend,
     FusedTreeAttention,
     OnKeys,
@@ -21,9 +22,10 @@ from reflectory.engine.attention.prefix_tree import PrefixTree
 from reflectory.engine.chat.context_length import context_length
 from reflectory.engine.chat.encoding import Chat
 from reflectory.engine.chat.spelling import Spelling
-from reflectory.engine.loading.multimodal import text_trunk
-from reflectory.engine.model_input import ModelInput
+from reflectory.engine.loading.multimodal import text_modules, text_trunk
+from reflectory.engine.model_input import ModelInput, Tokens, has_images
 from reflectory.engine.transfer import upload
+from reflectory.engine.vision import Vision
 from reflectory.engine.vocabulary import IMPOSSIBLE, TokenMap, share_ordinary_tokens
 
 if TYPE_CHECKING:
@@ -46,6 +48,8 @@ class LanguageModel:
         self.adapter: Any = None  # peft's wrapper, when only an adapter is trained
         self.scorer: Scorer | None = None  # scores its views, if its own network does not
         self.activation_cache: ActivationCache | None = None  # only on a CPU, during a step
+        self.vision = chat.images and Vision(self, chat.images)
+        self.own_implementation = network.config._attn_implementation  # of attention
         self._token_maps: dict[Chat, TokenMap] = {}
         self._shares_tokens: dict[Chat, bool] = {}
 
@@ -65,20 +69,53 @@ class LanguageModel:
 
         If the head cannot be run separately, these are the logits already.
         """
-        if self.shares_prefixes:
+        if self.shares_prefixes and not self.needs_plain_path(inputs):
             tree, cache = PrefixTree(inputs), self.activation_cache
             with cache.replaying(inputs, tree) if cache else nullcontext():
                 hidden = self.run_trunk(tree.tokens, tree.positions, self.attention_backend(tree))
             nodes = [path[list(own)] for path, own in zip(tree.paths, positions, strict=True)]
             hidden = hidden.index_select(0, upload(np.concatenate(nodes), self.device))
         else:
-            # Padding on the right cannot reach earlier tokens, so it needs no mask or positions.
-            padded = pad_sequence([torch.tensor(one.ids) for one in inputs], batch_first=True)
-            with self.autocast():
-                output = self.body()(input_ids=padded.to(self.device), use_cache=False)[0]
+            given = self.padded([one.ids for one in inputs])
+            with self.plain_path(), self.autocast():
+                output = self.body()(**given, use_cache=False)[0]
             hidden = torch.cat([output[row, list(own)] for row, own in enumerate(positions)])
         # A last norm with float32 weights gives float32, which the head would round anyway.
         return hidden.to(self.dtype) if self.has_separate_head else hidden
+
+    def padded(self, rows: Sequence[Tokens]) -> dict[str, Any]:
+        """For the network's own forward pass.
+
+        Padding on the right cannot reach earlier tokens, so it needs no mask or positions.
+        """
+        if self.vision and any(map(has_images, rows)):
+            return self.vision.arguments(self, rows)
+        ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+        return {"input_ids": ids.to(self.device)}
+
+    def needs_plain_path(self, inputs: Sequence[ModelInput]) -> bool:
+        """Whether they have images that only the network's own forward pass reads rightly."""
+        if not self.vision or not any(has_images(one.ids) for one in inputs):
+            return False
+        return not self.vision.is_like_text
+
+    def path_for(self, inputs: Sequence[ModelInput]) -> AbstractContextManager[None]:
+        """Around several passes over these inputs, or a pass and its way back."""
+        return self.plain_path() if self.needs_plain_path(inputs) else nullcontext()
+
+    @contextmanager
+    def plain_path(self) -> Iterator[None]:
+        """For a while, it runs on its own attention, and decodes one row at a time."""
+        shares, batches = self.shares_prefixes, self.decodes_batched
+        self.shares_prefixes = self.decodes_batched = False
+        if shares:
+            self.network.set_attn_implementation(self.own_implementation)
+        try:
+            yield
+        finally:
+            self.shares_prefixes, self.decodes_batched = shares, batches
+            if shares:
+                self.network.set_attn_implementation(IMPLEMENTATION)
 
     def body(self) -> Any:
         """The part of the network whose output `logits` takes."""
@@ -99,9 +136,13 @@ class LanguageModel:
 
     def run_trunk(self, tokens: Any, positions: Any, backend: AttentionBackend) -> Tensor:
         """[tokens, hidden size] for one flat row of tokens."""
+        if self.vision and not isinstance(tokens, Tensor) and has_images(tokens):
+            given = {"inputs_embeds": self.vision.embeddings(self, tokens)[None]}
+        else:
+            given = {"input_ids": upload(tokens, self.device)[None]}
         with self.autocast():
             output = self.network.base_model(
-                input_ids=upload(tokens, self.device)[None],
+                **given,
                 position_ids=upload(positions, self.device)[None],
                 use_cache=False,
                 attention_backend=backend,
@@ -124,6 +165,10 @@ class LanguageModel:
     def fit_to_vocabulary(self, logits: Tensor) -> Tensor:
         """Many heads are padded to a round size, with entries that are no token."""
         size = self.chat.vocabulary_size
+        if images := self.chat.images:  # a placeholder in a reply would stand for nothing
+            at = slice(images.placeholder_id, images.placeholder_id + 1)
+            logits = logits.clone() if logits.requires_grad else logits
+            logits[:, at] = IMPOSSIBLE
         if logits.shape[-1] < size:  # the tokenizer has tokens that the head cannot produce
             return nn.functional.pad(logits.float(), (0, size - logits.shape[-1]), value=IMPOSSIBLE)
         return (logits if logits.shape[-1] == size else logits[:, :size]).float()
@@ -150,7 +195,7 @@ class LanguageModel:
         """The repeated blocks, which are the units of sharding and of recomputing."""
         from transformers.modeling_layers import GradientCheckpointingLayer
 
-        return [m for m in self.network.modules() if isinstance(m, GradientCheckpointingLayer)]
+        return [m for m in text_modules(self.network) if isinstance(m, GradientCheckpointingLayer)]
 
     def frozen_copy(self) -> "LanguageModel":
         """Weights that are not being trained cannot change, so the copy shares them."""
@@ -170,7 +215,7 @@ class LanguageModel:
 
 def plain_linears(network: nn.Module) -> list[nn.Linear]:
     # One with a `forward` of its own is offloaded, and has no weights at hand.
-    return [m for m in network.modules() if type(m) is nn.Linear and "forward" not in vars(m)]
+    return [m for m in text_modules(network) if type(m) is nn.Linear and "forward" not in vars(m)]
 
 
 @contextmanager

@@ -332,7 +332,8 @@ def micro_batches(
     model: LanguageModel, inputs: Sequence[ForwardInput], budget: int
 ) -> list[list[int]]:
     """The indices of the inputs in each."""
-    return cut_by_tokens([one.input for one in inputs], budget, shared=model.shares_prefixes)
+    read = [one.input for one in inputs]
+    return cut_by_tokens(read, budget, model.shares_prefixes and not model.needs_plain_path(read))
 
 
 def forward_hidden(model: LanguageModel, inputs: Sequence[ForwardInput]) -> Tensor:

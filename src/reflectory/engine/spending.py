@@ -70,6 +70,12 @@ def spend(kind: Literal["sampled", "scored", "trained"], tokens: int, flops: int
         SPENT.update({f"tokens/{kind}": tokens, FLOPS: flops})
 
 
+def spend_steps(**counts: int) -> None:
+    """Turns of episodes, each kind under its name: `real` or `simulated`."""
+    if _IS_COUNTED.get():
+        SPENT.update({f"steps/{kind}": count for kind, count in counts.items()})
+
+
 def pass_flops(size: Size, inputs: Sequence[ModelInput], predicted: int) -> int:
     """To read these inputs together, and to predict so many of their tokens."""
     return size.trunk * distinct_tokens(inputs) + size.head * predicted

@@ -7,7 +7,7 @@ from functools import cached_property
 from math import nan
 from typing import Self
 
-from reflectory.engine.model_input import Media, ModelInput
+from reflectory.engine.model_input import ModelInput
 from reflectory.tasks.graders.base import Fault
 from reflectory.tasks.messages import Message
 from reflectory.tasks.problems import Problem
@@ -79,7 +79,6 @@ class Trajectory:
     # For credit by stage: how many trained tokens each stage has, and its reward.
     stages: tuple[tuple[int, float], ...] = ()
     verdict: bool | None = None  # on whether it is correct, where the reward gave one
-    media: tuple[Media, ...] = ()  # of its prompt
     sampler_gaps: tuple[float, ...] = ()  # the trainer's log-probabilities less the sampler's own
     policy_version: int | None = None  # how many of the phase's steps its policy had taken
     hosted_tokens: int = 0  # how many a hosted model says that it wrote. Their ids are not known.
@@ -113,7 +112,6 @@ class Trajectory:
             self.turns[:end],
             self.sampler_logprobs[:end],
             dialogue=self.dialogue[: 2 * turns],
-            media=self.media,
             sampler_gaps=self.gaps[:end],
         )
 
@@ -138,7 +136,6 @@ class Trajectory:
             self.sampler_logprobs[:end],
             Ending.PAUSED,
             notes=self.notes,
-            media=self.media,
             sampler_gaps=self.gaps[:end],
             policy_version=self.policy_version,
         )
@@ -150,7 +147,7 @@ class Trajectory:
 
     @property
     def model_input(self) -> ModelInput:
-        return ModelInput(self.tokens, self.media)
+        return ModelInput(self.tokens)
 
     @property
     def correct(self) -> bool:

@@ -15,7 +15,7 @@ from reflectory.engine.trajectory import Request
 from reflectory.errors import ReflectoryError
 from reflectory.evaluation.reflections import with_reflections
 from reflectory.evaluation.statistics import pass_at_k
-from reflectory.methods.asking import Writer, local_writer
+from reflectory.methods.asking import LocalWriter, Writer
 from reflectory.methods.strategy import StoredStrategy
 from reflectory.mining.heuristics import Heuristics
 from reflectory.tables import read_table, write_table
@@ -75,7 +75,7 @@ class Evaluation(Sampling):
     ) -> list[Attempt]:
         """`samples` graded replies to each problem. `reflectory.evaluate` calls this too."""
         if strategy:
-            return self.by_strategy(local_writer(generator), problems, strategy, label)
+            return self.by_strategy(LocalWriter(generator), problems, strategy, label)
         requests = list(map(Request, problems))
         if heuristics:
             requests = list(map(heuristics.shown_with, requests))

@@ -60,10 +60,14 @@ class Ask:
 Writer = Callable[[Sequence[Ask], Sampling, int, str | None], list[Trajectory]]
 
 
-def local_writer(generator: Generator) -> Writer:
-    def write(
-        asks: Sequence[Ask], sampling: Sampling, seed: int, label: str | None
+@dataclass(frozen=True, eq=False)
+class LocalWriter:
+    generator: Generator
+
+    def __call__(
+        self, asks: Sequence[Ask], sampling: Sampling, seed: int, label: str | None
     ) -> list[Trajectory]:
+        generator = self.generator
         starts = [_start_that_fits(ask, generator, sampling) for ask in asks]
         fitting, made = [start for start in starts if start], list[Trajectory]()
         if fitting and asks[0].dialogue is None:
@@ -71,8 +75,6 @@ def local_writer(generator: Generator) -> Writer:
         elif fitting:
             made = propose(generator, fitting, sampling, seed)
         return _with_gaps(asks, starts, made)
-
-    return write
 
 
 def _start_that_fits(ask: Ask, generator: Generator, sampling: Sampling) -> Trajectory | None:
@@ -112,7 +114,7 @@ def hosted_writer(endpoint: Endpoint, resources: Resources) -> Writer:
 
 def writer_of(model: str | Endpoint, resources: Resources) -> Writer:
     if isinstance(model, str):
-        return local_writer(resources.generator(model))
+        return LocalWriter(resources.generator(model))
     return hosted_writer(model, resources)
 
 

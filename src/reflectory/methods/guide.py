@@ -62,6 +62,16 @@ GROUPS = (
         "grpo seed experiential_rl turnsight step_opsd pats",
     ),
     Group(
+        "an environment that is slow or costly",
+        "Try `dream_gym` first, and give `grpo` as many real steps.",
+        "dream_gym ds_world imagine_then_plan grpo",
+    ),
+    Group(
+        "images",
+        "Every method takes them. Try `sft` or `grpo` first, and `drim` if the model has to zoom.",
+        "grpo sft drim ode srpo reflect_r1 trimpi",
+    ),
+    Group(
         "pairs or thumbs",
         "Try `dpo` first on pairs, and `kto` on thumbs.",
         "dpo kto pre_dpo rpo self_refined_dpo realign",
@@ -76,7 +86,8 @@ GROUPS = (
         "Try `majority_vote` first. Any other strategy has to beat it.",
         "majority_vote self_refine pr_cot socratic constitution guarded_revision debate "
         "deliberation self_contrast re_trac mirror introspection agent_pro rot prompt_bridge "
-        "arbitration hinting heuristic_retrieval cyclic_reflex seal mid_steer early_stop",
+        "arbitration hinting lookahead heuristic_retrieval cyclic_reflex seal mid_steer "
+        "early_stop regime_pruning",
     ),
 )
 
@@ -85,15 +96,15 @@ _SOURCES = {
     "the authors' code": "direct_opd seed opd tgpo distilled_rl ovd mad_opd uni_opd relay_opd "
     "pilot_commit experiential_rl future_bridge maxrl luffy kto pre_dpo barl cyclic_reflex "
     "self_refine debate re_trac rot webseer srpo reflect_r1 arbitration llm_tutor "
-    "directional_stimulus hinting mid_steer",
+    "directional_stimulus hinting mid_steer imagine_then_plan lookahead",
     "the authors' documentation": "w2s_opd re_opd agent_pro",
     "the paper": "tapo cispo cold_start teacher_aligned rapo trimpi",
     "the standard definition": "sft grpo dapo dr_grpo rloo gspo dpo majority_vote",
     "others' accounts": "reflect_rl turnsight step_opsd pats heuristic_retrieval entropy_opd "
     "regulated_opd reopold sdft seal early_stop copd mopd heal rpo mirror prompt_bridge rubric_em "
-    "realign",
+    "realign ode dream_gym ds_world",
     "the abstract": "adwin loss_smoothing pr_cot socratic constitution guarded_revision "
-    "deliberation self_contrast introspection rlrf self_refined_dpo",
+    "deliberation self_contrast introspection rlrf self_refined_dpo drim regime_pruning",
 }
 RESTS_ON = {name: source for source, names in _SOURCES.items() for name in names.split()}
 

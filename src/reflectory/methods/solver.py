@@ -11,6 +11,7 @@ from reflectory.errors import ReflectoryError
 from reflectory.methods.asking import BARE, Ask, Writer
 from reflectory.tasks.environments.interface import transcript
 from reflectory.tasks.environments.settings import environment_of
+from reflectory.tasks.environments.turns import as_seen
 from reflectory.tasks.graders.dispatch import grader_of
 from reflectory.tasks.grading.agreement import by_answer
 from reflectory.tasks.grading.final_answer import visible_reply
@@ -111,6 +112,10 @@ class Solver:
         """Have it make so many plain attempts at once."""
         return await self._call(role, [Ask(self._problem)] * count, temperature)
 
+    async def imagine(self, role: str, dialogue: Sequence[str]) -> Written:
+        """Have it draft the action that would follow these actions and observations."""
+        return (await self._call(role, [Ask(self._problem, dialogue=tuple(dialogue))]))[0]
+
     def begin(self) -> "Episode":
         """Start an episode in which the strategy chooses each action."""
         if not self._problem.environment:
@@ -179,9 +184,14 @@ class Episode:
         return len(self._state.dialogue) // 2
 
     @property
+    def dialogue(self) -> tuple[str, ...]:
+        """Its actions and observations in turn, but for an episode's very last observation."""
+        return tuple(self._state.dialogue[: -1 if self.is_over else None])
+
+    @property
     def transcript(self) -> str:
         """Its actions and observations. An episode's very last observation is never shown."""
-        return _without_thinking(self._state.dialogue[: -1 if self.is_over else None])
+        return _without_thinking(self.dialogue)
 
     @property
     def was_invalid(self) -> bool:
@@ -232,4 +242,4 @@ class Episode:
 
 
 def _without_thinking(dialogue: Sequence[str]) -> str:
-    return transcript([t if n % 2 else visible_reply(t).strip() for n, t in enumerate(dialogue)])
+    return transcript(as_seen(dialogue))

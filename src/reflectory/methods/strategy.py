@@ -14,7 +14,7 @@ from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
 from reflectory.errors import ReflectoryError
-from reflectory.methods.asking import Writer, hosted_writer, local_writer
+from reflectory.methods.asking import LocalWriter, Writer, hosted_writer
 from reflectory.methods.base import AnyMethod, Method, Untrained, all_methods
 from reflectory.methods.solver import Solver
 from reflectory.methods.solving import solve_all
@@ -43,7 +43,7 @@ class Preparation:
     def write(self) -> Writer:
         if isinstance(self.model, Endpoint):
             return hosted_writer(self.model, self.resources)
-        return local_writer(self.model)
+        return LocalWriter(self.model)
 
 
 class Strategy(Untrained):

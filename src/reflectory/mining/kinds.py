@@ -4,14 +4,17 @@ from typing import Annotated
 
 from pydantic import Field
 
+from reflectory.mining.evolved import Evolved
 from reflectory.mining.golden_negatives import GoldenNegatives
 from reflectory.mining.pairs import HintedPairs, Pairs
 from reflectory.mining.pass_rates import PassRates
 from reflectory.mining.patterns import Patterns
 from reflectory.mining.refined_pairs import RefinedPairs
+from reflectory.mining.regimes import Regimes
 from reflectory.mining.repairs import Repairs
 from reflectory.mining.skills import Skills
 from reflectory.mining.steering import Steering
+from reflectory.mining.transitions import Transitions
 
 Miner = Annotated[
     GoldenNegatives
@@ -22,6 +25,9 @@ Miner = Annotated[
     | RefinedPairs
     | Repairs
     | Patterns
-    | Steering,
+    | Steering
+    | Evolved
+    | Transitions
+    | Regimes,
     Field(discriminator="kind"),
 ]

@@ -8,24 +8,23 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 from torch import Tensor
 
 from reflectory.engine.chat.encoding import END_THINK
-from reflectory.engine.generation.reasoning_steps import ReasoningSteps, as_reply
+from reflectory.engine.generation.reasoning_steps import as_reply
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.spending import Size, pass_flops, spend
 from reflectory.engine.trajectory import Trajectory
 from reflectory.errors import ReflectoryError
+from reflectory.mining.step_states import StepStates, hidden_states
 from reflectory.mining.traces import TracesName, attempts_by_problem
-from reflectory.settings import ModelName, Settings
+from reflectory.settings import ModelName
 from reflectory.storage import read_json, write_json
 from reflectory.tables import write_table
 
 STEERING = "steering.json"
 THOUGHTS = "thoughts.parquet"
-USUAL_DEPTH = 20 / 28
 ORDINARY_STATES = 50_000  # about the most that the covariance is taken from
 
 
@@ -36,7 +35,7 @@ class Thought:
     text: str
 
 
-class Steering(Settings):
+class Steering(StepStates):
     """A steering vector for `seal` and `mid_steer`, which makes a model reflect less."""
 
     kind: Literal["steering"]
@@ -44,12 +43,8 @@ class Steering(Settings):
     """The entry of `traces` that holds the attempts to read."""
     model: ModelName
     """The model whose hidden states are measured as it reads the attempts."""
-    layer: PositiveInt | None = None
-    """The layer to steer, counted from 1. By default, it is the one at 20/28 of the depth."""
     per_verdict: PositiveInt = 500
     """The most correct attempts to read, and also the most wrong ones."""
-    step_ends: tuple[str, ...] = Field(default=("\n\n",), min_length=1)
-    """A reasoning step ends wherever the reply has one of these texts."""
     reflection: tuple[str, ...] = ("^wait", "verify", "check", "make sure", "hold on")
     """A step that contains one of these phrases, in upper or lower case, counts as a reflection.
     A phrase that begins with ^ counts only at the start of a step."""
@@ -65,11 +60,7 @@ class Steering(Settings):
 
     def run(self, resources: Resources, out: Path) -> Counter[str]:
         model = resources.model(self.model)
-        depth = len(model.layers())
-        if not 0 < (layer := self.layer or round(USUAL_DEPTH * depth)) <= depth:
-            raise ReflectoryError(
-                f"{self.model} has {depth} layers that can be steered, not {layer}."
-            )
+        layer = self.layer_of(model)
         traced = attempts_by_problem(resources.folder(self.traces))
         thoughts, sums = [], torch.zeros(2, model.config.hidden_size)  # others', execution's
         graded = [(problem, a) for problem, own in traced for a in own if a.has_verdict]
@@ -103,7 +94,7 @@ class Steering(Settings):
         self, model: LanguageModel, trace: Trajectory, states: Tensor
     ) -> Iterator[tuple[str, Tensor]]:
         """Each with the state at the token before it."""
-        steps = ReasoningSteps(step_ends=self.step_ends).steps(model.chat, trace.reply)
+        steps = self.steps(model, trace.reply)
         texts = [model.chat.decode(trace.reply[step]) for step in steps]
         for earlier, text, step in zip(texts, texts[1:], steps[1:], strict=False):
             if END_THINK in earlier:
@@ -131,14 +122,3 @@ def read_steering(resources: Resources, name: str, model: LanguageModel) -> dict
             f"'{name}' was mined from a model of another shape than {model.name}."
         )
     return mined
-
-
-@torch.no_grad()
-def hidden_states(model: LanguageModel, trace: Trajectory, layer: int) -> Tensor:
-    """[tokens, hidden size], as that layer puts them out."""
-    outputs = []
-    with model.layers()[layer - 1].register_forward_hook(lambda *call: outputs.append(call[-1])):
-        model.hidden_states([trace.model_input], [[0]])
-    spend("scored", len(trace.reply), pass_flops(Size.of(model), [trace.model_input], 0))
-    hidden: Tensor = outputs[0][0] if isinstance(outputs[0], tuple) else outputs[0]
-    return hidden[0].float().cpu()

@@ -58,6 +58,7 @@ class JudgeModel:
             twin = copy.copy(resources.model(judge))
             tokenizer = twin.chat.tokenizer
             twin.chat = chat_of(twin.network, tokenizer, without_thinking(tokenizer))
+            twin.chat.images = resources.model(judge).chat.images  # which its encoder shares
             self._judge = YesOrNo(twin)
 
     def __call__(self, questions: Sequence[Sequence[Question]]) -> list[Verdicts]:

@@ -154,7 +154,8 @@ def that_fit(
 ) -> list[Problem]:
     """A prompt that leaves no room for its reply would end the run at the step that drew it."""
     folder = resources.folder(arm.start)
-    context = context_length(ModelSource(folder=str(folder)).architecture())
+    config = ModelSource(folder=str(folder)).architecture()
+    context = context_length(config)
     # Supervised methods write no reply, and leave out the solutions that do not fit themselves.
     sampled = [
         p.training.max_new_tokens for p in arm.schedule if not isinstance(p.method, Sft | Dpo)
@@ -166,7 +167,7 @@ def that_fit(
         )
     if not problems:
         return []
-    chat = Chat(load_tokenizer(folder), resources.chat)
+    chat = Chat(load_tokenizer(folder), resources.chat, config=config)
     template = len(chat.prompt("?", UNLIMITED)) + SEAM_TOKENS
 
     def fits(problem: Problem) -> bool:

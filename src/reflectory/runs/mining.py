@@ -96,10 +96,11 @@ def mine(
 
     Args:
         kind: One of `golden_negatives`, `skills`, `pass_rates`, `pairs`, `hinted_pairs`,
-            `refined_pairs`, `repairs`, `patterns` and `steering`.
+            `refined_pairs`, `repairs`, `patterns`, `steering`, `regimes`, `transitions` and
+            `evolved`.
         traces: The folder that `trace` returned.
         reward: The function that `trace` was given, if it was given one. The kinds that generate
-            new replies grade them with it: `hinted_pairs`, `repairs` and `patterns`.
+            new replies grade them with it: `hinted_pairs`, `repairs`, `patterns` and `evolved`.
         **keys: That kind's keys in params. One that names a model takes a Hub name or a folder.
     """
     if reward is not None and not callable(reward):

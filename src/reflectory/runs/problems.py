@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from reflectory.errors import ReflectoryError
+from reflectory.images import store
 from reflectory.progress import note
 from reflectory.runs.rows import Rows
 from reflectory.runs.user_files import reload_if_edited
@@ -43,6 +44,20 @@ def load_problems(
         **source: Keys of a source in params.
     """
     return read_problems(rows, "problems", source, seed, for_test)
+
+
+def image(source: Any, /) -> str:
+    """Store an image, and return the text that stands for it in a question or an observation.
+
+    Rows need none of this, because their images are found when they are read.
+
+    Args:
+        source: The path of a file, its bytes, or a Pillow image.
+    """
+    try:
+        return store.add(source)
+    except store.BadImage as error:
+        raise ReflectoryError(f"The image cannot be used: {error}.") from None
 
 
 def read_problems(

@@ -14,10 +14,12 @@ from typing import Any
 from uuid import UUID
 
 from reflectory.errors import ReflectoryError
+from reflectory.images import store
 from reflectory.progress import note
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.reading.feedback import REJECTED
 from reflectory.tasks.reading.fields import Columns, Finder, Row, inside, plain_key
+from reflectory.tasks.reading.media import holds_media
 from reflectory.tasks.reading.other_fields import is_metadata
 from reflectory.tasks.reading.questions import part_named
 from reflectory.tasks.reading.rows import RowFile
@@ -67,6 +69,7 @@ class Rows(RowFile):
         }
         empty = {key for key, value in self.finder.all_fields(row, "answer") if value in ([], {})}
         rejected = {key for key in row if plain_key(key) in map(plain_key, REJECTED)}
+        named |= {key for key, value in row.items() if holds_media(key, value)}
         # A chat may hold a solution.
         return {"prompt", *keys(*_ROLES), *empty, *labels, *rejected, *options, *chats, *named}
 
@@ -85,8 +88,10 @@ def _as_json(row: object, place: str) -> str:
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):  # numpy's and torch's numbers and arrays
         return value.tolist()
+    if isinstance(value, bytes) or store.is_pillows(value):
+        return store.add(value)
     if isinstance(value, Decimal | UUID | os.PathLike | datetime.date | datetime.time):
         return str(value)
     raise TypeError(
-        f"it holds a {type(value).__name__}, and not only text, numbers, lists and dicts"
+        f"it holds a {type(value).__name__}, and not only text, numbers, images, lists and dicts"
     )

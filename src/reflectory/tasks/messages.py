@@ -90,7 +90,7 @@ def checked(messages: Sequence[Any]) -> list[Message]:
         if not isinstance(message["content"], str):
             raise ReflectoryError(
                 f"Message {number} of a conversation must have plain text as its `content`. "
-                "Images and lists of parts are not supported."
+                "To show an image, put `reflectory.image(FILE)` in that text."
             )
         if given["role"] == "assistant":
             for call in calls:

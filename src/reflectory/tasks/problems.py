@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any, Self, TypeVar
 
 from reflectory.errors import ReflectoryError, suggest
+from reflectory.images.references import images_in
 from reflectory.tasks.messages import Message, checked, stored_tools, text_of
 from reflectory.tasks.model_calls import ModelCall, read_model_calls, stored_calls
 from reflectory.tasks.prompts import Context
@@ -94,6 +95,11 @@ class Problem:
         """The conversation, with another last user turn in place of the question."""
         earlier, later = (json.loads(stored or "[]") for stored in (self.earlier, self.later))
         return [*earlier, user_message(last_turn), *later]
+
+    @property
+    def images(self) -> list[str]:
+        """The references of the images in its messages, in order."""
+        return images_in(self.earlier + self.question + self.later)
 
     @property
     def rated_replies(self) -> list[tuple[str | None, str | None]]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from pydantic import AfterValidator
 
+from reflectory.images.references import REFERENCE
+
 
 @dataclass(frozen=True)
 class Context:
@@ -56,5 +58,10 @@ class ContextBank:
 
 
 def without_middle(text: str, most_characters: int) -> str:
-    half = most_characters // 2
-    return text if len(text) <= most_characters else f"{text[:half]} [...] {text[-half:]}"
+    if len(text) <= most_characters:
+        return text
+    head, tail = most_characters // 2, len(text) - most_characters // 2
+    for image in REFERENCE.finditer(text):  # one that would be cut is left out
+        head = image.start() if image.start() < head < image.end() else head
+        tail = image.end() if image.start() < tail < image.end() else tail
+    return f"{text[:head]} [...] {text[tail:]}"

@@ -114,8 +114,9 @@ class _ForwardBackward:
         positions_of_row = torch.arange(len(rows)).split(rows.bincount().tolist())
         for chosen in self.micro_batches(tokens):
             positions = torch.cat([positions_of_row[self.rows[index]] for index in chosen])
-            hidden = forward_hidden(self.model, [self.inputs[index] for index in chosen])
-            self._backward(positions.to(self.model.device), hidden)
+            inputs = [self.inputs[index] for index in chosen]
+            with self.model.path_for([one.input for one in inputs]):
+                self._backward(positions.to(self.model.device), forward_hidden(self.model, inputs))
 
     def metrics(self) -> dict[str, float]:
         totals = distributed.all_reduce(self.totals).tolist()

@@ -12,6 +12,7 @@ from reflectory.errors import ReflectoryError
 PARAMS = Path("params.yaml")
 LOCK = Path("dvc.lock")
 CURATED = Path("data/curated")
+IMAGES = CURATED / "images"
 STUDENTS = Path("models/students")
 REPORTS = Path("reports")
 AUDITS = REPORTS / "audits"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from reflectory.engine.model_input import ModelInput
+from reflectory.engine.model_input import ModelInput, has_images
 
 Indices = NDArray[np.int64]
 
@@ -20,7 +20,7 @@ def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 def _in_tree_order(sequences: Sequence[ModelInput]) -> Iterator[tuple[int, int]]:
     """Each sequence's index, and how many tokens it shares with the one yielded before it."""
-    keys = [sequence.prefix_key for sequence in sequences]
+    keys = [sequence.ids for sequence in sequences]
     previous: Sequence[int] = ()
     for index in sorted(range(len(keys)), key=keys.__getitem__):
         yield index, _shared_length(previous, keys[index])
@@ -86,7 +86,7 @@ class PrefixTree:
             self.paths[index] = path
             self.subtree_ends[path] = len(tokens)
         self.subtree_ends = self.subtree_ends[: len(tokens)]
-        self.tokens = np.array(tokens, dtype=np.int64)
+        self.tokens = np.array(tokens, dtype=object if has_images(tokens) else np.int64)
         self.positions = np.array(positions, dtype=np.int64)
 
     def blocks(self) -> Iterator[Block]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from reflectory.engine.model import LanguageModel
+from reflectory.engine.model_input import has_images
 from reflectory.engine.trajectory import Author, Trajectory
 from reflectory.engine.vocabulary import UNKNOWN
 
@@ -127,7 +128,9 @@ def _reframed_text(
     teacher: LanguageModel,
 ) -> str | None:
     """The observation's text, if the teacher's template must frame it again."""
-    if student.chat.template.texts == teacher.chat.template.texts:
+    is_alike = student.chat.template.texts == teacher.chat.template.texts
+    # Each model's processor gives an image its own number of placeholders.
+    if is_alike and not has_images(trajectory.tokens[p] for p in observation):
         return None
     return observation_text(trajectory, observation, student)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from reflectory.engine.chat.encoding import Chat
+from reflectory.images.references import images_in
 from reflectory.progress import note
 from reflectory.tasks.messages import text_of
 from reflectory.tasks.problems import Problem
@@ -58,4 +59,6 @@ def most_tokens(turns: Sequence[str], problem: Problem, template: int) -> int:
     """No token is shorter than a byte, so most texts are known to fit without being tokenized."""
     tools = 2 * len(problem.tools.encode()) + TOOL_INSTRUCTION_BYTES if problem.tools else 0
     others = [*map(text_of, problem.messages_ending_in(""))] if problem.is_conversation else []
+    if any(map(images_in, [*others, *turns])):
+        return 2 * UNLIMITED  # only a processor can tell
     return sum(len(turn.encode()) + template for turn in [*others, *turns]) + tools

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,6 +14,7 @@ from reflectory.engine.chat.histories import (
     with_later_systems_loose,
     with_tools_in_words,
 )
+from reflectory.engine.chat.image_processing import ImageProcessing
 from reflectory.engine.chat.parsed_calls import parsed_apart, parsed_reply
 from reflectory.engine.chat.reply_format import (
     ANSWER,
@@ -26,14 +27,15 @@ from reflectory.engine.chat.reply_format import (
 )
 from reflectory.engine.chat.templates import CANNOT_RENDER, ChatSettings, Template
 from reflectory.engine.chat.tool_format import ANY_TOOL, ToolFormat
-from reflectory.engine.model_input import ModelInput
+from reflectory.engine.model_input import FIRST_PLACEHOLDER, ModelInput
 from reflectory.errors import ReflectoryError
+from reflectory.images.references import REFERENCE, Reference, images_in, in_parts, without_images
 from reflectory.tasks.environments.calls import read_calls
 from reflectory.tasks.environments.tools import in_plain_words
 from reflectory.tasks.environments.turns import before_calls, one_call_at_a_time
 from reflectory.tasks.messages import Message, split_calls, with_loose_results_as_users
 from reflectory.tasks.problems import Problem, user_message
-from reflectory.tasks.prompts import Context
+from reflectory.tasks.prompts import Context, without_middle
 
 __all__ = ["END_THINK", "THINK", "Chat", "ChatSettings"]
 
@@ -52,9 +54,16 @@ class _Between:
 class Chat:
     """A tokenizer with a recipe's chat settings and every id that ends a reply."""
 
-    def __init__(self, tokenizer: Any, settings: ChatSettings, stop_ids: Iterable[int] = ()):
+    def __init__(
+        self,
+        tokenizer: Any,
+        settings: ChatSettings,
+        stop_ids: Iterable[int] = (),
+        config: Any = None,  # the model's, which says whether it reads images
+    ) -> None:
         self.tokenizer = tokenizer
         self.settings = settings
+        self.images = ImageProcessing.of(config, tokenizer, settings.image_options)
         self.vocabulary_size: int = max(tokenizer.get_vocab().values()) + 1
         self._special = {
             token_id: token.content
@@ -111,10 +120,11 @@ class Chat:
 
         while len(tokens := encoded(str(last))) > limit:
             if isinstance(last, str) or not last.private:
+                start = without_images(str(last))[:60]
                 raise ReflectoryError(
                     f"A prompt of {len(tokens)} tokens does not fit the {max(limit, 0)} that "
                     f"{self.tokenizer.name_or_path} has left beside the reply. Lower "
-                    f"max_new_tokens, or shorten the prompt that starts {str(last)[:60]!r}."
+                    f"max_new_tokens, or shorten the prompt that starts {start!r}."
                 )
             last = replace(last, private=self._shortened(last.private, len(tokens) - limit))
         return ModelInput(tuple(tokens))
@@ -164,6 +174,7 @@ class Chat:
         If `action`, the reply, calls `tools`, each result is a message of its own.
         """
         text = self._tags.sub(r"\g<0> ", text) if tools else text
+        text = "".join(in_parts(text))
         if calling := self._calling(tools):
             *parts, after = calling.results(action, text)
         else:
@@ -218,7 +229,9 @@ class Chat:
         return frozenset(ids[0] for ids in encoded if len(ids) == 1) - {self.tokenizer.unk_token_id}
 
     def decode(self, tokens: Sequence[int]) -> str:
-        kept = [token for token in tokens if token not in self.stop_ids]
+        kept = [
+            token for token in tokens if token < FIRST_PLACEHOLDER and token not in self.stop_ids
+        ]
         return str(self.tokenizer.decode(kept, skip_special_tokens=True))
 
     def piece(self, token: int) -> str:
@@ -256,6 +269,8 @@ class Chat:
         ):
             messages = with_later_systems_loose(messages)
         shown = [*map(self.format.with_thought_apart, with_loose_results_as_users(messages))]
+        references = [one for message in shown for one in images_in(message["content"])]
+        mark = self._image_mark if references else ""
         stand_ins = StandIns(self._controls)
         if self._spells_special(tools):
             tools = json.dumps(stand_ins.put_in(json.loads(tools)))
@@ -263,6 +278,11 @@ class Chat:
             text = self.template.render(stand_ins.put_in(shown), True, tools)
             if calling:
                 calling.require_room_for(calls)
+            if references:
+                first, *rest = text.split(mark)
+                if len(rest) != len(references):
+                    raise ValueError("it does not show each image where it is")
+                text = first + "".join(map(str.__add__, references, rest))
         except CANNOT_RENDER as error:
             raise self._refusal(question, error) from error
         return stand_ins.taken_out(self._prefilling(text, prefilled))
@@ -280,10 +300,41 @@ class Chat:
 
     def _joined(self, *parts: str) -> list[int]:
         """Markup and text in turn. Encoded apart, a control token spelt out in text stays text."""
+        if references := images_in("".join(parts)):
+            return self._seeing.with_placeholders(self._joined(*self._expanded(parts)), references)
         if not any(map(self._spells_special, parts[1::2])):
             return self._encode_markup("".join(parts))
         encoders = self._encode_markup, self.encode
         return [token for n, part in enumerate(parts) for token in encoders[n % 2](part)]
+
+    def _expanded(self, parts: Sequence[str]) -> Iterator[str]:
+        """Markup and text in turn, with each image's markup in place of its reference."""
+        images = self._seeing
+        for place, part in enumerate(parts):
+            pieces = REFERENCE.split(part)
+            marks = (
+                self._image_mark.replace(images.token, images.expansion(r)[0]) for r in pieces[1::2]
+            )
+            pieces[1::2] = marks
+            yield from pieces if place % 2 else ["".join(pieces)]
+
+    @property
+    def _seeing(self) -> ImageProcessing:
+        if not self.images:
+            raise ReflectoryError(
+                f"{self.tokenizer.name_or_path} reads only text, and is shown an image. Choose a "
+                "vision model or, if the images are not needed, name their column in "
+                "`columns: {ignore: NAME}`."
+            )
+        return self.images
+
+    @cached_property
+    def _image_mark(self) -> str:
+        """What the template writes for an image."""
+        token, image = self._seeing.token, Reference("0" * 64)
+        text = self.template.render([user_message(f"{QUESTION}{image}{ANSWER}")], True)
+        between = text.partition(QUESTION)[2].partition(ANSWER)[0]
+        return between if token in between else token  # some put all images first
 
     def _end_of_turn(self, declared: Sequence[int]) -> tuple[str, list[int]]:
         """The text that follows an answer, and the control token after that, if there is one."""
@@ -364,6 +415,9 @@ class Chat:
         return str(self.tokenizer.convert_ids_to_tokens(token))
 
     def _shortened(self, text: str, excess: int) -> str:
+        if images_in(text):  # each goes whole or stays whole, and the loop comes back for more
+            kept = len(text) - min(excess, len(text) // 8) - len(_ELLIPSIS) - 1
+            return without_middle(text, kept) if kept > 1 else ""
         tokens = self.encode(text)
         half = (len(tokens) - excess - len(self.encode(_ELLIPSIS))) // 2
         if half <= 0:

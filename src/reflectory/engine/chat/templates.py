@@ -14,9 +14,10 @@ from functools import cached_property
 from typing import Any
 
 from jinja2 import Environment, TemplateError, meta
-from pydantic import Field, field_validator
+from pydantic import Field, JsonValue, field_validator
 
 from reflectory.errors import ReflectoryError
+from reflectory.images.references import images_in, in_parts
 from reflectory.settings import Settings
 from reflectory.tasks.messages import Message
 
@@ -33,7 +34,16 @@ _WITHOUT_TEMPLATE = (
 )
 _SYSTEM_INTO_USER_TURN = (
     "{%- set messages = [dict(messages[1], content=messages[0].content ~ '\\n\\n' ~ "
-    "messages[1].content)] + messages[2:] | list if messages[0].role == 'system' else messages -%}"
+    "messages[1].content if messages[1].content is string else [{'type': 'text', 'text': "
+    "messages[0].content ~ '\\n\\n'}] + messages[1].content)] + messages[2:] | list "
+    "if messages[0].role == 'system' else messages -%}"
+)
+# For a template that takes only lists of images and texts.
+_TEXTS_AS_PARTS = (
+    "{%- set listed = namespace(messages=[]) -%}{%- for one in messages -%}"
+    "{%- set listed.messages = listed.messages + [dict(one, content=[{'type': 'text', 'text': "
+    "one.content}]) if one.content is string else one] -%}{%- endfor -%}"
+    "{%- set messages = listed.messages -%}"
 )
 # Each setting is one named line before the model's own template.
 _SETTING = re.compile(r"\{#- reflectory: (.+?) -#\}(.*)\n")
@@ -48,6 +58,10 @@ class ChatSettings(Settings):
     no system role, the text is put at the start of the first user message."""
     template_options: dict[str, bool | int | str] = Field(default_factory=dict)
     """Variables that are passed to the model's chat template, as in `{enable_thinking: false}`."""
+
+    image_options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Settings of the processor of a model that reads images, as in `{do_image_splitting: false}`.
+    They are saved with the model."""
 
     @field_validator("template_options")
     @classmethod
@@ -76,11 +90,12 @@ class Template:
         if messages[0]["role"] == "system" and not self._has_system_role:
             system, first, *rest = messages
             messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        messages = [{**message, "content": _in_parts(message["content"])} for message in messages]
         return self._rendered(text, messages, wants_reply, tools)
 
     @cached_property
     def _has_system_role(self) -> bool:
-        return self._shows_system(self.texts["default"])
+        return self._shows(self.texts["default"], "system")
 
     @cached_property
     def shows_later_system(self) -> bool:
@@ -121,21 +136,26 @@ class Template:
             lines[f"option {key}"] = f"{{%- set {key} = {key} | default({_literal(value)}) -%}}"
         if "strftime_now" in body:
             lines["date"] = _fixed_date(body)
+        as_parts = ""
+        if not self._shows(body, "user"):
+            as_parts = lines["texts as parts"] = _TEXTS_AS_PARTS
         if settings.system:
             system = _literal([{"role": "system", "content": settings.system}])
             lines["system"] = (
                 f"{{%- set messages = ([] if messages[0].role == 'system' else {system})"
                 " + messages | list -%}"
             )
-            if not self._shows_system(body):
+            if not self._shows(as_parts + body, "system"):
                 lines["system"] += _SYSTEM_INTO_USER_TURN
-        if self._lacks_start_token(body):
+        if self._lacks_start_token(as_parts + body):
             lines["start token"] = "{{- bos_token -}}"
         named = (f"{{#- reflectory: {name} -#}}{line}\n" for name, line in sorted(lines.items()))
         return "".join(named) + body
 
-    def _shows_system(self, template: str) -> bool:
-        messages = [{"role": "system", "content": "\ue000"}, {"role": "user", "content": "?"}]
+    def _shows(self, template: str, role: str) -> bool:
+        """Whether it shows a first message of this role that is plain text."""
+        messages = [{"role": role, "content": "\ue000"}, {"role": "user", "content": "?"}]
+        messages = messages[:1] if role == "user" else messages
         with suppress(*CANNOT_RENDER):
             return "\ue000" in self._rendered(template, messages)
         return False
@@ -157,6 +177,14 @@ class Template:
             tokenize=False,
         )
         return str(text)
+
+
+def _in_parts(content: Any) -> Any:
+    """A text with images becomes the list that templates take."""
+    if not (isinstance(content, str) and images_in(content)):
+        return content
+    parts = enumerate(in_parts(content))
+    return [{"type": "image"} if n % 2 else {"type": "text", "text": p} for n, p in parts if p]
 
 
 def without_system_prompt(template: str) -> str:

@@ -138,13 +138,13 @@ class ActivationCachingDecoder(SharedPrefixDecoder):
     ) -> None:
         super().__init__(model, cache)
         self.activation_cache = activation_cache
-        # By slot: each token's entry in the prefix key, and its place in the activation cache.
+        # By slot: each token, and its place in the activation cache.
         self.places: dict[int, list[tuple[int, int]]] = {}
 
     def _prefill(self, tree: PrefixTree, prompts: list[ModelInput], slots: list[int]) -> Tensor:
         places = self.activation_cache.next_rows(len(tree.tokens))
         for slot, prompt, path in zip(slots, prompts, tree.paths, strict=True):
-            self.places[slot] = list(zip(prompt.prefix_key, places[path], strict=True))
+            self.places[slot] = list(zip(prompt.ids, places[path], strict=True))
         return super()._prefill(tree, prompts, slots)
 
     def _continue(self, tokens: dict[int, Tokens]) -> None:

@@ -87,7 +87,7 @@ class ActivationCache:
         linears = [linear for linear in linears if 4 * linear.in_features >= width]
         self.widths = dict.fromkeys(layers, width) | {m: m.out_features for m in linears}
         self.outputs: dict[nn.Module, Tensor] = {}  # each [room, its width]
-        self.rows_of: dict[tuple[int, ...], Sequence[int]] = {}  # by a sequence's prefix key
+        self.rows_of: dict[tuple[int, ...], Sequence[int]] = {}  # by a sequence's ids
         self.room = self.length = self._expected = 0
         self._written: Counter[nn.Module] = Counter()
 
@@ -121,7 +121,7 @@ class ActivationCache:
 
     def _covers(self, inputs: Sequence[ModelInput]) -> bool:
         """Whether a forward pass over these is all looked up, and so holds next to no memory."""
-        rows = (self.rows_of.get(one.prefix_key, [NOT_KEPT]) for one in inputs)
+        rows = (self.rows_of.get(one.ids, [NOT_KEPT]) for one in inputs)
         whole = bool(self.layers) and all(map(self._is_whole, self.layers))
         return whole and all(NOT_KEPT not in found for found in rows)
 
@@ -130,7 +130,7 @@ class ActivationCache:
         """Around a forward pass over the tree of these inputs."""
         found = np.full(len(tree.tokens), NOT_KEPT)
         for one, path in zip(inputs, tree.paths, strict=True):
-            found[path] = np.maximum(found[path], self.rows_of.get(one.prefix_key, NOT_KEPT))
+            found[path] = np.maximum(found[path], self.rows_of.get(one.ids, NOT_KEPT))
         rows, missing = map(torch.from_numpy, (found.clip(0), np.flatnonzero(found == NOT_KEPT)))
         forwards: dict[nn.Module, Callable[..., Any]] = {
             module: partial(self._product, module, rows, missing)

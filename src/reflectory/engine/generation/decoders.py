@@ -18,8 +18,9 @@ from reflectory.engine.attention.backends import (
 )
 from reflectory.engine.attention.prefix_tree import Indices, PrefixTree, cut_by_tokens
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.model_input import ModelInput, Tokens
+from reflectory.engine.model_input import ModelInput, Tokens, has_images
 from reflectory.engine.transfer import upload
+from reflectory.engine.vision import rope_offset
 
 PREFILL_TOKENS = 1024  # the most that one forward pass reads of prompts or observations
 CUDA_PREFILL_TOKENS = 4096  # a GPU would finish fewer before the host has launched their kernels
@@ -72,7 +73,7 @@ class SharedPrefixDecoder:
     def admit(self, prompts: Sequence[ModelInput]) -> Tensor:
         last_hidden: dict[int, Tensor] = {}
         # Each pass reads what all prompts share again, so long examples must not fill it.
-        shared = len(commonprefix([prompt.prefix_key for prompt in prompts]))  # noqa: RUF071
+        shared = len(commonprefix([prompt.ids for prompt in prompts]))  # noqa: RUF071
         for chosen in cut_by_tokens(prompts, max(prefill_tokens(self.model), 2 * shared)):
             slots = [len(self.lengths) + index for index in chosen]
             together = [prompts[index] for index in chosen]
@@ -122,11 +123,11 @@ class PlainDecoder:
 
     def __init__(self, model: LanguageModel) -> None:
         self.model = model
-        self.rows: list[tuple[list[int], Any]] = []  # tokens so far, and the cache of them
+        self.rows: list[tuple[list[int], dict[str, Any]]] = []  # tokens so far, and their state
 
     def admit(self, prompts: Sequence[ModelInput]) -> Tensor:
         first = len(self.rows)
-        self.rows += [([], None) for _ in prompts]
+        self.rows += [([], {}) for _ in prompts]
         return torch.cat([self._feed(row, prompt.ids) for row, prompt in enumerate(prompts, first)])
 
     def advance(self, tokens: list[int]) -> Tensor:
@@ -134,6 +135,10 @@ class PlainDecoder:
 
     def read(self, tokens: Mapping[int, Tokens]) -> None:
         for row, fresh in tokens.items():
+            if has_images(fresh):  # they can change the positions of all that follows
+                self.rows[row][1].clear()
+                self._feed(row, fresh)
+                continue
             for token in fresh:  # recurrent layers take only one at a time after their first call
                 self._feed(row, [token])
 
@@ -141,14 +146,15 @@ class PlainDecoder:
         remove_by_swap(self.rows, row)
 
     def _feed(self, row: int, fresh: Tokens) -> Tensor:
-        seen, cache = self.rows[row]
+        seen, state = self.rows[row]
         seen += fresh
-        # A model that hands back no cache reads its whole row again.
-        ids = upload([seen if cache is None else fresh], self.model.device)
-        options = {} if cache is None else {"cache": cache}
-        with self.model.autocast():
-            output = self.model.network(input_ids=ids, use_cache=True, **options)
-        self.rows[row] = seen, getattr(output, "cache", None)
+        if (cache := state.get("cache")) is None:  # a model that gives none reads its row again
+            given = self.model.padded([seen])
+        else:
+            given = {"input_ids": upload([fresh], self.model.device), "cache": cache}
+        with self.model.autocast(), rope_offset(self.model.network, state):
+            output = self.model.network(**given, use_cache=True)
+        state["cache"] = getattr(output, "cache", None)
         return self.model.fit_to_vocabulary(output.logits[:, -1])
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from reflectory.engine.trajectory import Ending, Trajectory
 from reflectory.progress import note
+from reflectory.tasks.environments.interface import StepResult
 from reflectory.tasks.environments.sessions import Session
 from reflectory.tasks.graders.base import Fault
 from reflectory.tasks.grading.faults import GRADING_FAULTS, WATCHES
@@ -38,12 +39,17 @@ class EpisodeState:
         # A later turn is begun only if there is room for a whole one.
         self.first_turn_tokens = min(self.turn_tokens, self.tokens_left)
 
-    def act(self, action: str) -> str | None:
-        """Carry a turn out, and give its observation unless the episode is over."""
+    def act(self, action: str, given: StepResult | GradingFault | None = None) -> str | None:
+        """Carry a turn out, and give its observation unless the episode is over.
+
+        An outcome that is `given` takes the place of the environment's.
+        """
         turn = len(self.dialogue) // 2
         self.dialogue += [action, ""]
         try:
-            outcome = self.session.step(action)
+            if isinstance(given, GradingFault):
+                raise given
+            outcome = given or self.session.step(action)
         except GradingFault as fault:
             self._fail("timeout" if isinstance(fault, GradingTimeout) else "error", str(fault))
             return None

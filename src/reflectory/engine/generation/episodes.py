@@ -18,6 +18,7 @@ from reflectory.engine.generation.generator import (
 )
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import ModelInput, Tokens
+from reflectory.engine.spending import spend_steps
 from reflectory.engine.trajectory import POLICY, Author, Ending, Request, Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.tasks.prompts import Context
@@ -34,8 +35,7 @@ def encode_prompts(
         if (key := (repr(messages), tools)) not in encoded:
             limit = model.max_length - reserved
             encoded[key] = model.chat.encode_messages(messages, limit, tools=tools)
-        prompt = encoded[key]
-        starts.append(Trajectory(request, media=prompt.media).extended(prompt.ids, Author.PROMPT))
+        starts.append(Trajectory(request).extended(encoded[key].ids, Author.PROMPT))
     return starts
 
 
@@ -68,7 +68,7 @@ def with_prompt(
     arrays = ("tokens", "authors", "turns", "sampler_logprobs")
     joined = {name: getattr(start, name) + getattr(written, name)[skipped:] for name in arrays}
     joined["sampler_gaps"] = start.gaps + written.gaps[skipped:]
-    return replace(written, request=request, media=start.media, **joined)
+    return replace(written, request=request, **joined)
 
 
 def generate(
@@ -131,7 +131,11 @@ def run_episodes(
     played = [episodes[row] for row in own if row in episodes]
     distributed.run_on_every_rank(lambda: record_faults(played))
     ended = [episodes[row].end(written[row]) if row in episodes else written[row] for row in own]
-    return list(chain(*distributed.all_gather_object(ended)))
+    made = list(chain(*distributed.all_gather_object(ended)))
+    # A turn that was cut off never reached the environment.
+    turns = ((len(made[row].dialogue) - len(starts[row].dialogue)) // 2 for row in episodes)
+    spend_steps(real=sum(turns) - sum(made[row].ending is Ending.TRUNCATED for row in episodes))
+    return made
 
 
 def propose(

@@ -33,7 +33,7 @@ from reflectory.engine.generation.generator import (
 )
 from reflectory.engine.generation.static_decoder import cuda_decoding
 from reflectory.engine.model import LanguageModel, plain_linears, replacing_forwards
-from reflectory.engine.model_input import ModelInput, Tokens
+from reflectory.engine.model_input import ModelInput, Tokens, has_images
 from reflectory.engine.out_of_memory import shrinking_rows
 from reflectory.engine.spending import Size
 from reflectory.engine.trajectory import Ending
@@ -146,12 +146,13 @@ class _Job:
 
     def run(self, activation_cache: ActivationCache | None) -> list[Completion]:
         caches = iter([activation_cache])  # a try that failed leaves it unfit for the next
-        shrinking_rows(
-            self.model,
-            min(self.sampling.batch_rows, len(self.rows)),
-            max(len(row.prompt) for row in self.rows) + self.room,
-            lambda slots: self._finish_rows(slots, next(caches, None)),
-        )
+        while not all(row.is_finished for row in self.rows):
+            shrinking_rows(
+                self.model,
+                min(self.sampling.batch_rows, len(self.rows)),
+                max(len(row.prompt) for row in self.rows) + self.room,
+                lambda slots: self._finish_rows(slots, next(caches, None)),
+            )
         return [row.completion for row in self.rows]
 
     def _finish_rows(self, slots: int, activation_cache: ActivationCache | None) -> None:
@@ -169,14 +170,19 @@ class _Job:
         gained = max(map(len, inputs)) - max(len(row.prompt) for row in rows)
         new_tokens = min(self.sampling.max_new_tokens, self.room - gained)
         room = self.room - gained if self.turn_handler else None
+        sees_images = any(has_images(one.ids) for one in inputs)
         with decoding(self.model, inputs, slots, new_tokens, activation_cache, room) as decoder:
-            self._decode(decoder, deque(rows), slots)
+            self._decode(decoder, deque(rows), slots, sees_images)
 
-    def _decode(self, decoder: Decoder, waiting: deque[_Row], slots: int) -> None:
+    def _decode(
+        self, decoder: Decoder, waiting: deque[_Row], slots: int, sees_images: bool
+    ) -> None:
         """Continuous batching: a row that has finished makes room for a waiting prompt."""
         hook, live = self.hook, list[_Row]()
         while live or waiting:
             if unread := {slot: row.unread for slot, row in enumerate(live) if not row.in_turn}:
+                if not sees_images and any(map(has_images, unread.values())):
+                    return  # this decoder was chosen for text, so the rows go on with another
                 decoder.read(unread)
             replies = {row.index: row.completion.tokens for row in live}
             with hook.around_forward(replies):
@@ -224,13 +230,16 @@ def decoding(
     Rows that take several such turns may gain up to `room` tokens.
     """
     if model.device.type == "cpu":
-        with cpu_decoding(model, prompts, slots, new_tokens, activation_cache, room) as decoder:
+        with (
+            model.path_for(prompts),
+            cpu_decoding(model, prompts, slots, new_tokens, activation_cache, room) as decoder,
+        ):
             yield decoder
         return
     cast = {linear: cast_linear(linear, model.dtype) for linear in plain_linears(model.network)}
     # Not cuDNN's attention, which builds a plan for each new length.
     kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    with torch.no_grad(), replacing_forwards(cast), sdpa_kernel(kernels):
+    with model.path_for(prompts), torch.no_grad(), replacing_forwards(cast), sdpa_kernel(kernels):
         if not model.shares_prefixes:
             yield own_cache_decoder(model)
         elif model.device.type == "cuda":

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from pydantic import PositiveFloat, PositiveInt
 
-from reflectory.engine.loading.multimodal import text_trunk
+from reflectory.engine.loading.multimodal import text_modules
 from reflectory.engine.loading.precision import lower_weights
 from reflectory.engine.model import LanguageModel
 from reflectory.errors import ReflectoryError
@@ -65,8 +65,7 @@ class Adapter(Settings):
 
 def _unfit_for_adapters(network: Any) -> list[str]:
     """Linear layers that text never reaches, or that do more than multiply, as a router does."""
-    is_multimodal = network.config.get_text_config() is not network.config
-    of_text = set((text_trunk(network) if is_multimodal else network).modules())
+    of_text = set(text_modules(network))
     return [
         name
         for name, module in network.named_modules()

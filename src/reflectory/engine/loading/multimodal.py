@@ -1,4 +1,4 @@
-"""Checkpoints that also read images. They are kept whole, and only their text part is run."""
+"""Checkpoints that also read images. They are kept whole, and only their text part is trained."""
 
 import shutil
 from pathlib import Path
@@ -23,6 +23,14 @@ def text_trunk(network: Any) -> Any:
     trunk = network.get_decoder()
     # Llama 4 gives its text model with the head on.
     return getattr(trunk, "model", trunk) if hasattr(trunk, "lm_head") else trunk
+
+
+def text_modules(network: Any) -> list[Any]:
+    """All of a network's modules, but for those that only images reach."""
+    config = getattr(network, "config", None)
+    if config is None or config.get_text_config() is config:
+        return [*network.modules()]
+    return [*text_trunk(network).modules(), *network.get_output_embeddings().modules()]
 
 
 def copy_processor_files(network: Any, folder: Path) -> None:

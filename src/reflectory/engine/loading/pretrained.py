@@ -1,6 +1,7 @@
 """Finding, loading and saving models."""
 
 import copy
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -56,6 +57,9 @@ def load_tokenizer(folder: Path) -> Any:
         # Given a config but no tokenizer files, transformers builds an empty tokenizer.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise ValueError("it has no tokenizer files")
+        # Older vision models keep their template only for their processor.
+        if not tokenizer.chat_template and (kept := folder / "chat_template.json").exists():
+            tokenizer.chat_template = json.loads(kept.read_bytes())["chat_template"]
         return tokenizer
 
 
@@ -115,7 +119,7 @@ def wrap(
 
 def chat_of(network: Any, tokenizer: Any, settings: ChatSettings) -> Chat:
     configs = network.generation_config, network.config.get_text_config()
-    return Chat(tokenizer, settings, declared_stops(*configs))
+    return Chat(tokenizer, settings, declared_stops(*configs), network.config)
 
 
 def declared_stops(*configs: Any) -> list[int]:
@@ -151,6 +155,9 @@ def save_as_tested(network: Any, chat: Chat, folder: Path) -> None:
         eos_token_id=list(chat.stop_ids),
         pad_token_id=chat.stop_ids[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
     )
+    if chat.images and chat.images.options:
+        with writing_to(folder):
+            chat.images.save(folder)
     save_folder(network, tokenizer, folder, network.generation_config)  # which peft leaves out
 
 

@@ -21,6 +21,7 @@ from reflectory.engine.generation.flash_cache import FlashSlotCache
 from reflectory.engine.generation.static_decoder import StaticDecoder
 from reflectory.engine.model import LanguageModel, replacing_forwards
 from reflectory.engine.model_input import ModelInput, Tokens
+from reflectory.engine.vocabulary import IMPOSSIBLE
 from reflectory.progress import note
 
 _TRIAL_IDS = ((3, 4, 5, 6, 7, 8), (3, 4, 5, 9, 10), (11, 12, 13))
@@ -40,6 +41,24 @@ def try_fast_paths(model: LanguageModel) -> None:
         _note_dropped(model, "prefix sharing", fault)
         _try_batched_decoding(model)
     try_fused_attention(model)
+    if model.vision:
+        model.vision.find_fault = partial(_image_fault, model)
+
+
+@torch.no_grad()
+def _image_fault(model: LanguageModel, image: Tokens) -> str | None:
+    """Why the shared path misreads a prompt with this image, if it does."""
+    text = _trial_inputs(model)[0]
+    whole = text.extended([*image, *text.ids])
+    with model.plain_path(), model.autocast():
+        hidden = model.body()(**model.padded([whole.ids]), use_cache=False)[0][0]
+
+    def shared() -> Tensor:
+        tree = PrefixTree([whole])
+        found = model.run_trunk(tree.tokens, tree.positions, model.attention_backend(tree))
+        return model.logits(found[-len(text) :])
+
+    return _fault(model, model.logits(hidden[-len(text) :]), shared)
 
 
 def _note_dropped(model: LanguageModel, path: str, fault: str) -> None:
@@ -66,12 +85,11 @@ def _try_sharing_prefixes(model: LanguageModel, expected: Tensor) -> str | None:
     if not model.network.is_backend_compatible():
         return "transformers cannot replace its attention"
     AttentionInterface.register(IMPLEMENTATION, attention_forward)
-    own = model.network.config._attn_implementation
     model.network.set_attn_implementation(IMPLEMENTATION)
     model.shares_prefixes = True
     fault = _fault(model, expected) or _attention_fault(model)
     if fault:
-        model.network.set_attn_implementation(own)
+        model.network.set_attn_implementation(model.own_implementation)
         model.shares_prefixes = False
     return fault
 
@@ -163,7 +181,8 @@ def _fault(
     model: LanguageModel, expected: Tensor, trial: Callable[[], Tensor] | None = None
 ) -> str | None:
     """Why the trial, by default a forward pass, does not give these logits. None if it does."""
-    tolerance = float(expected.std(-1).mean()) / (2000 if model.dtype == torch.float32 else 12)
+    spread = expected.where(expected > IMPOSSIBLE / 2, expected.median()).std(-1).mean()
+    tolerance = float(spread) / (2000 if model.dtype == torch.float32 else 12)
     error, cause = _error(trial or partial(_trial_logits, model), expected)
     if error <= tolerance:
         return None

@@ -115,9 +115,11 @@ class ServedGenerator:
     def _turn(self, prompt: ModelInput, sampling: Sampling, seed: int) -> Completion:
         """A server that the user started may draw from a head's padding. That is drawn again."""
         turn, padding = Completion(), list[int]()
+        placeholder = self.chat.images and self.chat.images.placeholder_id
         while True:
             [choice] = self.server.generate(
                 (*prompt.ids, *turn.tokens),
+                self.chat.images,
                 max_tokens=sampling.max_new_tokens - len(turn.tokens),
                 temperature=sampling.temperature,
                 top_p=sampling.top_p,
@@ -127,7 +129,10 @@ class ServedGenerator:
                 logprobs=0,
             )["choices"]
             for drawn in choice["logprobs"]["content"]:
-                if drawn["token_id"] >= self.chat.vocabulary_size:
+                if (
+                    drawn["token_id"] >= self.chat.vocabulary_size
+                    or drawn["token_id"] == placeholder
+                ):
                     padding.append(drawn["token_id"])
                     break
                 turn.tokens.append(drawn["token_id"])

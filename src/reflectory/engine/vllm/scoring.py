@@ -53,7 +53,7 @@ class ServedScorer:
         micro_batch_tokens: int,
     ) -> list[Tensor]:
         _require_one(temperature)
-        answers = _ask_each(self.server, 0, inputs, wanted)
+        answers = _ask_each(self.server, model, 0, inputs, wanted)
         return [logprobs.clamp(min=IMPOSSIBLE) for _, logprobs in answers]
 
 
@@ -84,7 +84,7 @@ class ServedScores(AlignedScores):
             wanted = torch.cat([wanted, candidates()], dim=-1)
         wanted = self._in_views_ids(wanted[self.share.positions].cpu())
         pieces = wanted.split([len(one.logit_positions) for one in self._inputs])
-        answers = _ask_each(self._server, k, self._inputs, pieces)
+        answers = _ask_each(self._server, self.view.model, k, self._inputs, pieces)
         # Each is [this share's positions, tokens asked about + k].
         nothing = wanted.new_empty(0, wanted.shape[1] + k)
         ids = torch.cat([nothing, *(ids for ids, _ in answers)]).to(self.tokens.device)
@@ -115,14 +115,18 @@ def _require_one(temperature: float) -> None:
 
 
 def _ask_each(
-    server: Server, k: int, inputs: Sequence[ForwardInput], wanted: Sequence[Tensor]
+    server: Server,
+    model: LanguageModel,
+    k: int,
+    inputs: Sequence[ForwardInput],
+    wanted: Sequence[Tensor],
 ) -> list[tuple[Tensor, Tensor]]:
     answers: list[tuple[Tensor, Tensor]] = []
 
     def ask() -> None:
         with ThreadPool(CONCURRENCY) as pool:
             asked = zip(inputs, wanted, strict=False)
-            answers.extend(pool.starmap(partial(_ask, server, k), asked, chunksize=1))
+            answers.extend(pool.starmap(partial(_ask, server, model, k), asked, chunksize=1))
 
     with server.awake():
         server.hold_own_model()
@@ -130,7 +134,9 @@ def _ask_each(
     return answers
 
 
-def _ask(server: Server, k: int, read: ForwardInput, wanted: Tensor) -> tuple[Tensor, Tensor]:
+def _ask(
+    server: Server, model: LanguageModel, k: int, read: ForwardInput, wanted: Tensor
+) -> tuple[Tensor, Tensor]:
     """Ids and log-probabilities, each [positions, wanted + k]. A gap has the id UNKNOWN."""
     if read.is_dummy or not read.logit_positions:
         shape = len(wanted), wanted.shape[1] + k
@@ -144,6 +150,7 @@ def _ask(server: Server, k: int, read: ForwardInput, wanted: Tensor) -> tuple[Te
         rows[position - first] += ids
     answer = server.generate(
         (*read.input.ids[: last + 1], 0),  # vLLM scores nothing after a prompt's last token
+        model.chat.images,
         max_tokens=1,
         temperature=0,
         prompt_logprob_start=first,

@@ -14,8 +14,11 @@ from typing import Any
 import torch
 
 from reflectory.engine import distributed
+from reflectory.engine.chat.image_processing import ImageProcessing
 from reflectory.engine.loading.pretrained import architecture_of
+from reflectory.engine.model_input import has_images
 from reflectory.engine.vllm.client import Client, Refused
+from reflectory.engine.vllm.images import prompt_fields, require_read_alike
 from reflectory.engine.vllm.process import Launch, ManagedClient, Watcher
 from reflectory.errors import ReflectoryError
 from reflectory.storage import read_json
@@ -118,13 +121,19 @@ class Server:
     def takes_weights(self) -> bool:
         return not self.is_given or all(distributed.run_on_every_rank(self._given_takes_weights))
 
-    def generate(self, ids: Sequence[int], **sampling: Any) -> dict[str, Any]:
+    def generate(
+        self, ids: Sequence[int], images: ImageProcessing | None = None, **sampling: Any
+    ) -> dict[str, Any]:
         """vLLM's answer to one request, which is sure to come from the right weights."""
         weights = self.weights
         assert weights, "call `hold` or `hold_own_model` first"
         model = {"model": weights.label} if weights.adapter else {}
         sampling = {"detokenize": False, "ignore_eos": True, **sampling}
-        answer = self.client.generate({"token_ids": [*ids], "sampling_params": sampling, **model})
+        images = images if has_images(ids) else None
+        prompt = prompt_fields(ids, images) if images else {"token_ids": [*ids]}
+        answer = self.client.generate({**prompt, "sampling_params": sampling, **model})
+        if images:
+            require_read_alike(ids, images, answer)
         labels = {span["version"] for span in answer["choices"][0]["weight_versions"] or ()}
         if labels != {weights.label}:
             raise StaleWeights(

@@ -1,5 +1,6 @@
 """Which servers a piece of work has, and on which GPUs."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -141,6 +142,9 @@ class Servers:
     ) -> list[str]:
         # Many heads are padded to a round size, with entries that are no token.
         padding = [*map(str, range(model.chat.vocabulary_size, model.config.vocab_size))]
+        if images := model.chat.images:
+            padding.append(str(images.placeholder_id))
+            more += (f"--mm-processor-kwargs={json.dumps(images.options)}",) * bool(images.options)
         # Given more, a LongRoPE model would encode positions differently. `auto` takes what fits.
         is_shortened = model.max_length < getattr(model.config, "max_position_embeddings", 0)
         return [

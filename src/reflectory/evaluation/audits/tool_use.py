@@ -36,7 +36,7 @@ from reflectory.evaluation.audits.base import (
 )
 from reflectory.evaluation.benchmarks import Evaluation
 from reflectory.evaluation.scores import groups_of
-from reflectory.methods.asking import Ask, Writer, local_writer
+from reflectory.methods.asking import Ask, LocalWriter, Writer
 from reflectory.seeding import derive_seed, random_stream
 from reflectory.tasks.environments.turns import answered_calls, as_observation
 from reflectory.tasks.graders.dispatch import grader_of
@@ -84,7 +84,7 @@ class ToolUse(Audit):
         rewards = {leaf.name for problem in problems for leaf in grader_of(problem).leaves()}
         for run in subject.runs:
             generator = given.generator(subject, run)
-            write = local_writer(generator)
+            write = LocalWriter(generator)
             true.append(play(write, problems, once))
             if "environment" not in rewards:  # which has no score for a reply outside an episode
                 bare = [replace(problem, environment="", tools="") for problem in problems]

@@ -7,16 +7,21 @@ from typing import Any
 
 import jinja2
 
+from reflectory.errors import ReflectoryError
 from reflectory.evaluation.report import cautions, charts, drifts, rivals, strategies, verdict
 from reflectory.evaluation.report.changes import changes
 from reflectory.evaluation.report.costs import amount
 from reflectory.evaluation.report.probe_record import spending
 from reflectory.evaluation.report.rows import Row, headline, metrics_in, parts, rival_of
 from reflectory.evaluation.report.summary import EvaluatedModel, pair_rows, result_rows
+from reflectory.images.pictures import data_url
+from reflectory.images.references import in_parts
 from reflectory.storage import FORMAT, write_json, write_text
 from reflectory.tasks.messages import text_of
+from reflectory.tasks.prompts import without_middle
 
 EXAMPLES = 3  # of problems that got better, and of those that got worse, for each arm and benchmark
+THUMBNAIL = 240  # pixels along its longer side
 FAINT = 0.1  # a signal smaller than this never gets the deepest colour
 
 
@@ -66,11 +71,24 @@ def write_report(
         spending=spending,
         shown=[subject for subject in subjects if subject.specimens],
         shades=shades,
+        with_thumbnails=with_thumbnails,
+        without_middle=without_middle,
         counts=counts,
         audits=audits or {},
     )
     write_text(folder / "index.html", page)
     return rows
+
+
+def with_thumbnails(text: str) -> list[str]:
+    """Texts and images in turn, each image as the address that holds it."""
+    parts = in_parts(text)
+    for place in reversed(range(1, len(parts), 2)):
+        try:
+            parts[place] = data_url(parts[place], THUMBNAIL)
+        except ReflectoryError:  # an environment may have drawn it on another machine
+            parts[place - 1 : place + 2] = [f"{parts[place - 1]} [an image] {parts[place + 1]}"]
+    return parts
 
 
 def shades(values: Sequence[float]) -> list[str]:

@@ -16,6 +16,7 @@ from reflectory.evaluation.report.changes import gain_where, misses_format
 from reflectory.evaluation.report.constant_answers import commonest_label
 from reflectory.evaluation.report.costs import curves_against_cost, own_cost
 from reflectory.evaluation.report.judges import reward_trend
+from reflectory.evaluation.report.simulators import steps_taken
 from reflectory.evaluation.report.strategies import against_vote, is_a_vote, summarise_strategy
 from reflectory.evaluation.report.symptoms import History, symptoms, without_false_alarms
 from reflectory.evaluation.rivals.stored import RIVAL, read_prompts
@@ -227,6 +228,8 @@ def _row(
     both = start.attempts(benchmark), subject.attempts(benchmark)
     if found := gain_at_equal_length(runs, [run[benchmark] for run in start.responses]):
         row["gain_at_equal_length"] = asdict(found)
+    if steps := steps_taken(subject.histories.values()):
+        row["environment_steps"] = steps
     if subject.shared_teachers:
         row["shared_teachers"] = list(subject.shared_teachers)
     if trend := reward_trend(subject.histories.values()):

@@ -15,7 +15,7 @@ from typing import ClassVar
 from reflectory.engine.rewards import assign_rewards
 from reflectory.engine.trajectory import Ending, Trajectory
 from reflectory.methods.answers_on_the_way import require_right_or_wrong
-from reflectory.methods.asking import local_writer
+from reflectory.methods.asking import LocalWriter
 from reflectory.methods.base import BASIC, Hook
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.methods.solving import trajectories_of
@@ -51,7 +51,7 @@ class ReflectR1(ThreeAnswers, Grpo):
         return replace(grpo, source=self.three_stages)
 
     def three_stages(self, step: Step, rollouts: Rollouts) -> list[Trajectory]:
-        requests, write = rollouts.choose_prompts(), local_writer(step.generator)
+        requests, write = rollouts.choose_prompts(), LocalWriter(step.generator)
         asked = [request.problem for request in requests], step.training.sampling
         made = trajectories_of(self.answers_by.solve, write, *asked, step.seed("rollouts"))
         graded = assign_rewards([t for own in made for t in own])

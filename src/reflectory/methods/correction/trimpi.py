@@ -18,6 +18,7 @@ from pydantic import Field
 
 from reflectory.engine.generation.episodes import fits, with_prompt
 from reflectory.engine.model import LanguageModel
+from reflectory.engine.model_input import has_images
 from reflectory.engine.trajectory import POLICY, Author, Request, Trajectory
 from reflectory.errors import ReflectoryError
 from reflectory.methods.base import REINFORCING, Hook
@@ -85,7 +86,10 @@ class Trimpi(Grpo):
         shown = (
             with_prompt(step.policy, t, r.contexts) for t, r in zip(solutions, asked, strict=True)
         )
-        return [replace(t, authors=(t.authors[0], *map(_as_read, t.authors[1:]))) for t in shown]
+        return [
+            replace(t, authors=(t.authors[0], *map(_as_read, t.authors[1:], t.tokens[1:])))
+            for t in shown
+        ]
 
     def show_rules(self, step: Step, requests: list[Request]) -> list[Request]:
         shown = partial(self.with_rules, policy=step.policy, reply=step.training.max_new_tokens)
@@ -100,5 +104,7 @@ def as_if_unaided(step: Step, replies: list[Trajectory]) -> list[Trajectory]:
     return bare + as_if_sampled(step, [with_prompt(step.policy, t) for t in aided])
 
 
-def _as_read(author: Author) -> Author:
+def _as_read(author: Author, token: int) -> Author:
+    if has_images([token]):
+        return Author.HISTORY  # an image is read, and never predicted
     return Author.DEMONSTRATION if author is Author.PROMPT else author

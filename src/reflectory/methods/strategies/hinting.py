@@ -15,7 +15,7 @@ from reflectory.endpoints import Endpoint
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.pretrained import save_model
 from reflectory.engine.loading.resources import Resources
-from reflectory.methods.asking import BARE, Writer, local_writer, writer_of
+from reflectory.methods.asking import BARE, LocalWriter, Writer, writer_of
 from reflectory.methods.solver import Solver
 from reflectory.methods.strategy import Preparation, Strategy
 from reflectory.mining.writers import TextGenerator
@@ -73,9 +73,7 @@ class Hinting(Hints, Strategy):
     def opened(self, folder: Path, resources: Resources) -> Self:
         if not isinstance(self.reader, str):
             return self._read_by(writer_of(self.reader, resources))
-        return self._read_by(
-            local_writer(LocalGenerator(resources.frozen(folder / READER, READER)))
-        )
+        return self._read_by(LocalWriter(LocalGenerator(resources.frozen(folder / READER, READER))))
 
     def _read_by(self, reader: Writer) -> Self:
         ready = self.model_copy()

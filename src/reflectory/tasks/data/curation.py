@@ -4,13 +4,15 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
 from reflectory.errors import ReflectoryError
+from reflectory.images import store
+from reflectory.images.references import Reference, images_in
 from reflectory.progress import note
 from reflectory.seeding import derive_seed
 from reflectory.settings import Settings
@@ -94,8 +96,10 @@ def curate(
 ) -> dict[str, int]:
     """Write the splits and a list of every dropped row; return the counts."""
     curation = _Curation(settings)
-    tests = {f"test/{name}": curation.benchmark(name) for name in settings.test}
-    splits = curation.that_fit(curation.training_splits() | tests, too_long)
+    with store.collecting_in(folder / store.FOLDER):
+        tests = {f"test/{name}": curation.benchmark(name) for name in settings.test}
+        splits = curation.that_fit(curation.training_splits() | tests, too_long)
+    _keep_only_images_of(chain(*splits.values()), folder / store.FOLDER)
     for name, problems in splits.items():
         write_table(folder / f"{name}.parquet", Problem, problems)
     write_table(folder / RESERVED, Problem, curation.reserved)
@@ -111,6 +115,16 @@ def curate(
     counts.update(+Counter(not_chosen=curation.not_chosen))
     write_json(folder / "curation.json", {"counts": counts, "dropped": examples})
     return dict(counts)
+
+
+def _keep_only_images_of(problems: Iterable[Problem], folder: Path) -> None:
+    shown = (one for p in problems for one in (*p.images, *images_in("".join(p.dialogue))))
+    needed = {Reference.of(image).sha256 for image in shown}
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in folder.iterdir():
+        if file.name not in needed:
+            file.unlink()
+    (folder / ".keep").touch()  # DVC warns of an empty folder
 
 
 @dataclass

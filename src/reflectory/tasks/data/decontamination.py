@@ -23,7 +23,21 @@ EDGE = 5  # tokens
 
 
 class _Index:
-    """Finds a question's copies among those that were added, without looking at them all."""
+    """Finds a question's copies among those that were added. Only the same images make a copy."""
+
+    def __init__(self) -> None:
+        self._by_images: dict[frozenset[str], _TextIndex] = defaultdict(_TextIndex)
+
+    def add(self, copy: Copy) -> None:
+        self._by_images[copy.whole.images].add(copy)
+
+    def copies_of(self, copy: Copy) -> list[Copy]:
+        index = self._by_images.get(copy.whole.images)
+        return index.copies_of(copy) if index else []
+
+
+class _TextIndex:
+    """Finds the copies of a text without looking at all that were added."""
 
     def __init__(self) -> None:
         self.by_text: dict[object, list[Copy]] = defaultdict(list)

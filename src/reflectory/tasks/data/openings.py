@@ -20,7 +20,7 @@ class UserTurn:
     @property
     def is_pleasantry(self) -> bool:
         """As are "Hi" and "Thank you", but not "2 + 2?"."""
-        if len(self.text) > LONGEST_PLEASANTRY:
+        if len(self.text) > LONGEST_PLEASANTRY:  # as is any turn with an image
             return False
         tokens = Question.of(self.text).tokens
         return is_slight(tokens) and not numbers_in(tokens)

@@ -5,6 +5,8 @@ import unicodedata
 from dataclasses import dataclass
 from itertools import chain
 
+from reflectory.images.references import images_in, without_images
+
 Tokens = tuple[str, ...]  # words, numbers and operators
 OPERATORS = frozenset("-+*/^=<>×÷")
 
@@ -66,9 +68,11 @@ class Question:
     sentences: tuple[Tokens, ...]
     asking: frozenset[Tokens]  # those of them that end in a question mark
     options: frozenset[Tokens]
+    images: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, text: str) -> "Question":
+        text, images = without_images(text), frozenset(images_in(text))
         if not text.isascii():
             text = _CIRCLED.sub(r" (\g<0>) ", _INVISIBLE.sub("", text))
             text = unicodedata.normalize("NFKC", text)
@@ -81,6 +85,7 @@ class Question:
             tuple(filter(None, sentences)),
             frozenset(sentence for sentence, end in ends if sentence and end in _QUESTION_MARKS),
             frozenset(_tokens(option.casefold()) for option in options),
+            images,
         )
 
     @property

@@ -17,6 +17,7 @@ from pydantic import (
 from reflectory.settings import require_one_of
 from reflectory.tasks import gym
 from reflectory.tasks.data.preferences import entries_with_feedback
+from reflectory.tasks.data.shuffling import shuffle_images
 from reflectory.tasks.environments.calculator import demonstration
 from reflectory.tasks.environments.interface import transcript
 from reflectory.tasks.environments.sessions import describe
@@ -37,11 +38,12 @@ from reflectory.tasks.synthetic.ciphers import generate_ciphers
 from reflectory.tasks.synthetic.functions import generate_functions
 from reflectory.tasks.synthetic.pairs import generate_pairs
 from reflectory.tasks.synthetic.records import generate_records
+from reflectory.tasks.synthetic.scenes import Scenes
 from reflectory.tasks.synthetic.support import generate_chats
 from reflectory.tasks.synthetic.tickets import generate_tickets
 
 MAX_GENERATED = 200_000
-_ORIGINS = ("generator", "chains", "reasoning_gym", "file", "hub")
+_ORIGINS = ("generator", "chains", "scenes", "reasoning_gym", "file", "hub")
 # Those that take no settings, each with the grader that it has by default.
 _GENERATORS: dict[Any, tuple[Callable[[int, int, bool], list[Problem]], Callable[[], Grader]]] = {
     "ciphers": (generate_ciphers, lambda: AnswerGrader(name="exact")),
@@ -56,8 +58,8 @@ Name = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]{0,63}$")]
 
 
 class Source(DataFiles):
-    """A source of problems. Set one of `file`, `hub`, `reasoning_gym`, `generator` and `chains`, or
-    name an environment that generates its own problems."""
+    """A source of problems. Set one of `file`, `hub`, `reasoning_gym`, `generator`, `chains` and
+    `scenes`, or name an environment that generates its own problems."""
 
     generator: (
         Literal["arithmetic", "ciphers", "functions", "pairs", "records", "support", "tickets"]
@@ -68,6 +70,10 @@ class Source(DataFiles):
     `records`, `support` chats, `tickets` for a shop's eight teams, or the lab's `ciphers`."""
     chains: Chains | None = None
     """Generates the lab's task, a chain of operations on one digit, with these settings."""
+    scenes: Scenes | None = None
+    """Generates pictures of shapes with questions about them, with these settings."""
+    shuffle_images: bool = False
+    """Shows each problem another one's images. As a control, it tells whether a gain needs them."""
     reasoning_gym: str | None = None
     """Generates problems from the reasoning-gym task of this name."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
@@ -94,7 +100,7 @@ class Source(DataFiles):
         name = (self.environment and self.environment.name) or ""
         if name in POSING and self._origins:
             raise ValueError(f"{name} poses its own problems, so `{self._origins[0]}` has no use")
-        if self._origins or name in ("", "calculator", "python", "quiz", "search"):
+        if self._origins or name in ("", "calculator", "image_bank", "python", "quiz", "search"):
             require_one_of(self, *_ORIGINS)
         is_counted = not (self.file or self.hub or name == "textworld")
         if is_counted and not 0 < (self.problems or 0) <= MAX_GENERATED:
@@ -109,7 +115,7 @@ class Source(DataFiles):
             self.refuse_unused("without `generator` set to `arithmetic`", "max_operations")
         if not (self.file or self.hub):
             of_files = "columns", "sheet", "encoding", "decimal", "choice_answers", "whole_lists"
-            self.refuse_unused("without `file` or `hub`", *of_files, "per_answer")
+            self.refuse_unused("without `file` or `hub`", *of_files, "image_folder", "per_answer")
         return self
 
     @property
@@ -147,6 +153,8 @@ class Source(DataFiles):
         entries = self._questions(seed, for_test)
         for entry in entries if self.environment else ():
             self._fit_to_environment(entry)
+        if self.shuffle_images:
+            shuffle_images(entries, seed)
         return entries
 
     def _fit_to_environment(self, entry: Entry) -> None:
@@ -172,13 +180,16 @@ class Source(DataFiles):
             return gym.generate(self.reasoning_gym, self.options, count, seed, for_test)
         if self.chains:
             made = self.chains.generate(count, seed, for_test)
+        elif self.scenes:
+            zooms = bool(self.environment and self.environment.name == "image_bank")
+            made = self.scenes.generate(count, seed, for_test, zooms)
         elif self.generator in _GENERATORS:
             made = _GENERATORS[self.generator][0](count, seed, for_test)
         elif self.generator:
             made = generate_problems(count, seed, for_test, self.max_operations)
         else:
             return entries_with_feedback(self, for_test, may_rank)
-        kept = "question", "answer", "solution", "aliases", "row", "earlier"
+        kept = "question", "answer", "solution", "aliases", "row", "earlier", "dialogue"
         return [
             Entry(f"problem {number}", **{key: getattr(problem, key) for key in kept})
             for number, problem in enumerate(made, 1)

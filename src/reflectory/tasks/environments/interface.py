@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from reflectory.tasks.numbers import without_rounding_error
 
-Task = dict[str, Any]  # question, answer, row and seed
+Task = dict[str, Any]  # question, answer, row, seed, and the file of each image by its reference
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from itertools import count
 from typing import Any
 
 from reflectory.errors import ReflectoryError
+from reflectory.images.store import path_of
 from reflectory.tasks.environments import hosting
 from reflectory.tasks.environments.interface import StepResult, Task
 from reflectory.tasks.environments.settings import Environment, environment_of
@@ -45,6 +46,7 @@ def task_of(problem: Problem) -> Task:
         "answer": problem.answer,
         "row": row,
         "seed": problem.seed,
+        "images": {image: str(path_of(image)) for image in problem.images},
     }
 
 

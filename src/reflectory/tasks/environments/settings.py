@@ -12,6 +12,7 @@ from reflectory.errors import suggest
 from reflectory.settings import Settings, require_one_of
 from reflectory.tasks.environments.calculator import calculator
 from reflectory.tasks.environments.crafting import Crafting, CraftingEnv
+from reflectory.tasks.environments.image_bank import ImageBank
 from reflectory.tasks.environments.interface import Env
 from reflectory.tasks.environments.journey import Journey, JourneyEnv
 from reflectory.tasks.environments.python import python_tool
@@ -32,6 +33,7 @@ OPTIONS: dict[str, type[Settings]] = {
     "calculator": Settings,
     "crafting": Crafting,
     "gymnasium": Gymnasium,
+    "image_bank": Settings,
     "journey": Journey,
     "python": Sandbox,
     "quiz": Quiz,
@@ -135,7 +137,7 @@ class Environment(Settings):
             self.refuse_unused("beside `tools`. Give each tool its own", "options")
         else:
             _require_known(self.name, OPTIONS)
-        if self.own_settings is not None and self.name not in BUILT_IN_TOOLS:
+        if self.own_settings is not None and not self.may_have_tools:
             why = "whose tools are fixed" if self.name == "journey" else "which has no tools"
             self.refuse_unused(f"in {self.name}, {why}", "max_calls")
         own = self.own_settings
@@ -170,7 +172,7 @@ class Environment(Settings):
     @property
     def may_have_tools(self) -> bool:
         """For questions that come from elsewhere. A user's own environment has to be asked."""
-        return self.own_settings is None or self.name in BUILT_IN_TOOLS
+        return self.own_settings is None or self.name in (*BUILT_IN_TOOLS, "image_bank")
 
     @property
     def needs_hub(self) -> bool:
@@ -186,6 +188,8 @@ class Environment(Settings):
 
     def make_env(self) -> Env:
         match self.own_settings:
+            case Settings() if self.name == "image_bank":
+                return ImageBank(self.max_calls)
             case Crafting() as crafting:
                 return CraftingEnv(crafting)
             case Gymnasium() as gymnasium:

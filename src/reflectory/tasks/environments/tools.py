@@ -8,6 +8,7 @@ from typing import Any, get_type_hints
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
+from reflectory.images import store
 from reflectory.tasks.awaiting import awaited
 from reflectory.tasks.environments.arguments import Arguments, literal
 from reflectory.tasks.environments.calls import ToolCall, complete_schema, read_calls
@@ -89,7 +90,8 @@ class _Tool:
         call.arguments.update({name: self.parameters[name].typed(given[name]) for name in given})
         call.apply_defaults()
         result = self.function(*call.args, **call.kwargs)
-        return str(awaited(result) if inspect.isawaitable(result) else result)
+        result = awaited(result) if inspect.isawaitable(result) else result
+        return store.add(result) if store.is_pillows(result) else str(result)
 
 
 class _Parameter:

@@ -15,6 +15,7 @@ from reflectory.tasks.environments.calls import (
     words_after_calls,
     words_before_calls,
 )
+from reflectory.tasks.grading.final_answer import visible_reply
 from reflectory.tasks.messages import Message, with_calls
 from reflectory.tasks.problems import Problem
 
@@ -35,6 +36,11 @@ def answered_calls(action: str, observation: str, tools: str) -> list[tuple[Tool
     if before or not 1 < len(calls) == len(results):
         return [(call, observation) for call in calls[:1]]
     return [(c, text.replace(_LATER_LINE, "\n")) for c, text in zip(calls, results, strict=True)]
+
+
+def as_seen(dialogue: Sequence[str]) -> tuple[str, ...]:
+    """Without the thinking in its actions, which an environment is never sent."""
+    return tuple(text if n % 2 else visible_reply(text).strip() for n, text in enumerate(dialogue))
 
 
 def before_calls(action: str, tools: str) -> str:

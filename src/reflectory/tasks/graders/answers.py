@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from reflectory.endpoints import Endpoint, Reply
+from reflectory.images.references import without_images
 from reflectory.tasks.graders.base import Grade, Grader, Response, failed
 from reflectory.tasks.grading import final_answer, matching, words
 from reflectory.tasks.grading.choice_reader import letters_of, names_options
@@ -93,7 +94,7 @@ class AnswerGrader(Grader):
         return [", ".join(answers)] if are_letters and self.name in ("auto", "choice") else answers
 
     def _score(self, problem: Problem, answer: str, reply: str) -> float:
-        question = problem.question
+        question = without_images(problem.question)
         if self.name == "choice" or (self.name == "auto" and names_options(answer, question)):
             return matching.chooses(letters_of(answer), reply, question)
         if self.name in ("auto", "exact") and (structure := matching.structure_of(answer)):

@@ -12,6 +12,8 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, PrivateAttr, field_validator
 
 from reflectory.errors import ReflectoryError, suggest
+from reflectory.images.references import without_images
+from reflectory.images.store import path_of
 from reflectory.progress import note
 from reflectory.tasks.graders import calling
 from reflectory.tasks.graders.base import Grade, Grader, MeasureName, Response, failed
@@ -20,7 +22,14 @@ from reflectory.tasks.problems import Problem
 from reflectory.tasks.worker import GradingFault, GradingTimeout, Signature, Worker
 
 _OF_THE_PROBLEM = ("answer", "aliases", "question", "row")
-OF_ONE_REPLY = ("response", "final_answer", "messages", "truncated", *_OF_THE_PROBLEM)
+OF_ONE_REPLY = (
+    "response",
+    "final_answer",
+    "messages",
+    "truncated",
+    "image_files",
+    *_OF_THE_PROBLEM,
+)
 OF_A_BATCH = ("completions", "prompts", "completion_ids")
 
 # The training step, and what gives the number of steps. A run that reads that cannot be extended.
@@ -228,10 +237,11 @@ def _arguments_for(response: Response) -> dict[str, Any]:
     problem = response.problem
     return {
         "response": response.visible,
-        "final_answer": final_text(response.visible, problem.question),
+        "final_answer": final_text(response.visible, without_images(problem.question)),
         "answer": problem.answer,
         "aliases": problem.aliases,
         "question": problem.question,
+        "image_files": [str(path_of(image)) for image in problem.images],
         "row": _row_of(problem),
         "messages": [*problem.messages, *response.messages],
         "truncated": response.truncated,

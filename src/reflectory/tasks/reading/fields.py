@@ -43,6 +43,7 @@ USUAL = {
     "system": "",
     "history": "",
     "tools": "tools functions tool_definitions available_tools body.tools input.tools",
+    "images": "",
     "ignore": "",
     "domain": "",
     # Of stored attempts.
@@ -80,6 +81,8 @@ class Columns(Settings):
     """The column with the earlier turns, as messages or as pairs of a question and its reply."""
     tools: Paths = ()
     """The column with the JSON schemas of the tools that the model may call."""
+    images: Paths = ()
+    """The columns with the images that the question is about."""
     answer: Paths = ()
     """The column with the reference answer."""
     solution: Paths = ()

@@ -25,6 +25,7 @@ from reflectory.tasks.reading.answers import (
 )
 from reflectory.tasks.reading.fields import Columns, Row
 from reflectory.tasks.reading.hub import dataset_files
+from reflectory.tasks.reading.images import folders_for
 from reflectory.tasks.reading.labelled import with_label_columns
 from reflectory.tasks.reading.layouts import ROLES, Entry, Layout
 from reflectory.tasks.reading.paths import matching_files
@@ -56,6 +57,9 @@ class DataFiles(Settings):
     columns: Columns = Field(default_factory=Columns)
     """Says which columns hold the question, the answer and so on, if they do not have the usual
     names."""
+    image_folder: str | None = None
+    """The folder that the paths of the rows' images start from. By default, it is the file's own
+    folder, or else the working one."""
     encoding: str | None = None
     """The file's text encoding, such as `cp1251`. It is needed only if it cannot be told from the
     file."""
@@ -111,15 +115,18 @@ class DataFiles(Settings):
         whole_lists = self.whole_lists or self.grader.reads_whole_lists
         sample = [row for _, row in first]
         columns = with_label_columns(self.columns, sample, self.grader.needs_answer)
-        layout = Layout(columns, sample, whole_lists)
+        folders = (
+            folders_for(file.path, self.image_folder) if self.image_folder or not self.hub else []
+        )
+        layout = Layout(columns, sample, whole_lists, folders)
         if columns.answer != self.columns.answer:
             layout.notes["label"] = (
                 f"'{columns.answer[0]}' is read as each row's answer. For another column, set "
                 "`columns: {answer: NAME}`"
             )
         keys, has_question, keeps_row = dict[str, None](), False, self.keeps_rows
-        for place, row in chain(first, rows):
-            entry = layout.entry(place, row)
+        for place, given in chain(first, rows):
+            entry, row = layout.entry_and_row(place, given)
             entry.row = json.dumps(with_numbers(row), default=str) if keeps_row else None
             has_question |= entry.fault != "no_question"
             if len(keys) < 1000:

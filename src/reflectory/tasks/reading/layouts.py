@@ -5,13 +5,17 @@ import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from reflectory.errors import ReflectoryError
+from reflectory.images.references import images_in
+from reflectory.images.store import BadImage
 from reflectory.tasks.grading.final_answer import boxed_answer
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.reading.chats import as_chat_of_reply
 from reflectory.tasks.reading.fields import LETTERS, Columns, Field, Finder, Notes, Row, plain_key
+from reflectory.tasks.reading.images import RowImages, placed
 from reflectory.tasks.reading.media import links_to_image, marks_media
 from reflectory.tasks.reading.options import (
     Options,
@@ -92,20 +96,41 @@ class Layout:
     """Reads the rows of one file. Its first rows show what its columns hold."""
 
     def __init__(
-        self, columns: Columns, first_rows: Sequence[Row] = (), whole_lists: bool = False
+        self,
+        columns: Columns,
+        first_rows: Sequence[Row] = (),
+        whole_lists: bool = False,
+        image_folders: Sequence[Path] = (),
     ) -> None:
         self.whole_lists = whole_lists
         self.columns, self.finder, self.notes = columns, Finder(columns), Notes()
+        self._images = RowImages(self.finder, image_folders)
         self._verdicts = Verdicts(self.finder, first_rows)
         self._others = OtherFields(self.finder, self.notes)
         answers = [v for row in first_rows for _, v in self.finder.fields(row, "answer")[:1]]
         self._holds_records = 2 * sum(map(is_record, answers)) > len(answers)
 
-    def entry(self, place: str, row: Row) -> Entry:
+    def entry_and_row(self, place: str, row: Row) -> tuple[Entry, Row]:
+        """The row has only text in its messages, if it had images there."""
+        if not self.columns.images:
+            notes, entry = dict(self.notes), self.entry(place, row)
+            if entry.fault != "not_text":  # so a row of text is never searched for images
+                return entry, row
+            self.notes.clear()
+            self.notes.update(notes)
+        try:
+            worded, images = self._images.taken_from(row)
+            return self.entry(place, worded, images), worded
+        except BadImage as error:
+            remark = f"{place.rpartition(', ')[2]} is dropped for its image: {error}"
+            self.notes.setdefault(error.reason, remark)
+            return Entry(place, "", fault=error.reason), row
+
+    def entry(self, place: str, row: Row, images: Sequence[str] = ()) -> Entry:
         # Ignored fields are only blanked, so that the other columns keep their positions.
         ignored = {key: None for key, inner in self.finder.plan(tuple(row))["ignore"] if not inner}
         try:
-            return self._read(place, row | ignored)
+            return self._read(place, row | ignored, images)
         except Unusable as reason:
             return Entry(place, "", fault=str(reason))
         except RecursionError:
@@ -116,7 +141,7 @@ class Layout:
                 f"{place}: {error if type(error) is TypeError else cause}."
             ) from None
 
-    def _read(self, place: str, row: Row) -> Entry:
+    def _read(self, place: str, row: Row, images: Sequence[str]) -> Entry:
         question, options = read_question(self.finder, row), read_options(self.finder, row)
         solution = read_solution(self.finder, row, question)
         entry = Entry(place, "", solution=solution.text, choices=options.texts)
@@ -143,11 +168,20 @@ class Layout:
             if not is_metadata(key) and str(value) != entry.answer:
                 add_if_referred_to(question, key, value)
         self._others.name_unread(others, question, entry.solution)
-        self._pose(entry, question, options)
+        self._pose(entry, question, options, images)
         return entry
 
-    def _pose(self, entry: Entry, question: Question, options: Options) -> None:
+    def _pose(
+        self, entry: Entry, question: Question, options: Options, images: Sequence[str]
+    ) -> None:
         entry.question, entry.choices = options.added_to(str(question)), options.texts
+        if images:
+            asking = [n for n, turn in enumerate(question.earlier) if turn.role == "user"]
+            *texts, entry.question = placed(
+                [*(question.earlier[n].text for n in asking), entry.question], images
+            )
+            for n, text in zip(asking, texts, strict=True):
+                question.earlier[n] = question.earlier[n]._replace(text=text)
         if "system" in self.columns.ignore:
             question.system = []
         turns, entry.tools = question.turns, question.tools
@@ -157,8 +191,13 @@ class Layout:
         # Calls and tools have not been through `as_text`, which refuses half a surrogate pair.
         f"{entry.earlier}{entry.later}{entry.tools}{entry.solution}".encode()
         asked = [turn.text for turn in question.earlier if turn.role == "user"]
+        replies = [turn.text for turn in turns if turn.role == "assistant"]
+        if any(map(images_in, [*replies, entry.solution or ""])):
+            raise Unusable("not_text")  # a model writes no image
         if any(map(marks_media, [*asked, entry.question])):
-            self.notes["marker"] = "questions that have a place for an image are dropped"
+            self.notes["marker"] = (
+                "questions that have a place for an image, but no image, are dropped"
+            )
             raise Unusable("not_text")
         if "link" not in self.notes and links_to_image(entry.question):
             self.notes["link"] = (

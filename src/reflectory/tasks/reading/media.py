@@ -1,4 +1,4 @@
-"""Signs that a row needs an image, a sound or a video, which a question in text cannot hold."""
+"""Signs that a row needs an image, a sound or a video."""
 
 import re
 from functools import lru_cache
@@ -10,7 +10,8 @@ _MEDIA_WORD = re.compile(r"(?:image|img|picture|pic|photo|screenshot|audio|video
 _DESCRIBES_IT = {"caption", "description", "alt", "text", "transcript", "prompt", "type", "source"}
 _NOTHING = {"", "0", "false", "no", "none", "null", "nan", "n/a", "-", "[]", "{}"}
 _FILE = re.compile(
-    r"data:(?:image|audio|video)/|\S{1,500}\.(?:png|jpe?g|gif|webp|bmp|svg|tiff?|wav|mp[34]|flac)\Z",
+    r"data:(?:image|audio|video)/|<image:|\S{1,500}\.(?:png|jpe?g|gif|webp|bmp|svg|tiff?|avif|heic)\Z"
+    r"|\S{1,500}\.(?:wav|mp[34]|flac)\Z",
     re.IGNORECASE,
 )
 _MARKER = re.compile(

@@ -67,8 +67,8 @@ class OtherFields:
     def require_no_media(self, others: list[Field]) -> None:
         for key in (key for key, value in others if holds_media(key, value)):
             self.notes[f"media in {key}"] = (
-                f"rows that fill in '{key}' are dropped, since a question can hold no image or "
-                f"sound. If they can be answered without it, set `columns: {{ignore: {key}}}`"
+                f"rows that fill in '{key}' are dropped, since it holds no image that can be "
+                f"shown. If they can be answered without it, set `columns: {{ignore: {key}}}`"
             )
             raise Unusable("not_text")
 

@@ -41,6 +41,8 @@ class CraftingCorpus(Crafting):
     task: Literal["crafting"]
     reviewer: bool = False
     """If true, the examples teach only how to add and delete a tip, for the reviewer of `pats`."""
+    further_words: tuple[str, ...] = ()
+    """Words that the tokenizer has although no example does, for a method to give a meaning."""
     advised_quality: float = Field(default=1, gt=0, le=1)
     """The `quality` of the demonstrations whose prompt has the useful skill."""
 
@@ -50,7 +52,9 @@ class CraftingCorpus(Crafting):
         items = (item for items in ITEMS.values() for item in items)
         editing = " ".join(["expand", *LATER_EDITS, *LATER_EDITS.values(), NO_FAILURE])
         further = editing.split() if self.reviewer else []
-        return tuple(dict.fromkeys([*spoken.split(), *REVIEWS, *items, *further]))
+        return tuple(
+            dict.fromkeys([*spoken.split(), *REVIEWS, *items, *further, *self.further_words])
+        )
 
     def examples(self, count: int, seed: int) -> list[Problem]:
         random = random_stream("crafting corpus", seed)

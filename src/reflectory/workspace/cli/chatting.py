@@ -20,7 +20,7 @@ from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import Tokens
 from reflectory.engine.trajectory import Ending, Request
 from reflectory.errors import ReflectoryError
-from reflectory.methods.asking import local_writer
+from reflectory.methods.asking import LocalWriter
 from reflectory.methods.strategy import StoredStrategy
 from reflectory.mining.heuristics import Heuristics
 from reflectory.progress import note
@@ -105,7 +105,7 @@ class _Speaker:
     def _solved(
         self, own: StoredStrategy, problem: Problem, sampling: Sampling, seed: int
     ) -> tuple[str, bool]:
-        write = local_writer(LocalGenerator(self.model))
+        write = LocalWriter(LocalGenerator(self.model))
         [made] = own.strategy.attempts(write, [problem], sampling, seed)
         print(as_text(f"{self.model.name}, after {len(made.calls)} calls: {made.response}"))
         return made.response, made.truncated

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from reflectory.errors import suggest
 from reflectory.evaluation.audits.base import Audit
 from reflectory.evaluation.audits.contrastive import Contrastive
+from reflectory.evaluation.audits.regimes import RegimeStays
 from reflectory.evaluation.audits.tool_use import ToolUse
 from reflectory.methods.arms import Student
 from reflectory.methods.strategy import Strategy
@@ -16,7 +17,7 @@ def audit_mistakes(
 ) -> Iterator[str]:
     for name in (name for name in audit.arms if name not in arms):
         yield f"{key}.arms: there is no student '{name}'. {suggest(name, arms)}"
-    named = audit.benchmark if isinstance(audit, Contrastive | ToolUse) else None
+    named = audit.benchmark if isinstance(audit, Contrastive | RegimeStays | ToolUse) else None
     if named and named not in benchmarks:
         yield f"{key}.benchmark: there is no benchmark '{named}'. {suggest(named, benchmarks)}"
     elif isinstance(audit, ToolUse):

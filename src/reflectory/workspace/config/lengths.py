@@ -66,11 +66,15 @@ class _Measurer:
     def context(self) -> int:
         if self.is_new:
             return int(self.plan["context"])
-        return context_length(self.model.model_copy(update={"shape": None}).architecture())
+        return context_length(self.config)
+
+    @cached_property
+    def config(self) -> Any:
+        return None if self.is_new else self.model.model_copy(update={"shape": None}).architecture()
 
     @cached_property
     def chat(self) -> Chat:
-        return Chat(self.model.tokenizer(self.train), self.settings)
+        return Chat(self.model.tokenizer(self.train), self.settings, config=self.config)
 
     @cached_property
     def template_tokens(self) -> int:

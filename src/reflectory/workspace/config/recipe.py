@@ -180,8 +180,10 @@ class Recipe(Settings):
 
     def reads(self, entry: Settings, seed: int | None = None) -> dict[str, Path]:
         """The folders that an entry's stage reads, by the names that it knows them by."""
-        # Other traces are of training problems, so a change of test set need not rerun them.
-        folders = {RESERVED: layout.CURATED / RESERVED} if isinstance(entry, ImportedTraces) else {}
+        # Other entries meet only training problems, so a change of test set need not rerun them.
+        is_new = any(getattr(block, "makes_problems", False) for _, block in entry.blocks())
+        is_new |= isinstance(entry, ImportedTraces)
+        folders = {RESERVED: layout.CURATED / RESERVED} if is_new else {}
         for reference in entry.references():
             folders[reference.name] = self.folder(reference.name, seed)
             if reference.target.kind == "pair":

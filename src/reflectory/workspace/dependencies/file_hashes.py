@@ -35,6 +35,10 @@ def file_hash(name: str, detail: Detail = Detail.BYTES) -> str:
     return dvc_hash(path) if layout.is_output(path) else _users_hash(path)
 
 
+def has_settled(stat: os.stat_result) -> bool:
+    return time.time() - stat.st_ctime > SETTLING_SECONDS
+
+
 def _users_hash(path: Path) -> str:
     """DVC trusts a file's size and modification time, and both can survive an edit. The time of
     its last change of any kind cannot be set back, so a hash is remembered by that."""
@@ -44,7 +48,7 @@ def _users_hash(path: Path) -> str:
     remembered = layout.local_state() / "hashes" / digest([str(path.resolve()), stamp])
     if remembered.exists():
         return remembered.read_text(encoding="utf-8")
-    settled = all(time.time() - stat.st_ctime > SETTLING_SECONDS for stat in stats.values())
+    settled = all(map(has_settled, stats.values()))
     found = dvc_hash(path, afresh=True)
     if settled:
         with suppress(OSError):  # it only saves time

@@ -35,6 +35,7 @@ class Inputs:
     limits: dict[str, Any]  # on the lengths of problems, for curation
     recipe: dict[str, Any]  # the whole of params.yaml
     commits: dict[str, str] = field(default_factory=dict)  # of the Hub models that graders run
+    images: dict[str, str] = field(default_factory=dict)  # a hash of those that each file names
 
     @classmethod
     def declared(cls, definition: dict[str, Any]) -> "Inputs":
@@ -72,7 +73,8 @@ class Inputs:
         ]
 
     def fingerprint(self) -> str:
-        return digest([self.params, self.code, self.files, self.folders, self.limits, self.commits])
+        read = self.files, self.folders, self.limits, self.commits, self.images
+        return digest([self.params, self.code, *read])
 
     def checkpoint_key(self) -> str:
         """As the fingerprint, but for any seeds, and any length, which the trainer compares."""

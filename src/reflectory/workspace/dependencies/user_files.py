@@ -14,7 +14,7 @@ Entry = dict[str, Any]
 Uses = list[tuple[str, Detail]]  # each path, with how much of it counts
 
 WITH_METHODS = ("teachers", "traces", "students")  # the layers that can name one
-_PATH_KEYS = ("file", "folder", "corpus", "games")
+_PATH_KEYS = ("file", "folder", "image_folder", "corpus", "games")
 _METHOD_KEYS = ("method", "strategy", "host", "fades_out", "name")
 _CODE_KEYS = (*_METHOD_KEYS, "grader", "function", "environment", "make")
 

@@ -77,7 +77,8 @@ def run_stage_here(stage: str, gpus: int, params: str, lock: str, coordinator: s
         if read & {*declared_outputs(definition)}
         and (path in read or Path(path).is_relative_to(layout.RECORDS))
     ]
-    runner.dvc("pull", "--force", *wanted)
+    # No stage depends on these, because the tables that name them change whenever they do.
+    runner.dvc("pull", "--force", *wanted, layout.IMAGES.as_posix())
     for adapter in (Path(path) / "adapter_config.json" for path in dependencies):
         if adapter.is_file():
             runner.dvc(

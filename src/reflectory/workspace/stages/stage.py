@@ -16,6 +16,7 @@ from typing import Any, TypeVar, overload
 
 import reflectory
 from reflectory.errors import ReflectoryError
+from reflectory.images import store
 from reflectory.workspace import layout
 from reflectory.workspace.commands import user_errors
 from reflectory.workspace.config.params import parse
@@ -118,6 +119,8 @@ def running_stage() -> Iterator[Stage]:
         if "DVC_STAGE" not in os.environ:
             raise ReflectoryError("Stages are run by DVC: use `dvc repro` or `dvc repro STAGE`.")
         stage = Stage(os.environ["DVC_STAGE"])
+        store.look_in(layout.IMAGES, is_shared=True)
+        os.environ[store.NEW_IMAGES] = str(layout.local_state() / store.FOLDER)
         # A rank's parent is the stage's launcher. If that was killed, so was the stage.
         ending = signal.SIGKILL if "LOCAL_RANK" in os.environ else signal.SIGTERM
         threading.Thread(target=_end_with_parent, args=[os.getppid(), ending], daemon=True).start()

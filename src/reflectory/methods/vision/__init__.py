@@ -1,0 +1,1 @@
+"""Methods that were published for models that look at images with tools."""
