@@ -58,20 +58,20 @@ def pruning(tmp_path, monkeypatch):
     def states(reading, model, trace):
         steps = model.chat.decode(trace.reply).split(";")[:-1]
         noise = np.random.default_rng(trace.reply).normal(size=(len(steps), 32))
-        return torch.tensor(noise * [[0.01 if "good" in step else 3] for step in steps] + 1).float()
+        return torch.tensor(noise[:1] + 0.01 * noise if "good" in steps[0] else noise).float()
 
     monkeypatch.setattr(StepStates, "at_step_ends", states)
     problem, model = Problem("How many?", "7"), tiny.model()
     texts = [
-        (f"{word} {n};" * 5 + "Done.", word == "good") for word in ("good", "bad") for n in range(8)
+        (f"{word} {n};" * 20 + "Done.", word == "good") for word in ("good", "bad") for n in range(40)
     ]
     attempts = [Attempt(problem.id, "", "7", text, right, False, 1) for text, right in texts]
     write_traces(tmp_path / "traces", [problem] * len(texts), attempts, {})
     resources = tiny.InMemory(model=model, traces=tmp_path / "traces")
     keys = {"kind": "regimes", "traces": "traces", "model": "model", "regimes": 2}
     with pytest.raises(ReflectoryError, match="fewer `dimensions`"):
-        Regimes(**keys).run(resources, tmp_path)
-    assert Regimes(**keys, dimensions=2).run(resources, tmp_path)["kept"] == 16
+        Regimes(**keys, dimensions=400).run(resources, tmp_path)
+    assert Regimes(**keys, dimensions=2).run(resources, tmp_path)["kept"] == 80
     return RegimePruning(regimes="regimes", samples=4, prefix_tokens=30).opened(tmp_path, resources)
 
 

@@ -1,0 +1,72 @@
+# The lab for simulated environments, in the crafting world. docs/explanation/lab.md explains it.
+format: 1
+seeds: [0]
+
+data:
+  seed: 0
+  train:
+    quests: {environment: {name: crafting, options: {horizon: [3, 5]}}, problems: 1000}
+  test:
+    quests: {environment: {name: crafting, options: {horizon: [3, 5]}}, problems: 300}
+  validation_problems: 300
+
+shared:
+  budget: &budget
+    steps: 16
+    prompts_per_step: 8
+    learning_rate: 1.0e-3
+    max_new_tokens: 5
+    batch_rows: 128
+    micro_batch_tokens: 4096
+  brief: &brief {max_new_tokens: 5, batch_rows: 512}
+  agent: &agent {start: novice, training: {<<: *budget}, repeats: 4}
+  world: &world
+    transitions: seen
+    world_prompt: "{question} {history} then {action} so"
+    end_mark: end
+    world_training: &learning {steps: 150, prompts_per_step: 32, learning_rate: 2.0e-3, decay: linear, max_new_tokens: 6, batch_rows: 512, micro_batch_tokens: 4096}
+  dream: &dream {name: dream_gym, <<: *world, examples: 0, variations: 0}
+
+models:
+  novice:
+    config:
+      model_type: llama
+      num_hidden_layers: 3
+      hidden_size: 96
+      intermediate_size: 256
+      num_attention_heads: 4
+      rope_parameters: {rope_type: default, rope_theta: 100}
+      initializer_range: 0.06
+      tie_word_embeddings: false
+    corpus:
+      task: crafting
+      horizon: [1, 5]
+      quality: 0.3
+      advised_quality: 0.7
+      further_words: [so, end, "0", "1", "2", depth, score, output, keywords]
+    warm_start:
+      steps: 1200
+      prompts_per_step: 48
+      learning_rate: 3.0e-3
+      warmup_steps: 30
+      decay: linear
+      betas: [0.9, 0.98]
+      weight_decay: 0.01
+      micro_batch_tokens: 4096
+    seed: 0
+
+traces:
+  own_episodes: {model: novice, problems: 256, sampling: {<<: *brief}}
+
+mined:
+  seen: {kind: transitions, traces: own_episodes}
+
+students:
+  plain: {<<: *agent, method: grpo, training: {<<: *budget, steps: 4}}
+  dreaming: {<<: *agent, method: {<<: *dream}}
+
+probe: false
+rivals: false
+drift: false
+
+evaluation: {temperature: 1, samples: 2, <<: *brief}
