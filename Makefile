@@ -7,11 +7,12 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 WORKSPACE := $(if $(filter default,$(RECIPE)),.,runs/$(RECIPE))
 
 LABS := $(basename $(notdir $(wildcard recipes/lab*.yaml)))
-STRATEGIES := strategies strategies_in_episodes distilled_vote
+# Each has a table of its own on the page of results.
+TRIALS := strategies strategies_in_episodes distilled_vote scenes
 # Any other recipe with `claims` has its rows in the table of results.
-CLAIMING := $(filter-out $(LABS) $(STRATEGIES),$(basename $(notdir $(shell grep -l '^claims:' recipes/*.yaml))))
+CLAIMING := $(filter-out $(LABS) $(TRIALS),$(basename $(notdir $(shell grep -l '^claims:' recipes/*.yaml))))
 
-.PHONY: install run $(LABS) $(STRATEGIES) $(CLAIMING) lint docs site test test-all test-vllm gpu gpu-wheels
+.PHONY: install run $(LABS) $(TRIALS) $(CLAIMING) lint docs site test test-all test-vllm gpu gpu-wheels
 
 install: .venv/.installed
 
@@ -41,7 +42,7 @@ $(LABS):
 	cd runs/$@ && reflectory claims --into ../../docs/explanation/lab-results.md
 	$(MAKE) docs
 
-$(STRATEGIES):
+$(TRIALS):
 	$(MAKE) run RECIPE=$@
 	cd runs/$@ && reflectory claims --into ../../docs/explanation/results.md
 	$(MAKE) docs

@@ -32,6 +32,7 @@ nav:
       - how-to/own-method.md
       - how-to/agents.md
       - how-to/chat.md
+      - how-to/images.md
       - how-to/routing.md
       - how-to/json.md
       - how-to/code.md
@@ -64,6 +65,8 @@ nav:
           - reference/methods/repair.md
           - reference/methods/correction.md
           - reference/methods/judged.md
+          - reference/methods/worlds.md
+          - reference/methods/vision.md
           - reference/methods/decoding.md
           - reference/methods/strategies.md
           - reference/methods/instructions.md

@@ -24,6 +24,7 @@ shared:
     transitions: seen
     world_prompt: "{question} {history} then {action} so"
     end_mark: end
+    score_mark: score
     world_training: &learning {steps: 150, prompts_per_step: 32, learning_rate: 2.0e-3, decay: linear, max_new_tokens: 6, batch_rows: 512, micro_batch_tokens: 4096}
   dream: &dream {name: dream_gym, <<: *world, examples: 0, variations: 0}
 

@@ -1,4 +1,4 @@
-# SmolVLM-256M learns to answer questions about generated pictures of shapes. It needs no data.
+# SmolVLM-256M learns to count the shapes in generated pictures. It needs no data.
 # `make scenes` runs this, and writes its table in docs/explanation/results.md.
 format: 1
 seeds: [0]
@@ -13,7 +13,7 @@ chat:
 
 data:
   train:
-    scenes: {scenes: &shapes {pixels: 256, digit_size: 0}, problems: 300}
+    scenes: {scenes: &shapes {questions: [count], fewest_shapes: 1, pixels: 256, digit_size: 0}, problems: 300}
     shuffled: {scenes: {<<: *shapes, seed: 1}, problems: 300, shuffle_images: true}
   test:
     scenes: {scenes: *shapes, problems: 150}
@@ -30,8 +30,8 @@ students:
     start: seer
     method: sft
     domains: [scenes]
-    training: {steps: 30, prompts_per_step: 12, learning_rate: 1.0e-4, warmup_steps: 2, decay: linear, max_new_tokens: 12}
-    validation: {every_steps: 30}
+    training: {steps: 20, prompts_per_step: 12, learning_rate: 5.0e-5, warmup_steps: 2, decay: linear, max_new_tokens: 12}
+    validation: {every_steps: 20}
   taught_on_shuffled: {<<: *taught, domains: [shuffled]}
 
 claims:

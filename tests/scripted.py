@@ -31,6 +31,7 @@ class Script:
                 text=text.removesuffix(CUT),
                 ending=Ending.TRUNCATED if text.endswith(CUT) else Ending.STOPPED,
                 hosted_tokens=len(text.split()),
+                dialogue=ask.dialogue or (),  # which a local model's next turn keeps
             )
             for ask, text in zip(asks, texts, strict=True)
         ]

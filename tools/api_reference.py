@@ -21,7 +21,16 @@ PAGE = CHECKOUT / "docs/reference/api.md"
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
-FUNCTIONS = ("train", "evaluate", "compare", "measure_drift", "trace", "mine", "load_problems")
+FUNCTIONS = (
+    "train",
+    "evaluate",
+    "compare",
+    "measure_drift",
+    "trace",
+    "mine",
+    "load_problems",
+    "image",
+)
 DATA = (
     "TrainedModel",
     "EvaluationResult",

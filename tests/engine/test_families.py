@@ -23,13 +23,11 @@ from reflectory.tasks.problems import Problem
 from reflectory.workspace.config.checks import check_recipe
 from reflectory.workspace.scaffold import recipes
 
-# These take only lists of images and text as a message.
-REFUSED = {"idefics2", "idefics3", "llava_next", "smolvlm"}
 # These have no place for tools, or write calls that are not read back.
 PLAIN_TOOLS = (
     *("cohere", "deepseek_r1", "deepseekv3", "diffusion_gemma", "gemma", "olmo3_think", "phi"),
     *("lfm2.", "lfm2_v3", "lfm2_2_5_vl_v2", "llama3.", "llama3_1_v2", "mistral.", "mistral_v"),
-    *("qwen2.", "qwen2_base", "qwen2_5_vl", "smol"),
+    *("qwen2.", "qwen2_base", "qwen2_5_vl", "smol", "idefics", "llava"),
 )
 THINKING = "<think>\nAdd them.\n</think>\n\nIt is 4."
 
@@ -81,12 +79,8 @@ def checked(folder, monkeypatch, names, **chat):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_family_works_or_is_refused(name, tmp_path, monkeypatch):
+def test_a_family_works(name, tmp_path, monkeypatch):
     family = name.removesuffix("_training")
-    if family in REFUSED:
-        with pytest.raises(ReflectoryError, match=f"models.{name}: .*leaves out a message"):
-            checked(tmp_path, monkeypatch, [name])
-        return
     chat = chat_of(name, "Be brief.")
     prompt, tokenizer = chat.prompt("2 + 2?", 99_999), chat.tokenizer
     assert spelt(chat, prompt).count("Be brief.") == 1

@@ -39,7 +39,10 @@ def material(published, tmp_path_factory):
 
 @pytest.mark.parametrize("name", [name for name in SETTINGS if name not in NEED_EPISODES])
 def test_it_takes_two_steps(name, published, material, tmp_path):
-    phases = method(name).phases(Training(steps=2, prompts_per_step=2, max_new_tokens=14))
+    # rapo learns only from replies that state an answer, or that differ in being right.
+    phases = method(name, **{"rollouts": 8} if name == "rapo" else {}).phases(
+        Training(steps=2, prompts_per_step=2, max_new_tokens=14)
+    )
     policy = published.trainable("135M")
     history = Trainer(policy, phases, *material, 0, Checkpoints(tmp_path)).run().history[-2:]
     assert all(math.isfinite(step["loss"]) for step in history)

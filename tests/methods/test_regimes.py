@@ -63,7 +63,9 @@ def pruning(tmp_path, monkeypatch):
     monkeypatch.setattr(StepStates, "at_step_ends", states)
     problem, model = Problem("How many?", "7"), tiny.model()
     texts = [
-        (f"{word} {n};" * 20 + "Done.", word == "good") for word in ("good", "bad") for n in range(40)
+        (f"{word} {n};" * 20 + "Done.", word == "good")
+        for word in ("good", "bad")
+        for n in range(40)
     ]
     attempts = [Attempt(problem.id, "", "7", text, right, False, 1) for text, right in texts]
     write_traces(tmp_path / "traces", [problem] * len(texts), attempts, {})

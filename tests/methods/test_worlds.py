@@ -1,7 +1,7 @@
 """World models, and the methods that train in one or look ahead with one."""
 
 import re
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
 
 import catalogue
@@ -20,6 +20,7 @@ from reflectory.engine.generation.simulation import simulate
 from reflectory.engine.rewards import assign_rewards
 from reflectory.engine.spending import SPENT
 from reflectory.engine.trajectory import POLICY, Author, Ending, Request
+from reflectory.errors import ReflectoryError
 from reflectory.evaluation.report.simulators import steps_taken
 from reflectory.methods import depth_labels
 from reflectory.methods.depth_labels import best_depth, with_best_depths
@@ -52,7 +53,7 @@ def crafting_world(prompt):
         env.reset({"question": asked[1]})
         for action in [*asked[2].splitlines()[::2], asked[3]]:
             result = env.step(action)
-        return f"{result.observation} {f'END {result.reward}' * result.done}"
+        return f"{result.observation} {f'SCORE {result.reward} END' * result.done}"
     quest = Quest.read(re.search(r"have .*? want \w+", prompt)[0])
     plan = Quest(quest.held | {*re.findall(r"got (\w+)", prompt)}, quest.target).plan
     return " ".join(["mix", *rules()[plan[0]]]) if derive_seed(prompt) % 3 else "mix nothing"
@@ -66,7 +67,7 @@ def simulated(method, problems=QUESTS):
     )
 
 
-def test_a_world_model_that_copies_the_environment_gives_its_episodes_without_touching_it(
+def test_a_world_model_that_copies_the_environment_gives_its_episodes_without_it(
     monkeypatch,
 ):
     script_models(monkeypatch, crafting_world)
@@ -82,56 +83,45 @@ def test_a_world_model_that_copies_the_environment_gives_its_episodes_without_to
     assert ((SPENT - before)["steps/simulated"], (SPENT - before)["steps/real"]) == (turns, 0)
 
 
-@pytest.mark.parametrize("said", [f"got iron{CUT}", "got iron END 7", "got iron END 1e"])
+@pytest.mark.parametrize("said", [f"got iron{CUT}", "got iron SCORE 7 END", "got iron SCORE 1e"])
 def test_a_prediction_that_cannot_be_read_fails_its_episode(said, monkeypatch):
     script_models(monkeypatch, in_turn("mix ore", said))
     [episode] = simulated(DreamGym(**WORDING), QUESTS[:1])
     assert episode.ending is Ending.ENVIRONMENT_FAILED and episode.grading_fault
 
 
-@given(st.text("ab END\n1.", max_size=12), st.none() | st.sampled_from([0, 0.25, 1]))
-def test_an_ended_outcome_reads_back_as_it_was_told(observation, reward):
-    wording = WorldWording()
-    found = wording.read(wording.told(Transition("", (), "go", f"{observation} x", reward)))
-    assert (found.observation, found.done, found.reward) == (
-        f"{observation} x".strip(),
-        reward is not None,
-        reward,
-    )
+@given(st.text("ab END\n1.", max_size=12), st.booleans(), st.none() | st.sampled_from([0.25, 1]))
+def test_an_outcome_reads_back_as_it_was_told(observation, is_done, reward):
+    wording, said = WorldWording(), f"{observation} x".strip()
+    found = wording.read(wording.told(Transition("", (), "go", said, is_done, reward)))
+    assert (found.observation, found.done, found.reward) == (said, is_done, reward)
 
 
-def episode(ending, score, *dialogue, key="a"):
-    return Attempt(
-        key,
-        "",
-        "",
-        "",
-        score == 1,
-        ending == "truncated",
-        1,
-        score,
-        dialogue=dialogue,
-        ending=ending,
-    )
+def episode(ending, reward, *dialogue, key="a"):
+    """Its grade is not the environment's reward, as under a weighted grader."""
+    played = {"dialogue": dialogue, "ending": ending, "environment_reward": reward}
+    return Attempt(key, "", "", "", reward == 1, ending == "truncated", 1, 1.5, **played)
 
 
-def test_transitions_keep_failures_and_leave_out_what_was_never_answered():
+def test_transitions_have_the_environments_own_reward_and_nothing_that_it_never_answered():
     def found(*given):
-        return [
-            (t.history, t.action, t.observation, t.reward) for t in transitions_of(episode(*given))
-        ]
+        return [astuple(one)[1:6] for one in transitions_of(episode(*given))]
 
-    first = (), "a", "b", None
-    assert found("stopped", 0, "<think>Hm.</think>a", "b", "c", "d") == [
-        first,
-        (("a", "b"), "c", "d", 0),
-    ]
-    assert found("out_of_turns", 0, "a", "b", "c", "d") == [first, (("a", "b"), "c", "d", None)]
+    first, second = ((), "a", "b", False, None), (("a", "b"), "c", "d")
+    assert found("stopped", 0, "<think>Hm.</think>a", *"bcd") == [first, (*second, True, 0)]
+    assert found("stopped", None, *"abcd") == [first, (*second, True, None)]
+    assert found("out_of_turns", 0.6, *"abcd") == [first, (*second, False, 0.6)]
     assert (
-        found("truncated", 0, "a", "b", "c", "")
-        == found("environment_failed", 0, "a", "b", "c", "")
-        == [first]
+        found("truncated", 0, *"abc", "") == found("environment_failed", 0, *"abc", "") == [first]
     )
+
+
+def test_a_world_model_that_has_no_room_for_its_outcomes_is_refused_at_once(mined):
+    method = DreamGym(**WORDING, world_training={"max_new_tokens": 2})
+    with pytest.raises(ReflectoryError, match="Raise `max_new_tokens` in its `world_training`"):
+        method.world_phase().build(Setup(tiny.model(), QUESTS, mined))
+    left_out = frozenset(problem.id for problem in QUESTS)
+    assert not method.learnable(Setup(tiny.model(), QUESTS, mined, left_out=left_out))
 
 
 @pytest.fixture
@@ -162,18 +152,19 @@ def test_the_world_model_is_checked_on_problems_that_it_never_saw(mined, monkeyp
         assert step.metrics()["steps/mined"] == len(cases)
 
 
-def test_an_annotators_reason_is_thought_before_the_outcome(mined, monkeypatch, tmp_path):
+def test_an_annotators_reason_comes_before_the_outcome(mined, monkeypatch, tmp_path):
     script_models(monkeypatch, lambda _: "Both were held.")
     Transitions(kind="transitions", traces="traces", annotator="other").run(
         mined, tmp_path / "transitions"
     )
     lesson = DreamGym(**WORDING).lessons(Setup(tiny.model(), QUESTS, mined))[0]
-    assert re.match(r"<think>\nBoth were held.\n</think>\n\ngot \w+", lesson.solution)
+    assert re.match(r"Both were held.\n.*\ngot \w+", lesson.solution)
+    assert WorldWording().read(lesson.solution).observation.startswith("got")
 
 
 def test_examples_are_alike_and_never_of_the_same_problem():
     turns = [("mix ore coal", "got iron"), ("mix sand", "got glass"), ("mix ore", "nothing")]
-    cases = [(p, Transition(p.id, (), *turn, None)) for p, turn in zip(QUESTS, turns, strict=False)]
+    cases = [(p, Transition(p.id, (), *turn)) for p, turn in zip(QUESTS, turns, strict=False)]
     similar = Similar(WorldWording(), cases, 1)
     assert similar(QUESTS[5], (), "mix ore coal") == "mix ore coal\n> got iron\n\n"
     assert similar(QUESTS[0], (), "mix ore coal") == "mix ore\n> nothing\n\n"
@@ -256,7 +247,7 @@ def test_ds_world_runs_cheap_tools_and_the_real_grader(monkeypatch):
     before = SPENT.copy()
     [made] = simulated(DsWorld(**WORDING, simulated_tools=["capital"]), problems)
     assert made.dialogue[1:4:2] == ("5", "Quito") and made.reward == 1
-    assert [(SPENT - before)[f"steps/{kind}"] for kind in ("real", "simulated")] == [1, 1]
+    assert [(SPENT - before)[f"steps/{kind}"] for kind in ("real", "simulated")] == [2, 1]
 
 
 def test_a_depth_must_pay_its_price():
@@ -265,11 +256,11 @@ def test_a_depth_must_pay_its_price():
 
 def test_lookahead_imagines_as_far_as_it_chose_and_carries_out_only_the_real_action():
     [game] = catalogue.games(options={"turns": 2})[:1]
-    replies = "2", "left", "a wall", "right", "gold END 1", "right", "no idea", "on"
+    replies = "2", "left", "a wall", "right", "gold SCORE 1 END", "right", "no idea", "on"
     attempt, prompts = solved("lookahead", *replies, problem=game)
     assert roles(attempt)[:6] == ["depth", *["imagined", "prediction"] * 2, "action"]
     assert attempt.dialogue[::2] == ("right", "on")
-    assert "left\n> a wall\nright\n> gold END 1" in prompts[5] and prompts[7] == game.question
+    assert "left\n> a wall\nright\n> gold SCORE 1 END" in prompts[5] and prompts[7] == game.question
 
 
 def test_a_label_is_the_depth_that_best_explains_the_expert_and_nothing_imagined_is_trained(

@@ -29,6 +29,7 @@ from reflectory.tasks.data.curation import DataSettings, curate
 from reflectory.tasks.data.decontamination import TestProblems, near_duplicate_groups
 from reflectory.tasks.data.splits import read_benchmarks, read_split
 from reflectory.tasks.environments.sessions import Session
+from reflectory.tasks.environments.tools import Toolbox
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.reading.files import DataFiles
 from reflectory.tasks.synthetic.scenes import COLOURS, Scenes
@@ -340,3 +341,58 @@ def test_shuffling_gives_every_problem_another_image_and_nothing_else():
     for before, after in zip(plain, shuffled, strict=True):
         assert before.images != after.images and before.answer == after.answer
         assert without_images(before.question) == without_images(after.question)
+
+
+def test_no_image_of_the_answer_is_shown_and_none_of_the_question_is_lost(read, capsys):
+    both, hen = {"image_1": "hen.png", "image_2": "fox.png"}, reflectory.image(HEN)
+    turns = [("user", "<image>Solve it."), ("assistant", "Like <image>, so 3.")]
+    explained, edited, drawn, sides, options = read(
+        {"question": "<image 1> Find x.", "explanation": "See <image 2>.", **both},
+        {"question": Q, "gt_image": "fox.png", "input_image": "hen.png"},
+        {"messages": [{"role": r, "content": c} for r, c in turns], "images": [*both.values()]},
+        {"question": Q, "left_image": "hen.png", "right_image": "fox.png"},
+        {"question": Q, "choices": ["hen.png", "fox.png"], "answer": "A"},
+    )
+    assert images_in(explained.question) == images_in(edited.question) == [hen]
+    assert explained.solution is None and drawn.fault == options.fault == "not_text"
+    assert sides.fault == "several_image_columns" and "right_image" in capsys.readouterr().err
+
+
+def test_a_reward_function_still_gets_the_rows_other_columns(read, tmp_path):
+    read({"question": Q, "image": "hen.png", "image_width": 24})
+    [problem] = reflectory.load_problems(tmp_path / "rows.jsonl")
+    assert json.loads(problem.row)["image_width"] == 24
+
+
+def test_rows_in_memory_lose_only_the_one_whose_image_is_bad(capsys):
+    rows = [{"prompt": Q, "answer": 3, "docker_image": "python:3.11"}]
+    rows += [{"prompt": Q, "answer": 3, "image": content} for content in (b"xx", HEN)]
+    assert [len(problem.images) for problem in reflectory.load_problems(rows)] == [0, 1]
+    assert "broken_image, first: problems[1]" in capsys.readouterr().err
+
+
+def test_a_test_question_is_found_in_a_later_turn_and_among_further_images():
+    hen, fox = reflectory.image(HEN), reflectory.image(FOX)
+    assert reflectory.image(saved(seeing.picture(1), "BMP")) == seeing.image(1) == hen
+    guard = TestProblems([Problem(f"{hen}\n{Q}")])
+
+    def chat(image):
+        turns = [("user", f"{image}\nDescribe the weather."), ("assistant", "Sunny."), ("user", Q)]
+        return Problem.from_messages([{"role": role, "content": text} for role, text in turns])
+
+    assert guard.objection_to(chat(hen)) and not guard.objection_to(chat(fox))
+    assert guard.objection_to(Problem(f"{fox}\n{hen}\n{Q}"))
+    assert TestProblems([Problem(f"{fox}\n{hen}\n{Q}")]).objection_to(Problem(f"{hen}\n{Q}"))
+
+
+@pytest.mark.parametrize("levels", [np.int32([[0, 30000, 60000]]), np.float32([[0, 0.5, 1]])])
+def test_an_image_with_no_fixed_white_keeps_its_shades(levels):
+    shown = np.array(picture(reflectory.image(saved(Image.fromarray(levels), "TIFF"))))
+    assert shown[0, :, 0].tolist() == pytest.approx([0, 127, 255], abs=1)
+
+
+def test_a_tool_may_return_an_image_among_texts():
+    def look() -> list:
+        return [{"type": "image", "image": seeing.picture(1)}, {"type": "text", "text": "A hen."}]
+
+    assert Toolbox(look).step("look()").observation == f"{seeing.image(1)}\nA hen."

@@ -46,4 +46,5 @@ def as_attempt(trajectory: Trajectory) -> Attempt:
     if not trajectory.dialogue:
         return attempt
     ending, invalid = trajectory.ending.value, len(trajectory.invalid_turns)
-    return replace(attempt, dialogue=trajectory.dialogue, ending=ending, invalid_actions=invalid)
+    played = replace(attempt, dialogue=trajectory.dialogue, ending=ending, invalid_actions=invalid)
+    return replace(played, environment_reward=trajectory.environment_reward)

@@ -71,6 +71,7 @@ class Trajectory:
     reward: float | None = None
     grading_fault: Fault | None = None
     dialogue: tuple[str, ...] = ()  # in an environment: each action, then its observation
+    environment_reward: float | None = None  # its own last one, before any grader had a say
     invalid_turns: tuple[int, ...] = ()
     notes: Mapping[str, float] = field(default_factory=dict)  # from a review, for a term
     reward_parts: Mapping[str, float] = field(default_factory=dict)  # by name, if it has several

@@ -1,1 +1,1 @@
-"""Images, which any text can name by the hash of their bytes. Only opening one needs Pillow."""
+"""Images, which any text can name by the hash of their pixels. Only opening one needs Pillow."""

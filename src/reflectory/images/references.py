@@ -18,7 +18,7 @@ START = "<image:"
 
 @dataclass(frozen=True)
 class Reference:
-    sha256: str  # of the original's file
+    sha256: str  # of the original's pixels
     box: Box | None = None  # within the original. Only a plain original has none.
     turns: int = 0  # clockwise quarter turns of that part
     is_mirrored: bool = False  # left to right, after turning

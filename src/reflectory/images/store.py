@@ -1,4 +1,4 @@
-"""The files of images, each under the SHA-256 of its bytes."""
+"""The files of images, each under the SHA-256 of its pixels."""
 
 import hashlib
 import io
@@ -27,6 +27,7 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 # Where images are looked for besides. True if whoever has our tables has that folder too.
 _folders: dict[Path, bool] = {}
+_hashes: dict[bytes, str] = {}  # by those of their files, since many rows may show one image
 
 
 class BadImage(ValueError):
@@ -36,14 +37,18 @@ class BadImage(ValueError):
 
 
 def add(image: Any) -> str:
-    """Check and store a file, its bytes or a Pillow image, and give its reference."""
+    """Check and store a file, its bytes or a Pillow image, and give its reference.
+
+    The hash is that of its pixels, so it does not matter how they were saved or handed over.
+    """
     content = _bytes_of(image)
-    sha256 = hashlib.sha256(content).hexdigest()
-    if not (path := _folder_for_new() / sha256).exists():
-        require_sound(content)
+    if (of_file := hashlib.sha256(content).digest()) not in _hashes:
+        pixels = _decoded(content)
+        _hashes[of_file] = hashlib.sha256(b"%d %d " % pixels.size + pixels.tobytes()).hexdigest()
+    if not (path := _folder_for_new() / _hashes[of_file]).exists():
         with atomic_write(path) as scratch:
             scratch.write_bytes(content)
-    return str(Reference(sha256))
+    return str(Reference(path.name))
 
 
 def _bytes_of(image: Any) -> bytes:
@@ -71,7 +76,7 @@ def is_pillows(value: Any) -> bool:
     return hasattr(value, "getbands")
 
 
-def require_sound(content: bytes) -> None:
+def _decoded(content: bytes) -> "Image":
     from PIL import Image, UnidentifiedImageError
 
     if len(content) > MOST_BYTES:
@@ -80,7 +85,7 @@ def require_sound(content: bytes) -> None:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(io.BytesIO(content), formats=FORMATS)
         _require_bearable(*image.size)
-        upright(image)
+        return upright(image)
     except BadImage:
         raise
     except Image.DecompressionBombError:
@@ -106,6 +111,9 @@ def upright(image: "Image") -> "Image":
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):  # converting would clip it
         image = image.convert("I").point(lambda level: level / 257)
+    elif image.mode in ("I", "F"):  # these have no fixed white, so their own range is used
+        low, high = image.getextrema()
+        image = image.convert("F").point(lambda level: (level - low) * (255 / (high - low or 1)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

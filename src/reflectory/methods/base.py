@@ -61,6 +61,7 @@ class Method(Settings):
     plays_episodes: ClassVar[bool] = True
     steers_decoding: ClassVar[bool] = False  # token by token, which no server allows
     has_own_plan: ClassVar[bool] = False  # its objective sets `plan`, so it cannot sample ahead
+    can_be_probed: ClassVar[bool] = True  # its objective can be built with no earlier phase
     needs_raw_rewards: ClassVar[bool] = False  # rewards that are centred would not do
     teacher_detail: ClassVar[Detail] = Detail.FULL  # the most that it asks of a model it names
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from reflectory.engine.generation.episodes import with_prompt
+from reflectory.engine.chat.context_length import SEAM_TOKENS
+from reflectory.engine.generation.episodes import fits, with_prompt
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.scorer import View
@@ -48,9 +49,8 @@ def with_best_depths(
         alone = replace(turn.request.problem, environment="", tools="", dialogue=())
         texts = {"history": transcript(as_seen(turn.dialogue))}
         asked = replace(Ask(alone, strategy.depth_prompt, texts).shown(), solution=str(depth))
-        others = (
-            demonstrated(step, Request(p, turn.request.group), p) for p in (asked, rehearsed[place])
-        )
+        shown = [asked] * fits(model, Request(asked), SEAM_TOKENS) + [rehearsed[place]]
+        others = (demonstrated(step, Request(p, turn.request.group), p) for p in shown)
         lessons += [own[depth], *others]
     return lessons
 

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Self
+
+from pydantic import model_validator
 
 from reflectory.engine.generation.episode_state import EpisodeState
 from reflectory.engine.generation.simulation import simulate
@@ -27,6 +29,8 @@ from reflectory.training.objective import Objective, Phase, Setup, WeightSlots
 from reflectory.training.settings import Training
 
 WORLD, BASE = "world_model", "base"
+ROOM_FOR = 0.95  # of the outcomes. An episode with a longer one is lost.
+UNREAD = "its world model's prediction was unreadable, or longer than `world_training` allows"
 
 
 class LearnsWorld(WorldWording, Grpo):
@@ -37,22 +41,41 @@ class LearnsWorld(WorldWording, Grpo):
     world_training: Training = Training(epochs=2, learning_rate=1e-5)
     """The training settings of the world model. Its `max_new_tokens` limits a prediction."""
 
+    @model_validator(mode="after")
+    def _knows_no_invalid_actions(self) -> Self:
+        self.refuse_unused(f"in {self.name}", "invalid_penalty", "relative_to")
+        return self
+
     def cases(self, setup: Setup) -> list[Case]:
         if not all(problem.environment for problem in setup.problems):
             raise ReflectoryError(f"{self.name} is for episodes: give its arm `domains` of those.")
         return read_transitions(setup.resources.folder(self.transitions))
 
     def learnable(self, setup: Setup) -> list[Case]:
-        return [case for case in self.cases(setup) if not case[1].is_held_out]
+        cases = self.cases(setup)
+        return [(p, one) for p, one in cases if not (one.is_held_out or p.id in setup.left_out)]
 
     def lessons(self, setup: Setup) -> list[Problem]:
         return [*map(self.lesson, self.learnable(setup))]
 
     def world_phase(self) -> Phase:
-        return Phase("sft", lambda s: imitating(self.lessons(s), s), self.world_training)
+        def learning(setup: Setup) -> Objective:
+            most, chat = self.world_training.max_new_tokens, setup.policy.chat
+            said = (self.lesson(case).solution or "" for case in self.learnable(setup))
+            lengths = sorted(len(chat.reply(text)) for text in said)
+            if lengths and (usual := lengths[int(ROOM_FOR * len(lengths))]) > most:
+                raise ReflectoryError(
+                    f"The world model of {self.name} has to write up to {usual:,} tokens and more. "
+                    f"Raise `max_new_tokens` in its `world_training`, which is {most:,}."
+                )
+            return imitating(self.lessons(setup), setup)
+
+        return Phase("sft", learning, self.world_training)
 
 
 class InASimulator(LearnsWorld):
+    can_be_probed: ClassVar[bool] = False
+
     def world_phases(self) -> list[Phase]:
         return [self.world_phase()]
 
@@ -85,16 +108,12 @@ class InASimulator(LearnsWorld):
         self, world: WorldModel, turns: Sequence[tuple[EpisodeState, str]]
     ) -> list[StepResult | GradingFault]:
         found: dict[int, StepResult | GradingFault] = {}
-        real = []
-        for row, (state, action) in enumerate(turns):
-            tools = state.problem.tools
-            called = (
-                {call.name for call in read_calls(visible_reply(action), tools)} if tools else None
-            )
-            if called == set() and state.problem.answer:
-                found[row] = StepResult(done=True)  # a final answer, for the problem's own grader
-            elif called and self.is_real(called):
-                real.append(row)
+        real = [
+            row
+            for row, (state, action) in enumerate(turns)
+            if (tools := state.problem.tools)
+            and self.is_real({call.name for call in read_calls(visible_reply(action), tools)})
+        ]
         if real:
             found |= zip(
                 real, in_one_process(lambda: [_really(*turns[n]) for n in real]), strict=True
@@ -102,9 +121,7 @@ class InASimulator(LearnsWorld):
         rest = [row for row in range(len(turns)) if row not in found]
         asked = [(turns[row][0].problem, turns[row][0].dialogue, turns[row][1]) for row in rest]
         for row, one in zip(rest, world.predict(asked), strict=True):
-            found[row] = one or GradingFault(
-                "its world model's prediction was cut off or unreadable"
-            )
+            found[row] = one or GradingFault(UNREAD)
         spend_steps(real=len(real), simulated=len(rest))
         return [found[row] for row in range(len(turns))]
 

@@ -112,6 +112,11 @@ class Solver:
         """Have it make so many plain attempts at once."""
         return await self._call(role, [Ask(self._problem)] * count, temperature)
 
+    async def predict(self, role: str, wording: str, **texts: str) -> Written:
+        """As `ask`, but always with the likeliest tokens."""
+        problem = replace(self._problem, environment="", tools="")
+        return (await self._call(role, [Ask(problem, wording, texts)], temperature=0))[0]
+
     async def imagine(self, role: str, dialogue: Sequence[str]) -> Written:
         """Have it draft the action that would follow these actions and observations."""
         return (await self._call(role, [Ask(self._problem, dialogue=tuple(dialogue))]))[0]
@@ -150,14 +155,16 @@ class Solver:
         self, role: str, asks: Sequence[Ask], temperature: float | None = None
     ) -> list[Written]:
         made = await Round(asks, temperature) if asks else []
-        return [
-            self._record(role, t, ask.wording != BARE) for ask, t in zip(asks, made, strict=True)
-        ]
+        pairs = zip(asks, made, strict=True)
+        return [self._record(role, t, a.wording != BARE, a.dialogue is not None) for a, t in pairs]
 
-    def _record(self, role: str, made: Trajectory, is_aided: bool) -> Written:
+    def _record(
+        self, role: str, made: Trajectory, is_aided: bool, is_turn: bool = False
+    ) -> Written:
+        self._made.append(made)
+        made = replace(made, dialogue=()) if is_turn else made  # it only follows that dialogue
         text, truncated = transcript(made.dialogue) or made.text, made.ending is not Ending.STOPPED
         tokens = len(made.trained_positions) or made.hosted_tokens
-        self._made.append(made)
         self._calls.append(ModelCall(role, text, truncated, tokens, is_aided, made.dialogue))
         said = _without_thinking(made.dialogue[:-1]) or visible_reply(made.text).strip()
         return Written(said, truncated, len(self._calls) - 1, made.dialogue[1:-1:2])

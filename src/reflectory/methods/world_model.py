@@ -27,18 +27,21 @@ from reflectory.training.batch import Step, logprobs_under
 
 Case = tuple[Problem, Transition]
 MOST_CHECKED = 256  # held-out transitions
+AFTER_REASON = "SO THE RESULT IS:"  # not a thinking block, which some templates would drop
 RIVALS = 3  # other outcomes that the true one is ranked among
 
 
 class WorldWording(Settings):
     world_prompt: Annotated[str, with_placeholders("history", "action")] = (
         "{examples}The task:\n{question}\n\nSo far:\n{history}\n\nThe next action:\n{action}\n\n"
-        "Reply as the environment does. If the episode ends here, add END and its score."
+        "Reply as the environment does. Add SCORE and any reward, and END if the episode is over."
     )
     """The prompt of the world model. It must contain `{history}` and `{action}`, and may contain
     `{question}` and, for `dream_gym`, `{examples}`."""
     end_mark: str = Field(default="END", pattern=r"\S")
-    """The word that the world model writes before the score of an episode that has ended."""
+    """The world model's last word where an episode ends."""
+    score_mark: str = Field(default="SCORE", pattern=r"\S")
+    """The word that it writes before a reward."""
 
     def asked(
         self, problem: Problem, history: Sequence[str], action: str, examples: str = ""
@@ -49,24 +52,29 @@ class WorldWording(Settings):
 
     def told(self, one: Transition) -> str:
         """What the world model should say."""
-        ending = "" if one.reward is None else f"{self.end_mark} {one.reward:.3g}"
-        return "\n".join(filter(None, [one.observation.strip(), ending]))
+        has_score = one.reward is not None and (one.is_done or one.reward > 0)
+        score = f"{self.score_mark} {one.reward:.3g}" if has_score else ""
+        return "\n".join(
+            filter(None, [one.observation.strip(), score, self.end_mark * one.is_done])
+        )
 
     def read(self, reply: str) -> StepResult | None:
-        """None if it ends the episode with a score that cannot be one."""
-        said = visible_reply(reply).strip()
-        if not (end := re.search(rf"(?<!\S){re.escape(self.end_mark)}\s+([-+.\d]\S*)\Z", said)):
-            return StepResult(said)
+        """None if it gives a score that cannot be one."""
+        said = visible_reply(reply).rpartition(AFTER_REASON)[2].strip()
+        if end := re.search(rf"(?<!\S){re.escape(self.end_mark)}\Z", said):
+            said = said[: end.start()].strip()
+        score = re.search(rf"(?<!\S){re.escape(self.score_mark)}\s+([-+.\d]\S*)\Z", said)
         try:
-            return StepResult(said[: end.start()].strip(), True, float(end[1]))
+            reward = float(score[1]) if score else None
+            return StepResult(said[: score.start() if score else None].strip(), bool(end), reward)
         except ValueError:
             return None
 
     def lesson(self, case: Case, examples: str = "") -> Problem:
         problem, one = case
-        thought = f"<think>\n{one.reason}\n</think>\n\n" if one.reason else ""
+        reason = f"{one.reason}\n{AFTER_REASON}\n" if one.reason else ""
         asked = self.asked(problem, one.history, one.action, examples).shown()
-        return replace(asked, solution=thought + self.told(one) or " ")
+        return replace(asked, solution=reason + self.told(one) or " ")
 
 
 @dataclass(frozen=True)
@@ -94,7 +102,7 @@ class WorldModel:
 
     def log_checks(self, step: Step, cases: Sequence[Case]) -> None:
         """On transitions that it was not trained on. They are no part of the method's cost."""
-        step.log("steps/mined", len(cases))
+        step.log("steps/mined", 0 if step.number else len(cases))
         aside = [case for case in cases if case[1].is_held_out]
         aside = aside[:: -(-len(aside) // MOST_CHECKED)]
         with uncounted():
@@ -130,7 +138,7 @@ class WorldModel:
 
 def agrees(predicted: StepResult | None, truth: Transition) -> bool:
     """In its words, its end and its score, whatever the spacing."""
-    if not predicted or predicted.done != (truth.reward is not None):
+    if not predicted or predicted.done != truth.is_done:
         return False
     is_near = abs((predicted.reward or 0) - (truth.reward or 0)) < 0.005
     return is_near and predicted.observation.split() == truth.observation.split()

@@ -13,8 +13,10 @@ from safetensors.numpy import load_file, save_file
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
+from reflectory.engine.generation.episodes import fits
 from reflectory.engine.generation.reasoning_steps import as_reply
 from reflectory.engine.loading.resources import Resources
+from reflectory.engine.trajectory import Request
 from reflectory.errors import ReflectoryError
 from reflectory.mining.step_states import StepStates
 from reflectory.mining.switching import Array, Switching
@@ -137,7 +139,9 @@ class Regimes(RegimeFitting):
         )
         graded = [(problem, a) for problem, own in traced for a in own if a.has_verdict]
         read = [
-            (self.at_step_ends(model, as_reply(model, p, a.response)), a.correct) for p, a in graded
+            (self.at_step_ends(model, as_reply(model, p, a.response)), a.correct)
+            for p, a in graded
+            if fits(model, Request(p), len(model.chat.reply(a.response)))
         ]
         kept = [(states, bool(correct)) for states, correct in read if len(states) > 1]
         reading = StepStates(layer=self.layer_of(model), step_ends=self.step_ends)
@@ -147,4 +151,10 @@ class Regimes(RegimeFitting):
         # A regime that is never seen gets the overall rate.
         successes = (verdicts @ shares + verdicts.mean()) / (shares.sum(0) + 1)
         RegimeMap(reading, fitted.embedding, fitted.switching, successes).save(out)
-        return Counter({"kept": len(kept), "dropped/too_few_steps": len(read) - len(kept)})
+        return Counter(
+            {
+                "kept": len(kept),
+                "dropped/too_few_steps": len(read) - len(kept),
+                "dropped/too_long": len(graded) - len(read),
+            }
+        )

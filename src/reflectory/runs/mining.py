@@ -67,7 +67,8 @@ def trace(
         "reward": grading.hash(asked),
     }
     if isinstance(settings, ImportedTraces):
-        inputs["files"] = value_hash([file_hash(file.path) for file in settings.files()])
+        read = [file.path for file in settings.files()] + settings.image_files()
+        inputs["files"] = value_hash([*map(file_hash, read)])
         if grading.grader and "grader" not in keys:  # for attempts at none of the problems
             fields = {**dict(settings), "grader": grading.grader}
             settings = ImportedTraces.model_construct(settings.model_fields_set, **fields)

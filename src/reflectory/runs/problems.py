@@ -1,5 +1,6 @@
 """Problems from a list, a `datasets.Dataset` or a file, read as a workspace reads its data."""
 
+import copy
 import json
 import os
 from collections import Counter
@@ -149,9 +150,19 @@ def _listed(rows: Any, name: str) -> list[Any]:
         raise ReflectoryError(f"`{name}` is a data frame. Give its rows as a list of dicts.")
     if not isinstance(rows, Iterable):
         raise ReflectoryError(f"`{name}` must be a list of rows or a Dataset, not {rows!r:.60}.")
-    if not (listed := list(rows)):
+    if not (listed := list(_with_images_as_bytes(rows))):
         raise ReflectoryError(f"`{name}` is empty.")
     return listed
+
+
+def _with_images_as_bytes(rows: Any) -> Any:
+    """A Dataset would decode all of its images at once."""
+    features = copy.deepcopy(getattr(rows, "features", None) or {})
+    inner = (getattr(feature, "feature", feature) for feature in features.values())
+    images = [feature for feature in inner if type(feature).__name__ == "Image"]
+    for feature in images:
+        feature.decode = False
+    return rows.cast(features) if images else rows
 
 
 def _checked(problem: Problem, name: str) -> Problem:

@@ -19,7 +19,7 @@ from reflectory.progress import note
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.reading.feedback import REJECTED
 from reflectory.tasks.reading.fields import Columns, Finder, Row, inside, plain_key
-from reflectory.tasks.reading.media import holds_media
+from reflectory.tasks.reading.images import as_unusable, holds_images
 from reflectory.tasks.reading.other_fields import is_metadata
 from reflectory.tasks.reading.questions import part_named
 from reflectory.tasks.reading.rows import RowFile
@@ -69,7 +69,7 @@ class Rows(RowFile):
         }
         empty = {key for key, value in self.finder.all_fields(row, "answer") if value in ([], {})}
         rejected = {key for key in row if plain_key(key) in map(plain_key, REJECTED)}
-        named |= {key for key, value in row.items() if holds_media(key, value)}
+        named |= {key for key, value in row.items() if holds_images(key, value)}
         # A chat may hold a solution.
         return {"prompt", *keys(*_ROLES), *empty, *labels, *rejected, *options, *chats, *named}
 
@@ -89,7 +89,10 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):  # numpy's and torch's numbers and arrays
         return value.tolist()
     if isinstance(value, bytes) or store.is_pillows(value):
-        return store.add(value)
+        try:
+            return store.add(value)
+        except store.BadImage as error:
+            return as_unusable(error)
     if isinstance(value, Decimal | UUID | os.PathLike | datetime.date | datetime.time):
         return str(value)
     raise TypeError(

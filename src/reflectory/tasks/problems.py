@@ -213,6 +213,8 @@ class Attempt:
     """The score of each named reward, before any weight."""
     model_calls: str = field(default="", repr=False)
     """If a strategy made the reply, its calls as JSON. `calls` reads them."""
+    environment_reward: float | None = None
+    """The last reward that an episode's environment gave, before any grader had a say."""
 
     @cached_property
     def calls(self) -> list[ModelCall]:

@@ -77,6 +77,7 @@ class EpisodeState:
             invalid_turns=(*self.start.invalid_turns, *self.invalid_turns),
             ending=self.ending,
             reward=0.0 if is_cut_off else self.reward,
+            environment_reward=self.reward,
             grading_fault=self.fault,
         )
 

@@ -21,6 +21,7 @@ from reflectory.engine.loading.placement import Placement, home
 from reflectory.engine.loading.pretrained import load_tokenizer, loading, pick_device
 from reflectory.engine.model_input import ModelInput
 from reflectory.errors import ReflectoryError
+from reflectory.images.references import images_in
 from reflectory.tasks.graders.local_models import Unread
 from reflectory.tasks.messages import Message, with_loose_results_as_users
 
@@ -72,6 +73,8 @@ class Classifier:
 
     def encode(self, messages: Sequence[Message], tools: str) -> ModelInput:
         """Only the template adds control tokens. One that is spelt out in a message stays text."""
+        if any(images_in(message["content"]) for message in messages):
+            raise ReflectoryError(f"The reward model {self.name} cannot be shown an image.")
         if "tool" not in str(self.tokenizer.chat_template):  # it would drop them and their calls
             messages, tools = with_tools_in_words(messages, tools), ""
         messages, stand_ins = with_loose_results_as_users(messages), StandIns(self._controls)

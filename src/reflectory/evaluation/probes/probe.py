@@ -83,6 +83,8 @@ class Probing:
         """What `reports/probes/ARM.json` holds."""
         if self.arm.methods[-1].answers_by:
             return not_probed("Its model answers by a strategy, which the probe does not run.")
+        if not all(method.can_be_probed for method in self.arm.methods):
+            return not_probed("It trains inside a model that it must first learn.")
         before = SPENT.copy()
         self._findings, self._parts = list[Finding](), dict[str, Forecast]()
         self._chosen = self.arm.chosen_from(self.problems, self.resources)

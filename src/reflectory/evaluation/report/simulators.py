@@ -14,7 +14,7 @@ def steps_taken(runs: Collection[History]) -> dict[str, float]:
         name: fmean(sum(step.get(key, 0) for step in run) for run in runs)
         for name, key in (_SUMMED if runs else {}).items()
     }
-    checks = [step for run in runs for step in run if "simulator/wrong" in step]
+    checks = [one for run in runs for one in [s for s in run if "simulator/wrong" in s][-1:]]
     if checks:
         found["simulator_wrong"] = fmean(step["simulator/wrong"] for step in checks)
         last = (

@@ -50,7 +50,7 @@ class Lookahead(LookingAhead, Strategy):
         await self.play(solver)
 
     async def play(self, solver: Solver) -> list[tuple[int, Written, Written]]:
-        """Each turn's depth, with the calls that chose it and the action."""
+        """How many turns it imagined at each one, with the calls that chose it and the action."""
         episode, turns = solver.begin(), []
         while not episode.is_over:
             chosen = await solver.ask("depth", self.depth_prompt, history=episode.transcript)
@@ -64,7 +64,7 @@ class Lookahead(LookingAhead, Strategy):
             else:
                 action = await episode.propose("action")
             episode.act(action)
-            turns.append((depth, chosen, action))
+            turns.append((len(future) // 2, chosen, action))
         solver.keep(episode.end())
         return turns
 
@@ -76,7 +76,7 @@ class Lookahead(LookingAhead, Strategy):
             if not action.is_whole:
                 break
             texts = {"history": transcript(as_seen([*past, *future])), "action": action.text}
-            outcome = await solver.ask("prediction", self.world_prompt, examples="", **texts)
+            outcome = await solver.predict("prediction", self.world_prompt, examples="", **texts)
             if outcome.truncated or not (read := self.read(outcome.text)):
                 solver.discard(outcome)
                 break

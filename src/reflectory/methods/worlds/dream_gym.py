@@ -14,6 +14,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field, NonNegativeInt
 
+from reflectory.engine.generation.episodes import fits
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.trajectory import Request, Trajectory
 from reflectory.methods.simulated import InASimulator
@@ -95,9 +96,9 @@ class DreamGym(InASimulator):
             (v, p) for v, p in values_of(episodes) if can_vary(p) and p.question not in varied
         ]
         value, best = max(values, key=lambda one: one[0], default=(0, None))
-        if value and best:
-            asked = [fill(self.variation_prompt, question=best.question)]
-            room = len(world.model.chat.encode(best.question)) * 2 + 16
+        asked = [fill(self.variation_prompt, question=best.question if best else "")]
+        room = 2 * world.model.chat.count_tokens(asked[0])
+        if value and best and fits(world.model, Request(Problem(asked[0])), room):
             sampling = step.training.sampling.model_copy(update={"max_new_tokens": room})
             [new] = generate_replies(
                 LocalGenerator(world.model), asked, sampling, step.seed("vary")

@@ -109,7 +109,7 @@ def parts_of(predicted: StepResult | None, truth: Transition) -> dict[str, float
         return dict.fromkeys(("end", "score", "output", "keywords"), 0)
     is_same = predicted.observation.split() == truth.observation.split()
     return {
-        "end": predicted.done == (truth.reward is not None),
+        "end": predicted.done == truth.is_done,
         "score": max(1 - ((predicted.reward or 0) - (truth.reward or 0)) ** 2, 0),
         "output": is_same,
         "keywords": is_same or words.f1(truth.observation, predicted.observation),

@@ -8,7 +8,7 @@ stage 3: GRPO on both, for R = grade - cost * the sum of its k     `ImagineThenP
 
 from dataclasses import replace
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import NonNegativeFloat
 from torch import Tensor
@@ -26,9 +26,9 @@ from reflectory.methods.strategies.lookahead import Lookahead, LookingAhead
 from reflectory.methods.world_model import Case, WorldModel
 from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Batch, Step, rows_by_group
-from reflectory.training.losses.advantages import standardised
+from reflectory.training.losses.advantages import outcome_reward, standardised
 from reflectory.training.objective import Objective, Phase, Setup
-from reflectory.training.rollouts import Rollouts, log_and_drop_faults
+from reflectory.training.rollouts import Rollouts
 from reflectory.training.settings import Training
 
 
@@ -36,6 +36,7 @@ class ImagineThenPlan(LookingAhead, LearnsWorld):
     """Imagine-then-Plan trains an agent to choose how far to look ahead, and to act on it."""
 
     paper: ClassVar[str] = "arXiv:2601.08955"
+    needs_raw_rewards: ClassVar[bool] = True
 
     name: str = "imagine_then_plan"
     demonstrations: DemonstrationsName = None
@@ -60,7 +61,8 @@ class ImagineThenPlan(LookingAhead, LearnsWorld):
 
     def labelled(self, setup: Setup) -> Objective:
         """The phase's first weights write the labels. Transitions are rehearsed beside them."""
-        expert, rehearsed = solved_problems(setup, self.demonstrations), super().lessons(setup)
+        expert = solved_problems(setup, self.demonstrations)
+        rehearsed = imitating(super().lessons(setup), setup).problems  # those that fit
         label = partial(with_best_depths, self.answers_by, setup.start, self.price, rehearsed)
         return replace(imitating(expert, setup), reviews=(label,))
 
@@ -69,7 +71,7 @@ class ImagineThenPlan(LookingAhead, LearnsWorld):
 
     def episodes(self, cases: list[Case], step: Step, rollouts: Rollouts) -> list[Trajectory]:
         """Each choice of a depth and each action is a trajectory, with its episode's advantage."""
-        if not step.number:
+        if step.number in (0, step.training.steps - 1):  # RL may wear the world model down
             WorldModel(step.policy, self, self.world_training.sampling).log_checks(step, cases)
         requests, played = rollouts.choose_prompts(), list[list[tuple[int, Written, Written]]]()
 
@@ -79,29 +81,33 @@ class ImagineThenPlan(LookingAhead, LearnsWorld):
 
         asked = [request.problem for request in requests], step.training.sampling, step.seed("play")
         made = trajectories_of(play, LocalWriter(step.generator), *asked)
-        graded = assign_rewards([calls[-1] for calls in made])
-        log_and_drop_faults(step, graded)
-        depths = [depth for turns in played for depth, _, _ in turns]
-        step.log("depth", *depths)
-        spend_steps(real=len(depths), simulated=sum(depths))
-        trained = []
+        graded, trained = assign_rewards([calls[-1] for calls in made]), []
+        self.log(step, graded, played)
         for group in rows_by_group(request.group for request in requests):
-            rows = [row for row in group if not graded[row].grading_fault]
+            if not (rows := [row for row in group if not graded[row].grading_fault]):
+                continue
+            costs = (self.cost * sum(depth for depth, _, _ in played[row]) for row in rows)
             rewards = [
-                (graded[n].reward or 0) - self.cost * sum(t[0] for t in played[n]) for n in rows
+                outcome_reward(graded[n]) - cost for n, cost in zip(rows, costs, strict=True)
             ]
-            for row, advantage in zip(
-                rows, standardised(rewards, self.std) if rows else [], strict=True
-            ):
+            for row, advantage in zip(rows, standardised(rewards, self.std), strict=True):
+                credit: dict[str, Any] = {"reward": graded[row].reward, "notes": {"A": advantage}}
                 for t in (made[row][call.place] for turn in played[row] for call in turn[1:]):
-                    request, notes = (
-                        replace(t.request, group=requests[row].group),
-                        {"advantage": advantage},
-                    )
-                    trained.append(
-                        replace(t, request=request, reward=graded[row].reward, notes=notes)
-                    )
-        return [t for t in trained if t.trained_positions]
+                    request = replace(t.request, group=requests[row].group)
+                    trained += [replace(t, request=request, **credit)] * bool(t.trained_positions)
+        return trained
+
+    @staticmethod
+    def log(
+        step: Step, episodes: list[Trajectory], played: list[list[tuple[int, Written, Written]]]
+    ) -> None:
+        turns = [turn for own in played for turn in own]
+        step.log("reward", *(t.reward or 0 for t in episodes if not t.grading_fault))
+        step.log("length", *(t.hosted_tokens for t in episodes))
+        step.log("turns", *map(len, played))
+        step.log("depth", *(depth for depth, _, _ in turns))
+        real = sum(not action.truncated for _, _, action in turns)
+        spend_steps(real=real, simulated=sum(depth for depth, _, _ in turns))
 
     def advantage(self, batch: Batch) -> Tensor:
-        return batch.spread([float(t.notes["advantage"]) for t in batch.trajectories])
+        return batch.spread([float(t.notes["A"]) for t in batch.trajectories])

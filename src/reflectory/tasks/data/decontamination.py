@@ -23,17 +23,26 @@ EDGE = 5  # tokens
 
 
 class _Index:
-    """Finds a question's copies among those that were added. Only the same images make a copy."""
+    """Finds a question's copies among those that were added.
+
+    Questions with images are copies only if all the images of one are in the other.
+    """
 
     def __init__(self) -> None:
         self._by_images: dict[frozenset[str], _TextIndex] = defaultdict(_TextIndex)
+        self._sets_with: dict[str, set[frozenset[str]]] = defaultdict(set)
 
     def add(self, copy: Copy) -> None:
         self._by_images[copy.whole.images].add(copy)
+        for image in copy.whole.images:
+            self._sets_with[image].add(copy.whole.images)
 
     def copies_of(self, copy: Copy) -> list[Copy]:
-        index = self._by_images.get(copy.whole.images)
-        return index.copies_of(copy) if index else []
+        own = copy.whole.images
+        with_rarest = min((self._sets_with[image] for image in own), key=len, default=set())
+        sets = {own, *(frozenset([image]) for image in own), *filter(own.issubset, with_rarest)}
+        indexes = filter(None, map(self._by_images.get, sets))
+        return [known for index in indexes for known in index.copies_of(copy)]
 
 
 class _TextIndex:
@@ -150,7 +159,7 @@ class TestProblems:
                     self._by_opening.setdefault(turn.opening, problem)
             # The turns between these two seldom make sense without what led up to them.
             for turn in dict.fromkeys(turns[:1] + turns[-1:]):
-                same = benchmarks[problem.source].setdefault(Question.of(turn.text), [])
+                same = benchmarks[problem.source].setdefault(Question.of(turn.asked), [])
                 same.append((problem, turn))
         for benchmark in benchmarks.values():
             style = Style(benchmark)
@@ -197,7 +206,7 @@ class TestProblems:
         near = (
             tested
             for turn in telling
-            for tested, its_turn in self._copies(turn.text, source)
+            for tested, its_turn in self._copies(turn.asked, source)
             if self._gives_away(turn, turn is telling[0], tested, its_turn)
         )
         found = min(near, key=lambda tested: tested.id, default=None)

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import accumulate
 
+from reflectory.images.references import images_in
 from reflectory.tasks.data.questions import Question, is_slight, numbers_in
 from reflectory.tasks.data.styles import MANY
 from reflectory.tasks.problems import Problem, question_id
@@ -16,6 +18,12 @@ Opening = tuple[str, ...]  # the ids of a conversation's first user turns
 class UserTurn:
     text: str
     opening: Opening  # up to and including this turn
+    earlier_images: str = ""
+
+    @property
+    def asked(self) -> str:
+        """With all the images that it may be about."""
+        return self.earlier_images + self.text
 
     @property
     def is_pleasantry(self) -> bool:
@@ -29,7 +37,8 @@ class UserTurn:
 def user_turns(problem: Problem) -> list[UserTurn]:
     texts = [message["content"] for message in problem.messages if message["role"] == "user"]
     ids = tuple(map(question_id, texts))
-    return [UserTurn(text, ids[:count]) for count, text in enumerate(texts, 1)]
+    shown = accumulate(("".join(images_in(text)) for text in texts), initial="")
+    return [UserTurn(text, ids[:n], next(shown)) for n, text in enumerate(texts, 1)]
 
 
 class Openings:

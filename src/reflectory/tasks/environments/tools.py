@@ -91,7 +91,16 @@ class _Tool:
         call.apply_defaults()
         result = self.function(*call.args, **call.kwargs)
         result = awaited(result) if inspect.isawaitable(result) else result
-        return store.add(result) if store.is_pillows(result) else str(result)
+        return _as_text(result)
+
+
+def _as_text(result: Any) -> str:
+    """A result may be an image, or a list of texts and images, also as the parts of a message."""
+    given = result if isinstance(result, list | tuple) else [result]
+    parts = [p.get(str(p["type"]), p) if isinstance(p, dict) and "type" in p else p for p in given]
+    if not any(map(store.is_pillows, parts)):
+        return str(result)
+    return "\n".join(store.add(part) if store.is_pillows(part) else str(part) for part in parts)
 
 
 class _Parameter:

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -23,9 +24,9 @@ from reflectory.tasks.reading.answers import (
     settle_numbers,
     settle_replies,
 )
-from reflectory.tasks.reading.fields import Columns, Row
+from reflectory.tasks.reading.fields import Columns, Finder, Row
 from reflectory.tasks.reading.hub import dataset_files
-from reflectory.tasks.reading.images import folders_for
+from reflectory.tasks.reading.images import files_named_in, folders_for, located
 from reflectory.tasks.reading.labelled import with_label_columns
 from reflectory.tasks.reading.layouts import ROLES, Entry, Layout
 from reflectory.tasks.reading.paths import matching_files
@@ -101,6 +102,15 @@ class DataFiles(Settings):
             raise ReflectoryError(f"There is no file '{self.file}' (looking from {Path.cwd()}).")
         known, has_comma = self.columns.known(*ROLES), self.decimal == "comma"
         return [RowFile(path, known, self.encoding, self.sheet, has_comma) for path in paths]
+
+    def image_files(self) -> list[Path]:
+        """Those that its rows name, as far as they exist."""
+        return [
+            path
+            for file in (self.files() if self.file else [])
+            for name in files_named_in(file, Finder(self.columns))
+            if os.path.isfile(path := located(name, folders_for(file.path, self.image_folder)))  # noqa: PTH113
+        ]
 
     def entries(self, usual_split: str = "train") -> list[Entry]:
         """One for every row. Those that cannot be used say why."""

@@ -4,14 +4,15 @@ import base64
 import binascii
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from reflectory.images import store
-from reflectory.images.references import REFERENCE
+from reflectory.images.references import REFERENCE, START
 from reflectory.images.store import BadImage
 from reflectory.tasks.reading.fields import USUAL, Field, Finder, Row, inside, words_of
 from reflectory.tasks.reading.values import is_blank, unpacked
@@ -24,7 +25,11 @@ _FILE_NAME = re.compile(r".+\.(?:png|jpe?g|gif|webp|bmp|svg|tiff?|avif|heic)", r
 _BASE64 = re.compile(r"(?:data:image/[\w.+-]+;base64,|(?=iVBORw0K|/9j/|R0lGOD|UklGR))([\w+/=\s]+)")
 _ADDRESS = re.compile(r"(?!file:)[a-z][a-z0-9]+://", re.IGNORECASE)
 # Such an image may give the answer away.
-_OF_THE_ANSWER = {"answer", "solution", "explanation", "rationale", "output", "target", "mask"}
+_OF_THE_ANSWER = {
+    *("answer", "solution", "explanation", "rationale", "reasoning", "output", "target", "mask"),
+    *("gt", "truth", "label", "chosen", "rejected"),
+}
+_UNUSABLE = "<image:unusable "
 _IN_A_PART = ("bytes", "data", "image", "image_url", "url", "path", "source", "value")
 
 
@@ -34,29 +39,45 @@ class RowImages:
     folders: Sequence[Path] = ()  # that paths start from. A data set from the Hub may name none.
 
     def taken_from(self, row: Row) -> tuple[Row, list[str]]:
-        """The row with only text in its messages, and the images that it has beside them.
+        """The row with references in place of its images, and those that are beside its messages.
 
         It raises `BadImage`.
         """
-        fields, ignored = self._fields(row), self._ignored(row)
-        images = [self._stored(one) for _, value in fields for one in _each(value)]
-        spent = {key for key, _ in fields} | ignored
-        rest = {key: None if key in spent else self._in_words(value) for key, value in row.items()}
-        if images or any(
-            rest[key] != row[key] for key in row.keys() - spent
-        ):  # an `image_id`, say, is then no sign of a missing image
-            rest |= {key: None for key in row if _is_named_for_images(key) and not self._role(key)}
-        return rest, images
+        (chosen, others), ignored = self._fields(row), self._ignored(row)
+        stored = {key: [*map(self._stored, _each(value))] for key, value in chosen}
+        images = [image for own in stored.values() for image in own]
+        for key, value in others:
+            with suppress(BadImage):  # such as the name of the file that an image came from
+                if {*map(self._stored, _each(value))} <= {*images}:
+                    continue
+                cause = f"'{key}' holds another. List those to show in `columns.images`"
+                break
+        else:
+            spent = {key: None for key in row if key in ignored or _holds_bytes(row[key])}
+            rest = {k: self._in_words(v) for k, v in row.items() if k not in stored | spent}
+            return row | spent | rest | stored, images
+        raise BadImage("several_image_columns", cause)
 
-    def _fields(self, row: Row) -> list[Field]:
+    def without_images(self, row: Row) -> Row:
+        """Beside an image, an `image_id` is no sign that one is missing."""
+        named = {key for key, _ in self.finder.fields(row, "images")}
+        spent = (k for k, v in row.items() if _is_named_for_images(k) or holds_images(k, v))
+        return row | {key: None for key in (*named, *spent) if not self._role(key)}
+
+    def names_an_image(self, text: str) -> bool:
+        is_name = len(text) < LONGEST_PATH and _FILE_NAME.fullmatch(text)
+        return bool(is_name and self.folders and os.path.isfile(located(text, self.folders)))  # noqa: PTH113
+
+    def _fields(self, row: Row) -> tuple[list[Field], list[Field]]:
+        """Those that hold its images, and any others that look as if they did."""
         if self.finder.columns.images:
-            return self.finder.fields(row, "images")
+            return self.finder.fields(row, "images"), []
         ignored = self._ignored(row)
         free = [
             (key, value)
             for key, value in row.items()
             if not (key in ignored or self._role(key) or _OF_THE_ANSWER.intersection(words_of(key)))
-            and any(_looks_like_image(key, one) for one in _each(value))
+            and holds_images(key, value)
         ]
 
         def preference(field: Field) -> tuple[bool, bool, int]:
@@ -65,9 +86,9 @@ class RowImages:
             is_path = all(map(_path_in, _each(value)))
             return is_path, not _is_named_for_images(key), len(_kind(key))
 
-        best = min(free, key=preference, default=("", None))[0]
-        chosen = (field for field in free if _kind(field[0]) == _kind(best))
-        return sorted(chosen, key=lambda field: [*map(int, re.findall(r"\d+", field[0]))])
+        best = _kind(min(free, key=preference, default=("", None))[0])
+        free.sort(key=lambda field: [*map(int, re.findall(r"\d+", field[0]))])
+        return [f for f in free if _kind(f[0]) == best], [f for f in free if _kind(f[0]) != best]
 
     def _ignored(self, row: Row) -> set[str]:
         return {key for key, inner in self.finder.plan(tuple(row))["ignore"] if not inner}
@@ -102,6 +123,8 @@ class RowImages:
             raise BadImage("broken_image", f"{value!r:.60} is neither a path nor an image's bytes")
         if REFERENCE.fullmatch(value):
             return value
+        if value.startswith(_UNUSABLE):
+            raise BadImage(*value.removeprefix(_UNUSABLE).split(" ", 1))
         if encoded := _BASE64.fullmatch(value := value.strip()):
             try:
                 return store.add(base64.b64decode(encoded[1] + "==", altchars=b"-_"))
@@ -137,20 +160,45 @@ def paths_in(key: str, value: Any) -> Iterator[str]:
         yield path
 
 
-def placed(texts: Sequence[str], images: Sequence[str]) -> list[str]:
-    """A conversation's user turns with each image at its mark, or else before the first turn."""
+def placed(texts: Sequence[str], images: Sequence[str], row: Row) -> tuple[list[str], str]:
+    """The texts with each image at its mark, and the images that have no mark.
+
+    One that only another field marks, such as an explanation, is left out.
+    """
     numbers = [found[1] for text in texts for found in _PLACES.finditer(text)]
     plain, shown = numbers.count(None), [int(number) - 1 for number in numbers if number]
     if plain not in (0, 1, len(images)) or not all(0 <= n < len(images) for n in shown):
         cause = f"its text marks other images than the {len(images)} that it has"
         raise BadImage("missing_image", cause)
     waiting = iter(["\n".join(images)] if plain == 1 else images)
-    first, *rest = (
+    filled = [
         _PLACES.sub(lambda at: images[int(at[1]) - 1] if at[1] else next(waiting), text)
         for text in texts
-    )
-    unmarked = [image for n, image in enumerate(images) if not plain and n not in shown]
-    return ["\n".join(filter(None, [*unmarked, first])), *rest]
+    ]
+    marked = {int(number) - 1 for number in _PLACES.findall(str(row)) if number}
+    return filled, "\n".join(one for n, one in enumerate(images) if not plain and n not in marked)
+
+
+def files_named_in(rows: Iterable[tuple[str, Row]], finder: Finder) -> list[str]:
+    """Every text that may be read as the path of an image."""
+    names = set[str]()
+    for _, row in rows:
+        named = [("image", value) for _, value in finder.fields(row, "images")]
+        names.update(name for field in (*row.items(), *named) for name in paths_in(*field))
+    return sorted(names)
+
+
+def holds_images(key: str, value: Any) -> bool:
+    return any(_looks_like_image(key, one) for one in _each(value))
+
+
+def as_unusable(error: BadImage) -> str:
+    """What stands for a bad image in a row that is still to be read."""
+    return f"{_UNUSABLE}{error.reason} {error}"
+
+
+def _holds_bytes(value: Any) -> bool:
+    return any(isinstance(_content(one), bytes) for one in _each(value))
 
 
 def _each(value: Any) -> list[Any]:
@@ -169,7 +217,7 @@ def _content(value: Any) -> Any:
 def _path_in(value: Any) -> str | None:
     value = _content(value)
     is_short = isinstance(value, str) and len(value) < LONGEST_PATH
-    is_path = is_short and not (REFERENCE.fullmatch(value) or _BASE64.fullmatch(value))
+    is_path = is_short and not (value.startswith(START) or _BASE64.fullmatch(value))
     return value.strip() if is_path else None
 
 
@@ -180,7 +228,7 @@ def _looks_like_image(key: str, value: Any) -> bool:
     value = _content(value)
     if isinstance(value, bytes):
         return not {"audio", "video"}.intersection(words_of(key))
-    return isinstance(value, str) and bool(REFERENCE.fullmatch(value) or _BASE64.fullmatch(value))
+    return isinstance(value, str) and bool(value.startswith(START) or _BASE64.fullmatch(value))
 
 
 def _is_named_for_images(key: str) -> bool:

@@ -13,9 +13,9 @@ from reflectory.images.references import images_in
 from reflectory.images.store import BadImage
 from reflectory.tasks.grading.final_answer import boxed_answer
 from reflectory.tasks.problems import Problem
-from reflectory.tasks.reading.chats import as_chat_of_reply
+from reflectory.tasks.reading.chats import Turn, as_chat_of_reply
 from reflectory.tasks.reading.fields import LETTERS, Columns, Field, Finder, Notes, Row, plain_key
-from reflectory.tasks.reading.images import RowImages, placed
+from reflectory.tasks.reading.images import PLACE, RowImages, placed
 from reflectory.tasks.reading.media import links_to_image, marks_media
 from reflectory.tasks.reading.options import (
     Options,
@@ -111,7 +111,7 @@ class Layout:
         self._holds_records = 2 * sum(map(is_record, answers)) > len(answers)
 
     def entry_and_row(self, place: str, row: Row) -> tuple[Entry, Row]:
-        """The row has only text in its messages, if it had images there."""
+        """The row has a reference in place of each image."""
         if not self.columns.images:
             notes, entry = dict(self.notes), self.entry(place, row)
             if entry.fault != "not_text":  # so a row of text is never searched for images
@@ -120,7 +120,9 @@ class Layout:
             self.notes.update(notes)
         try:
             worded, images = self._images.taken_from(row)
-            return self.entry(place, worded, images), worded
+            has_some = images or any(images_in(str(value)) for value in worded.values())
+            read = self._images.without_images(worded) if has_some else worded
+            return self.entry(place, read, images), worded
         except BadImage as error:
             remark = f"{place.rpartition(', ')[2]} is dropped for its image: {error}"
             self.notes.setdefault(error.reason, remark)
@@ -168,20 +170,21 @@ class Layout:
             if not is_metadata(key) and str(value) != entry.answer:
                 add_if_referred_to(question, key, value)
         self._others.name_unread(others, question, entry.solution)
-        self._pose(entry, question, options, images)
+        self._pose(entry, question, options, images, row)
         return entry
 
     def _pose(
-        self, entry: Entry, question: Question, options: Options, images: Sequence[str]
+        self, entry: Entry, question: Question, options: Options, images: Sequence[str], row: Row
     ) -> None:
         entry.question, entry.choices = options.added_to(str(question)), options.texts
         if images:
-            asking = [n for n, turn in enumerate(question.earlier) if turn.role == "user"]
-            *texts, entry.question = placed(
-                [*(question.earlier[n].text for n in asking), entry.question], images
+            self._show(entry, question, images, row)
+        beside = [*options.texts, *question.parts.get("context", ())]
+        if any(map(self._images.names_an_image, beside)):
+            self.notes["image as text"] = (
+                "rows whose options or context are image files are dropped"
             )
-            for n, text in zip(asking, texts, strict=True):
-                question.earlier[n] = question.earlier[n]._replace(text=text)
+            raise Unusable("not_text")
         if "system" in self.columns.ignore:
             question.system = []
         turns, entry.tools = question.turns, question.tools
@@ -216,6 +219,27 @@ class Layout:
                     f"the system prompt or instruction in '{key}' is stock wording, and is left "
                     f'out: "{textwrap.shorten(text, 80)}". To use one, set `chat.system`'
                 )
+
+    def _show(self, entry: Entry, question: Question, images: Sequence[str], row: Row) -> None:
+        """Those without a mark go before the first user turn."""
+        turns = [*question.earlier, Turn("user", entry.question), *question.later]
+        replies = [turn.text for turn in turns if turn.role == "assistant"]
+        if any(PLACE in text for text in (*replies, entry.solution or "", *question.system)):
+            raise Unusable("not_text")
+        texts, unmarked = placed([turn.text for turn in turns], images, row)
+        first = [turn.role for turn in turns].index("user")
+        texts[first] = "\n".join(filter(None, [unmarked, texts[first]]))
+        turns, asked = (
+            [t._replace(text=text) for t, text in zip(turns, texts, strict=True)],
+            len(question.earlier),
+        )
+        question.earlier, entry.question, question.later = (
+            turns[:asked],
+            texts[asked],
+            turns[asked + 1 :],
+        )
+        if marks_media(entry.solution or ""):
+            entry.solution = None  # it points to an image that only it has
 
     def _heed_verdict(
         self, entry: Entry, key: str, verdict: bool, answers: list[Field]

@@ -56,15 +56,12 @@ def _hash_of_images(file: str, source: dict[str, Any]) -> str | None:
 def _names_in(path: Path, source: dict[str, Any]) -> list[str]:
     # Here, since most runs need not read a row.
     from reflectory.tasks.reading.fields import Columns, Finder
-    from reflectory.tasks.reading.images import paths_in
+    from reflectory.tasks.reading.images import files_named_in
     from reflectory.tasks.reading.layouts import ROLES
     from reflectory.tasks.reading.rows import RowFile
 
-    columns, names = Columns(**source.get("columns") or {}), set[str]()
-    finder, sheet = Finder(columns), source.get("sheet")
+    columns, sheet = Columns(**source.get("columns") or {}), source.get("sheet")
     rows = RowFile(path, columns.known(*ROLES), source.get("encoding"), sheet and str(sheet))
     with suppress(ReflectoryError):  # curation says what is wrong
-        for _, row in rows:
-            named = [("image", value) for _, value in finder.fields(row, "images")]
-            names.update(name for field in (*row.items(), *named) for name in paths_in(*field))
-    return sorted(names)
+        return files_named_in(rows, Finder(columns))
+    return []
