@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 from contenders import Job, run_ours, run_trl
-from workloads import SHAPES, WORKLOADS, model_folder
+from workloads import SHAPES, VISION_MODEL, WITH_IMAGES, WORKLOADS, model_folder
 
 from reflectory.errors import ReflectoryError
 from reflectory.progress import note
@@ -92,7 +92,8 @@ def compare(name: str, job: Job, micro_batches: Sequence[int]) -> dict[str, Any]
         run_both(size, continuous_batching=False)
     if not (best := fastest(tried)):
         raise ReflectoryError("TRL finished no run. If memory ran out, lower --micro-batches.")
-    if job.workload.method == "grpo":  # the size matters only to the update, so one try will do
+    # The size matters only to the update, so one try will do. Images have no continuous batching.
+    if job.workload.method == "grpo" and not job.workload.with_images:
         run_both(best["micro_batch"], continuous_batching=True)
         best = fastest(tried)
     ours = {key: fmean(run[key] for run in own) for key in own[0]}
@@ -129,7 +130,9 @@ def describe(result: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     a_model = f"a hub name, a folder, or random weights in one of the shapes {', '.join(SHAPES)}"
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--workloads", nargs="+", choices=WORKLOADS | WITH_IMAGES, default=list(WORKLOADS)
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=a_model)
     parser.add_argument("--teacher", help="likewise; by default SmolLM2-360M, or the model's shape")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -151,9 +154,10 @@ def main() -> None:
     usual_teacher = given.model if given.model in SHAPES else "HuggingFaceTB/SmolLM2-360M-Instruct"
     results = []
     with tempfile.TemporaryDirectory() as scratch:
-        student = model_folder(given.model, Path(scratch))
         for name in given.workloads:
-            workload, teacher = WORKLOADS[name], student
+            workload = (WORKLOADS | WITH_IMAGES)[name]
+            model = VISION_MODEL if workload.with_images else given.model
+            student = teacher = model_folder(model, Path(scratch))
             if workload.method == "opd":
                 teacher = model_folder(given.teacher or usual_teacher, Path(scratch))
             job = Job(workload, student, teacher, given.device, given.precision, given.steps)

@@ -15,11 +15,13 @@ from typing import Any
 
 import torch
 from workloads import (
+    IMAGE_OPTIONS,
     LEARNING_RATE,
     QUESTIONS,
     WARM_UP_TOKENS,
     Workload,
     alternating_rewards,
+    pictures,
 )
 
 from reflectory.engine.loading.precision import Precision
@@ -74,7 +76,9 @@ def run_ours(
     from reflectory.engine.chat.encoding import ChatSettings
     from reflectory.engine.cpu.allocation import keep_freed_memory
     from reflectory.engine.generation.sampler import LocalGenerator
+    from reflectory.engine.loading.multimodal import text_trunk
     from reflectory.engine.loading.resources import Resources
+    from reflectory.images import store
     from reflectory.methods.baselines.grpo import Grpo
     from reflectory.methods.distillation.opd import Opd
     from reflectory.runs.function_reward import PythonFunction
@@ -89,7 +93,7 @@ def run_ours(
     os.environ["REFLECTORY_DEVICE"] = job.device
     keep_freed_memory()  # as every stage does
     folders = {"student": job.student, "teacher": job.teacher}
-    resources = Resources(folders, ChatSettings(), job.precision)
+    resources = Resources(folders, ChatSettings(image_options=IMAGE_OPTIONS), job.precision)
     policy, rollouts = resources.trainable("student"), job.workload.rollouts
     distilling = job.workload.method == "opd"
     grpo = Grpo(rollouts=rollouts, aggregation="token_mean")  # TRL's default
@@ -114,6 +118,9 @@ def run_ours(
         return alternating_rewards(len(trajectories))
 
     def run(number: int, questions: Any, training: Training) -> None:
+        if job.workload.with_images:
+            shown = zip(map(store.add, pictures(number)), questions, strict=True)
+            questions = [image + question for image, question in shown]
         objective = method.objective(Setup(policy, [Problem(q, "0") for q in questions], resources))
         with using_grader(PythonFunction(function=reward)), learner.reusing_activations():
             take_step(objective, Step(number, 0, policy, training, own_generator=sampler), learner)
@@ -135,7 +142,8 @@ def run_ours(
     def products(network: Any) -> int:
         """The trunk reads each distinct token once, and the head only those that were sampled."""
         head = network.get_output_embeddings().weight.numel()
-        return (network.base_model.num_parameters() - head) * distinct + head * sampled
+        trunk = text_trunk(network) if job.workload.with_images else network.base_model
+        return (trunk.num_parameters() - head) * distinct + head * sampled
 
     # FLOP for each product: 2 to sample, 6 to train, and 2 for a teacher to score.
     flops = 8 * products(policy.network)
@@ -159,6 +167,16 @@ def paged_cache(job: Job, tokenizer: Any) -> dict[str, Any]:
         "safety_margin": 0.0,  # since every reply fits
         "max_batch_tokens": 512,  # without FlashAttention, a pass costs the square of its tokens
     }
+
+
+def _vision_model(folder: Path, dtype: torch.dtype) -> tuple[Any, Any]:
+    """With its processor. Its encoder is frozen, as ours is."""
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
+    model.model.vision_model.requires_grad_(False)
+    model.model.connector.requires_grad_(False)
+    return model, AutoProcessor.from_pretrained(folder, **IMAGE_OPTIONS)
 
 
 def run_trl(job: Job, micro_batch: int, continuous_batching: bool = False) -> dict[str, float]:
@@ -231,8 +249,14 @@ def run_trl(job: Job, micro_batch: int, continuous_batching: bool = False) -> di
                 return super().compute_loss(model, inputs, **options)
 
         prompts = [{"prompt": [{"role": "user", "content": text}]} for text in questions]
+        if job.workload.with_images:
+            shown = (image for step in range(1 + job.steps) for image in pictures(step))
+            prompts = [row | {"image": image} for row, image in zip(prompts, shown, strict=True)]
+            model, tokenizer = _vision_model(job.student, weights)
+        else:
+            model = AutoModelForCausalLM.from_pretrained(job.student, dtype=weights)
         trainer = Counted(
-            model=AutoModelForCausalLM.from_pretrained(job.student, dtype=weights),
+            model=model,
             args=config,
             train_dataset=Dataset.from_list(prompts),
             processing_class=tokenizer,

@@ -35,6 +35,7 @@ class Workload:
     new_tokens: int = 64
     micro_batches: tuple[int, ...] = (4, 8)  # the sizes that TRL tries
     tries_bf16_sampler: bool = False  # a further run of ours, which the ratio leaves out
+    with_images: bool = False  # each prompt has one that no earlier step has shown
 
     @property
     def replies(self) -> int:
@@ -58,6 +59,21 @@ WORKLOADS = {
         "grpo", rollouts=8, target=8, with_negative=True, micro_batches=(4,)
     ),
 }
+
+# Not among the usual ones, since it has a model of its own.
+WITH_IMAGES = {"grpo_images": Workload("grpo", 8, target=2, micro_batches=(8,), with_images=True)}
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ONE_TILE = {"size": {"longest_edge": 256}, "max_image_size": {"longest_edge": 256}}
+IMAGE_OPTIONS = {**ONE_TILE, "do_image_splitting": False, "image_seq_len": 16}
+
+
+def pictures(step: int) -> list[Any]:
+    """One for each question."""
+    from reflectory.seeding import random_stream
+    from reflectory.tasks.synthetic.scenes import Scenes
+
+    scenes, random = Scenes(pixels=256), random_stream("benchmark", step)
+    return [scenes.drawn(scenes.posed("count", random)[0]) for _ in QUESTIONS]
 
 
 def _negative(question: str, tokenizer: Any) -> str:

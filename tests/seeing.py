@@ -7,6 +7,7 @@ from pathlib import Path
 
 import families
 import numpy as np
+import serving
 import tiny
 import torch
 import transformers
@@ -88,10 +89,12 @@ def _config(family, tokenizer):
 
 
 @cache
-def folder(family="idefics3", seed=0):
-    tokenizer, path = _tokenizer(family), Path(_ROOT.name, f"{family}{seed}")
+def folder(family="idefics3", seed=0, served=False):
+    tokenizer, path = _tokenizer(family), Path(_ROOT.name, f"{family}{seed}{served}")
+    config = _config(family, tokenizer)
+    config.text_config.update(serving.SHAPE if served else {})
     torch.manual_seed(seed)
-    network = AutoModelForImageTextToText.from_config(_config(family, tokenizer))
+    network = AutoModelForImageTextToText.from_config(config)
     for weight in network.parameters():
         if weight.ndim == 2 and not weight.any():  # Gemma's projection begins at zero
             torch.nn.init.normal_(weight, std=0.2)

@@ -23,6 +23,8 @@ from reflectory.tasks.problems import Problem
 from reflectory.workspace.config.checks import check_recipe
 from reflectory.workspace.scaffold import recipes
 
+# These take only lists of images and texts as a message.
+ONLY_LISTS = {"idefics2", "idefics3", "llava_next", "smolvlm"}
 # These have no place for tools, or write calls that are not read back.
 PLAIN_TOOLS = (
     *("cohere", "deepseek_r1", "deepseekv3", "diffusion_gemma", "gemma", "olmo3_think", "phi"),
@@ -97,6 +99,8 @@ def test_a_family_works(name, tmp_path, monkeypatch):
     # A reply, as the publisher's template writes it
     fields = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), "Maybe 5.")
     turns = [{"role": "user", "content": "2 + 2?"}, {"role": "assistant", "content": "4"}]
+    if family in ONLY_LISTS:
+        turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
     asked = tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True, tokenize=False)
     whole = tokenizer.apply_chat_template([turns[0], turns[1] | fields], tokenize=False)
     if "Maybe 5." in whole and whole.startswith(asked):

@@ -22,6 +22,7 @@ from reflectory.engine.loading.pretrained import save_model
 from reflectory.engine.model_input import images_among, meaning_of, placeholders, tokenizers_ids
 from reflectory.engine.scorer import View, score
 from reflectory.engine.trajectory import Request
+from reflectory.engine.vllm.images import prompt_fields
 from reflectory.errors import ReflectoryError
 from reflectory.tasks.problems import Problem, user_message
 from reflectory.tasks.prompts import Context
@@ -229,3 +230,14 @@ assert tiny.sample(model, [model.chat.prompt(problem.question, 99)], Sampling(ma
 """
     path = f"import sys; sys.path[:0] = {sys.path!r}\n"
     subprocess.run([sys.executable, "-c", path + program], check=True)
+
+
+@every_family
+def test_a_server_is_sent_the_prompt_as_the_template_wrote_it(family):
+    chat = seeing.model(family).chat
+    for problem, _ in cases():
+        sent = prompt_fields(chat.encode_messages(problem.messages, 999).ids, chat.images)
+        assert chat.tokenizer.decode(sent["token_ids"]) == chat.template.render(
+            problem.messages, True
+        )
+        assert len(sent["content_parts"]) == len(problem.images)
