@@ -5,7 +5,7 @@ seeds: [0]
 data:
   seed: 0
   train:
-    quests: {environment: {name: crafting, options: {horizon: [3, 5]}}, problems: 1000}
+    quests: {environment: {name: crafting, options: {horizon: [3, 5], quality: 0.5}}, problems: 1000}
   test:
     quests: {environment: {name: crafting, options: {horizon: [3, 5]}}, problems: 300}
   validation_problems: 300
@@ -27,6 +27,21 @@ shared:
     score_mark: score
     world_training: &learning {steps: 150, prompts_per_step: 32, learning_rate: 2.0e-3, decay: linear, max_new_tokens: 6, batch_rows: 512, micro_batch_tokens: 4096}
   dream: &dream {name: dream_gym, <<: *world, examples: 0, variations: 0}
+  criticised: &criticised
+    name: ds_world
+    <<: *world
+    retry_prompt: "{criticism} then {question}"
+    reflection_training: {<<: *budget, steps: 8, learning_rate: 1.0e-4, max_new_tokens: 6}
+  imitation: &imitation {<<: *budget, steps: 40, prompts_per_step: 16}
+  planning: &planning
+    name: imagine_then_plan
+    <<: *world
+    most_depth: 2
+    depth_prompt: "{question} {history} depth"
+    future_prompt: "seen {future} then {question}"
+    imitation_training: {<<: *imitation}
+  # As many episodes as `own_episodes` has.
+  real: &real {<<: *budget, steps: 4}
 
 models:
   novice:
@@ -58,16 +73,52 @@ models:
 
 traces:
   own_episodes: {model: novice, problems: 256, sampling: {<<: *brief}}
+  few_episodes: {model: novice, problems: 16, sampling: {<<: *brief}}
 
 mined:
   seen: {kind: transitions, traces: own_episodes}
+  glimpsed: {kind: transitions, traces: few_episodes}
 
 students:
-  plain: {<<: *agent, method: grpo, training: {<<: *budget, steps: 4}}
+  plain: {<<: *agent, method: grpo, training: {<<: *real}}
   dreaming: {<<: *agent, method: {<<: *dream}}
+  dreaming_wrongly: {<<: *agent, method: {<<: *dream, transitions: glimpsed}}
+  criticised: {<<: *agent, method: {<<: *criticised}}
+  criticised_wrongly: {<<: *agent, method: {<<: *criticised, transitions: glimpsed}}
+  imitating:
+    start: novice
+    repeats: 4
+    phases:
+      - {method: sft, training: {<<: *imitation}}
+      - {method: grpo, training: {<<: *real}}
+  planning: {<<: *agent, method: {<<: *planning}, training: {<<: *real}}
+  planning_blindly:
+    <<: *agent
+    method: {<<: *planning, future_prompt: "ignore {future} then {question}"}
+    training: {<<: *real}
 
 probe: false
 rivals: false
 drift: false
 
 evaluation: {temperature: 1, samples: 2, <<: *brief}
+
+claims:
+  dreaming:
+    says: Episodes teach more through a world model than directly, at equal real steps
+    benchmark: quests
+    beats: [plain]
+    control: dreaming_wrongly
+    control_has: a world model from a sixteenth of the episodes
+  criticised:
+    says: RL on criticism makes the world model a better place to train in
+    benchmark: quests
+    beats: [plain, dreaming]
+    control: criticised_wrongly
+    control_has: a world model from a sixteenth of the episodes
+  planning:
+    says: Imagining a few turns before each action beats imitation and RL alone
+    benchmark: quests
+    beats: [imitating]
+    control: planning_blindly
+    control_has: imagined turns that it was pre-trained to ignore

@@ -132,7 +132,8 @@ def test_every_method_is_extended_exactly_or_trained_afresh(tmp_path):
     }
     assert afresh == {
         *("copd", "heal", "pre_dpo"),
-        *("loss_smoothing", "reflect_rl", "reopold", "step_opsd"),
+        *("loss_smoothing", "reflect_rl", "reflect_r1", "reopold", "step_opsd"),
+        "imagine_then_plan",
     }
 
 
