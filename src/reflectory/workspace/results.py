@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from reflectory.errors import ReflectoryError
+from reflectory.evaluation.report.answer import answer
 from reflectory.evaluation.report.rows import Row
 from reflectory.evaluation.report.verdict import table, verdicts
 from reflectory.storage import read_json
@@ -23,8 +24,14 @@ def read_results(root: Path = Path()) -> list[Row]:
 
 
 def read_verdicts(root: Path = Path()) -> list[str]:
-    rows = read_results(root)
-    return verdicts(rows, read_json(root / layout.REPORTS / "summary.json")["comparisons"])
+    """The answer's paragraphs, and then each finding."""
+    answered, findings = _in_words(root)
+    return [*answered, *findings]
+
+
+def _in_words(root: Path) -> tuple[list[str], list[str]]:
+    found = read_results(root), read_json(root / layout.REPORTS / "summary.json")["comparisons"]
+    return [f"{heading}: {text}" for heading, text in answer(*found).items()], verdicts(*found)
 
 
 def print_table(cells: Sequence[Row]) -> None:
@@ -36,6 +43,8 @@ def print_table(cells: Sequence[Row]) -> None:
 
 
 def print_results() -> None:
+    """The answer comes last, where it stays in view."""
     print_table(table(read_results()))
-    print(*read_verdicts(), sep="\n")
+    answered, findings = _in_words(Path())
+    print(*findings, *[""] * bool(answered), *answered, sep="\n")
     print(f"\nReport: {(layout.REPORTS / 'index.html').absolute()}")

@@ -7,6 +7,10 @@ from reflectory.tasks.measures import ACCURACY, PREFERENCE
 
 TOO_MANY_CUT_OFF = 0.1
 MORE_THAN_ITS_START = 0.05  # a rise in the share that is cut off which is put down to training
+_SHALLOW_GAINS = {
+    "gain_where_truncated": "was cut off",
+    "gain_where_format_missed": "wrote the right answer, but not as its final one",
+}
 ONE_SEED = (
     "With one seed, seed noise is unknown: intervals cover only the problems. Each finding is "
     "about the models that were trained here, not their methods, and another seed could "
@@ -38,16 +42,17 @@ def grading_faults(rows: Sequence[Row]) -> Iterator[str]:
         )
 
 
+def ran_on(row: Row, start: Row, share: float, at_start: float) -> bool:
+    """Whether training raised the share of unfinished replies, and gained nothing by it."""
+    has_gained = headline(row).value > headline(start).value
+    return "strategy" not in row and not has_gained and share - at_start >= MORE_THAN_ITS_START
+
+
 def cut_offs(row: Row, start: Row | None) -> Iterator[str]:
-    """More room is the cure, unless training made the model run on and gained nothing by it."""
+    """More room is the cure, unless training made the model run on."""
 
     def advice(share: float, at_start: float, setting: str) -> str:
-        if (
-            start
-            and "strategy" not in row
-            and headline(row).value <= headline(start).value
-            and share - at_start >= MORE_THAN_ITS_START
-        ):
+        if start and ran_on(row, start, share, at_start):
             return (
                 f"{start['name']} had {at_start:.0%}, so training caused this and may have broken "
                 "the model. Read its replies and its loss curve, and try a lower learning rate."
@@ -93,6 +98,28 @@ def gain_with_length(row: Row, start: Row) -> Iterator[str]:
             f"{result.measure.difference(**left)} {result.measure.unit}, against "
             f"{result.amount(result.gain, '+')} in all."
         )
+
+
+def shallow_gains(row: Row) -> Iterator[str]:
+    result = headline(row)
+    for key, fault in _SHALLOW_GAINS.items():
+        if result.direction > 0 and row[key] > result.gain / 2:
+            yield (
+                f"{result.amount(row[key])} of {row['name']}'s {result.amount(result.gain)} "
+                f"{result.measure.unit} on {row['benchmark']} were won where {row['start']} "
+                f"{fault}. That part may be only a change of style."
+            )
+
+
+def losses(students: Sequence[Row]) -> Iterator[str]:
+    gained = {row["name"]: row["benchmark"] for row in students if headline(row).direction > 0}
+    for row in students:
+        if (result := headline(row)).direction < 0 and row["name"] in gained:
+            unit = "points of accuracy" if result.measure is ACCURACY else result.measure.unit
+            yield (
+                f"{row['name']} pays for its gain on {gained[row['name']]} with "
+                f"{result.amount(-result.gain)} {unit} on {row['benchmark']}."
+            )
 
 
 def has_one_seed(rows: Sequence[Row]) -> bool:

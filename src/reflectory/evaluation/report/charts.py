@@ -17,6 +17,7 @@ from reflectory.evaluation.report.rows import Row, headline, measure_in, rival_o
 from reflectory.evaluation.report.summary import EvaluatedModel
 from reflectory.tasks.measures import ACCURACY, MEASURES, Measure
 
+LONGEST_NAME, LEGEND_WIDTH = 40, 115  # in characters
 _ROLE_COLOURS = {"start": "#6b7280", "teacher": "#b45309", "student": "#1d4ed8"}
 
 
@@ -37,7 +38,7 @@ def curve_titles(subjects: Sequence[EvaluatedModel]) -> dict[str, str]:
 
 def results_chart(rows: Sequence[Row]) -> str:
     """Each model's result, and beside it the gain with the interval that decides the verdict."""
-    figure = Figure(figsize=(10, 1.1 + 0.38 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(10, 1.3 + 0.38 * len(rows)), layout="constrained")
     measure, has_gains = measure_in(rows[0]), any("gain" in row for row in rows)
     panels = figure.subplots(ncols=1 + has_gains, sharey=True, squeeze=False)[0]
 
@@ -63,15 +64,15 @@ def results_chart(rows: Sequence[Row]) -> str:
         figure.suptitle(
             "Squares: a start with its rival prompt, and gains over the best prompt", size=10
         )
-    panels[0].set_yticks(range(len(rows)), [row["name"] for row in rows])
+    panels[0].set_yticks(range(len(rows)), [_short(row["name"]) for row in rows])
     panels[0].set(ylim=(len(rows) - 0.5, -0.5))
-    panels[0].set(xlabel=f"{_label(measure)}, with each model's own 95% interval")
+    panels[0].set(xlabel=f"{_label(measure)},\nwith each model's own 95% interval")
     if measure.is_share:
         panels[0].set(xlim=(-1, 101))
     if has_gains:
         unit = " (points)" if measure.is_share else ""
         panels[1].axvline(0, color="black", linewidth=0.8)
-        panels[1].set(xlabel=f"Gain over its start{unit}. It is clear if its bar misses 0")
+        panels[1].set(xlabel=f"Gain over its start{unit}.\nIt is clear if its bar misses 0")
     return _as_image(figure)
 
 
@@ -228,12 +229,19 @@ def _style(index: int) -> dict[str, Any]:
     return {"color": f"C{index % 10}", "marker": "os^DvP"[index // 10 % 6]}
 
 
+def _short(name: str) -> str:
+    """The names of a sweep's arms often differ only at their ends, so the middle is cut."""
+    half = LONGEST_NAME // 2
+    return name if len(name) <= LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}"
+
+
 def _with_legend(figure: Figure) -> str:
     labelled = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
     by_name = {name: handle for pairs in labelled for handle, name in pairs}
-    names, handles = [*by_name], [*by_name.values()]
-    figure.set_figheight(figure.get_figheight() + 0.22 * (len(names) // 5))
-    figure.legend(handles, names, loc="outside lower center", ncols=5, frameon=False)
+    names, handles = [*map(_short, by_name)], [*by_name.values()]
+    columns = min(LEGEND_WIDTH // (max(map(len, names), default=0) + 8), 5)
+    figure.set_figheight(figure.get_figheight() + 0.22 * (len(names) // columns))
+    figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False)
     return _as_image(figure)
 
 

@@ -129,13 +129,13 @@ def _charged(arm: Row) -> str:
     return f"{'at least ' * bool(arm.get('cost_leaves_out'))}{amount(flops)} FLOP"
 
 
-def _is_baseline(arm: Row) -> bool:
+def is_baseline(arm: Row) -> bool:
     return arm["method"] in BASELINES and not _is_taught(arm)
 
 
 def _reached(arm: Row, others: Collection[Row]) -> Iterator[str]:
     """The baseline that gets to the arm's last validation result most cheaply, if any does."""
-    if _is_baseline(arm) or not (curve := arm.get("validation_curve")):
+    if is_baseline(arm) or not (curve := arm.get("validation_curve")):
         return
     (first_at, at_start), (_, level) = curve["points"][0], curve["points"][-1]
     if first_at or level <= at_start:
@@ -143,7 +143,7 @@ def _reached(arm: Row, others: Collection[Row]) -> Iterator[str]:
     found = []
     for other in others:
         theirs = other.get("validation_curve")
-        if not theirs or not _is_baseline(other) or other["start"] != arm["start"]:
+        if not theirs or not is_baseline(other) or other["start"] != arm["start"]:
             continue
         # Arms with other `domains` or reply lengths are validated differently from the start.
         began = theirs["points"][0]

@@ -9,10 +9,12 @@ import jinja2
 
 from reflectory.errors import ReflectoryError
 from reflectory.evaluation.report import cautions, charts, drifts, rivals, strategies, verdict
+from reflectory.evaluation.report.answer import answer
 from reflectory.evaluation.report.changes import changes
 from reflectory.evaluation.report.costs import amount
 from reflectory.evaluation.report.probe_record import spending
 from reflectory.evaluation.report.rows import Row, headline, metrics_in, parts, rival_of
+from reflectory.evaluation.report.standing import ranked
 from reflectory.evaluation.report.summary import EvaluatedModel, pair_rows, result_rows
 from reflectory.images.pictures import data_url
 from reflectory.images.references import in_parts
@@ -58,6 +60,8 @@ def write_report(
         has_one_seed=cautions.has_one_seed(rows),
         headline=headline,
         parts=parts,
+        answer=answer(rows, comparisons),
+        ranked=ranked,
         sentences=verdict.verdicts(rows, comparisons),
         comparisons=comparisons,
         changes=_changes(subjects),

@@ -7,6 +7,8 @@ from reflectory.evaluation.report.cautions import (
     gain_with_length,
     grading_faults,
     interval_notes,
+    losses,
+    shallow_gains,
     training_faults,
 )
 from reflectory.evaluation.report.constant_answers import constant_answers
@@ -16,13 +18,8 @@ from reflectory.evaluation.report.judges import parting_judges
 from reflectory.evaluation.report.rivals import against_rival, best_prompts, missing_rivals
 from reflectory.evaluation.report.rows import Result, Row, headline, measure_in
 from reflectory.evaluation.report.strategies import strategy_notes
-from reflectory.tasks.measures import ACCURACY
 
 FEW = 8  # rows of students that each get a sentence
-_SHALLOW_GAINS = {
-    "gain_where_truncated": "was cut off",
-    "gain_where_format_missed": "wrote the right answer, but not as its final one",
-}
 
 
 def gain(row: Row) -> str:
@@ -82,7 +79,7 @@ def verdicts(rows: Sequence[Row], comparisons: Sequence[Row] = ()) -> list[str]:
         sentences += parting_judges(row, students)
         sentences += gain_with_length(row, by_name[row["start"], row["benchmark"]])
     sentences += constant_answers(rows)
-    sentences += _losses(students)
+    sentences += losses(students)
     sentences += dict.fromkeys(f"{r['name']} {s}" for r in rows for s in r.get("symptoms", ()))
     sentences += [
         f"{name} is not trained. It is tested with extra context in its prompt, unlike the others."
@@ -90,7 +87,7 @@ def verdicts(rows: Sequence[Row], comparisons: Sequence[Row] = ()) -> list[str]:
     ]
     sentences += map(compared, leaders := _leaders(rows, comparisons))
     sentences += cost_notes(rows, leaders)
-    sentences += [sentence for row in students for sentence in _shallow_gains(row)]
+    sentences += [sentence for row in students for sentence in shallow_gains(row)]
     for row in rows:
         sentences += cut_offs(row, by_name.get((row.get("start"), row["benchmark"])))
     sentences += missing_rivals(rows)
@@ -124,28 +121,6 @@ def compared(pair: Row) -> str:
         f"{first} and {second} cannot be told apart {figures} Finding a difference of "
         f"{measure.number(pair['sought'], pair['sought'])} would take {needed}."
     )
-
-
-def _shallow_gains(row: Row) -> Iterator[str]:
-    result = headline(row)
-    for key, fault in _SHALLOW_GAINS.items():
-        if result.direction > 0 and row[key] > result.gain / 2:
-            yield (
-                f"{result.amount(row[key])} of {row['name']}'s {result.amount(result.gain)} "
-                f"{result.measure.unit} on {row['benchmark']} were won where {row['start']} "
-                f"{fault}. That part may be only a change of style."
-            )
-
-
-def _losses(students: Sequence[Row]) -> Iterator[str]:
-    gained = {row["name"]: row["benchmark"] for row in students if headline(row).direction > 0}
-    for row in students:
-        if (result := headline(row)).direction < 0 and row["name"] in gained:
-            unit = "points of accuracy" if result.measure is ACCURACY else result.measure.unit
-            yield (
-                f"{row['name']} pays for its gain on {gained[row['name']]} with "
-                f"{result.amount(-result.gain)} {unit} on {row['benchmark']}."
-            )
 
 
 def _leaders(rows: Sequence[Row], comparisons: Sequence[Row]) -> list[Row]:
