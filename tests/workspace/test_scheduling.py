@@ -1,9 +1,10 @@
 """The flows, against real Prefect and MLflow servers."""
 
+import logging
 import os
 import shutil
 from contextlib import ExitStack, contextmanager
-from itertools import combinations
+from itertools import combinations, pairwise
 from pathlib import Path
 from urllib.parse import quote
 
@@ -48,6 +49,10 @@ class Served:
         wait_until(lambda: self.state(run)["type"] in final, 900, pause=1)
         return self.state(run)
 
+    def logs(self, **filters):
+        wanted = {key: {"any_": [value]} for key, value in filters.items()}
+        return self.api("logs/filter", {"logs": wanted})
+
     def tasks(self, run):
         def settled():
             found = self.api("task_runs/filter", {"flow_runs": {"id": {"any_": [run]}}})
@@ -72,6 +77,7 @@ def serving(workspace):
         wait_until(lambda: "Ctrl-C" in log.read_text() or process.poll() is not None)
         served = Served(workspace, process, *ports)
         assert served.prefect in log.read_text() and served.mlflow in log.read_text()
+        assert "/runs?workflowType=machine_learning" in log.read_text()  # and not the traces
         yield served
     wait_until(lambda: not workspace.processes(), 60)
 
@@ -125,23 +131,48 @@ def test_stale_stages_run_side_by_side_and_current_ones_are_skipped(served, fini
     assert together
     assert all({a["tags"]["gpus"], b["tags"]["gpus"]} == {"0", "1"} for a, b in together)
 
-    logs = served.api("logs/filter", {"logs": {"task_run_id": {"any_": [tasks["report"]["id"]]}}})
-    assert any("one (sft)" in log["message"] for log in logs)
+    for name, words in {"report": "one (sft)", "distill@one-1": "Training sft: step "}.items():
+        assert any(words in log["message"] for log in served.logs(task_run_id=tasks[name]["id"]))
     [table] = served.api("artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [run]}}})
-    assert "Accuracy" in table["data"]
+    assert "Accuracy" in table["data"] and table["description"].startswith("Best arm: ")
     assert served.workspace.repro() == set()
 
 
 def test_a_failing_stage_is_retried_and_fails_the_flow_but_not_its_siblings(served):
     with served.workspace.editing() as params:
         params["students"]["one"]["training"]["learning_rate"] = 1e30
-    run, state = served.run(stages=["evaluate@one-0", "evaluate@two-0"])
+    run, state = served.run(stages=["evaluate@one-0", "evaluate@two-0"], parallel=1)
     tasks = served.tasks(run)
+    times = sorted((task["start_time"], task["end_time"]) for task in tasks.values())
+    assert all(end <= start for (_, end), (start, _) in pairwise(times))  # none ran while it waited
     assert state["type"] == "FAILED" and "distill@one-0" in state["message"]
     assert tasks["distill@one-0"]["run_count"] == 2
     assert "diverged" in tasks["distill@one-0"]["state"]["message"]
     assert tasks["evaluate@two-0"]["state_type"] == "COMPLETED"
     assert "report" not in tasks
+
+
+def test_a_mistake_in_params_is_the_runs_own_message(served):
+    with served.workspace.editing() as params:
+        params["students"]["one"]["method"] = "stf"
+    run, state = served.run()
+    assert state["type"] == "FAILED" and "students.one" in state["message"]
+    assert "'sft'" in state["message"]
+    assert {name: task["run_count"] for name, task in served.tasks(run).items()} == {"inputs": 1}
+    logs = served.logs(flow_run_id=run)
+    assert not any("Traceback" in log["message"] for log in logs)
+    assert sum(log["level"] >= logging.ERROR for log in logs) <= 4
+
+
+def test_after_a_restart_the_addresses_are_printed_once_the_flows_are_deployed(small):
+    with serving(small) as served:
+        address = f"{served.prefect}/api/deployments/{served.deployment()['id']}"
+        httpx.patch(address, json={"tags": ["mine"]}, trust_env=False).raise_for_status()
+    with small.editing() as params:
+        params["schedule"] = {"cron": "0 0 29 2 *"}
+    with serving(small) as served:
+        deployment = served.deployment()
+        assert (deployment["tags"], len(deployment["schedules"])) == (["mine"], 1)
 
 
 @pytest.mark.parametrize("flow", [["flows/recipe.py"], ["flows/sweep.py", '{"seeds": [[1]]}']])
@@ -292,6 +323,7 @@ def test_in_a_browser_a_run_is_started_scheduled_and_cancelled_and_arms_are_comp
     button("Confirm").click()
     assert served.ending(run["id"])["type"] == "CANCELLED"
     wait_until(lambda: not workspace.processes("stages/") + workspace.processes("dvc"), 60)
+    assert "FAILED" not in {task["state_type"] for task in served.tasks(run["id"]).values()}
     page.reload()
     expect(page.get_by_text("Cancelled").first).to_be_visible()
     screenshot(page, "cancelled")

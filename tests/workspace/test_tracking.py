@@ -199,13 +199,16 @@ def test_loading_a_model_is_no_part_of_a_teachers_cost():
 
 
 def test_a_run_is_linked_to_the_models_behind_its_data():
-    keep_only("teach@weak", "trace@attempts", "mine@rates")
+    keep_only("teach@weak", "trace@attempts", "mine@rates", "mine@lessons", "distill@retrieving-0")
     traced = Record.load(record_path("trace@attempts"))
     traced.inputs = Record.load(record_path("teach@weak")).outputs
     traced.save(record_path("trace@attempts"))
     sync_records()
     linked = [used.model_id for used in run_of("mine@rates").inputs.model_inputs]
     assert linked == [model_of("teach@weak").model_id]
+    assert linked[0] in [
+        used.model_id for used in run_of("distill@retrieving-0").inputs.model_inputs
+    ]
 
 
 @pytest.mark.parametrize("call", ["finalize_logged_model", "log_outputs", "set_terminated"])

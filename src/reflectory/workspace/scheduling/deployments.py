@@ -25,7 +25,7 @@ def serve_flows(scheduled: Flow[..., Any], *others: Flow[..., Any]) -> None:
 
 
 def _set_in_the_ui(name: str) -> dict[str, Any]:
-    """Deploying replaces a deployment's schedules and parameters, so they are carried over."""
+    """Deploying replaces a deployment's schedules, parameters and tags, so they are kept."""
     with get_client(sync_client=True) as client:
         try:
             existing = client.read_deployment_by_name(f"{name}/{name}")
@@ -38,4 +38,4 @@ def _set_in_the_ui(name: str) -> dict[str, Any]:
         for s in existing.schedules
         if s.slug != FROM_PARAMS
     ]
-    return {"schedules": schedules, "parameters": existing.parameters}
+    return {"schedules": schedules, "parameters": existing.parameters, "tags": existing.tags}

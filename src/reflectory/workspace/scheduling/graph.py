@@ -1,8 +1,11 @@
 """Running DVC's graph as Prefect tasks, for one recipe or for each point of a sweep."""
 
-import threading
+import logging
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 from filelock import FileLock
@@ -11,7 +14,7 @@ from prefect.artifacts import create_table_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.futures import PrefectFuture
-from prefect.states import Completed
+from prefect.states import Cancelled, Completed
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from reflectory.errors import ReflectoryError, suggest
@@ -29,10 +32,10 @@ from reflectory.workspace.template import require_current_pipeline
 
 Graph = dict[str, tuple[list[str], int]]
 Reproduce = Callable[[str, int], str]
+Future = PrefectFuture[Any]
 
 RETRY_DELAY_SECONDS = 5
-# A task holds a thread while it waits for its upstream stages, so each needs one.
-MAX_STAGES = 1024
+MAX_STAGES = 1024  # that run at once, each in a thread
 
 
 def run_stages(
@@ -98,36 +101,80 @@ def run_graph(
         clear_stale_path_locks(runner.root)
         graph = _needed_for(targets, stage_graph(runner.root))
         params = read_params(runner.root / layout.PARAMS)
-        slots = threading.Semaphore(parallel or max(len(visible_gpus()), 2))
+        graph = {n: (after, gpus_wanted(n, gpus, params)) for n, (after, gpus) in graph.items()}
+        gpus = len(visible_gpus())
+        room = _Room(parallel or max(gpus, 2), gpus if reproduce == runner.reproduce else 0)
+        for name in ("prefect.task_runs", "prefect.flow_runs"):
+            logging.getLogger(name).addFilter(_without_our_tracebacks)
 
         # DVC decides what is current, so Prefect must not cache.
         @task(
             cache_policy=NO_CACHE,
-            retries=retries,
             retry_delay_seconds=RETRY_DELAY_SECONDS,
             retry_condition_fn=lambda *_: not runner.stopping.is_set(),
         )
         def stage(name: str, gpus: int) -> State[Any]:
-            with slots:
+            try:
                 return Completed(name=reproduce(name, gpus))
+            except ReflectoryError:
+                # Prefect signals DVC too, which may end just before the flow hears of it.
+                if runner.stopping.wait(1):
+                    return Cancelled(message="The run was stopped.")
+                raise
 
-        futures: dict[str, PrefectFuture[Any]] = {}
+        def submit(name: str, upstream: list[Future]) -> Future:
+            again = 0 if name == "inputs" else retries  # a mistake in params does not go away
+            named: Any = stage.with_options(name=name, task_run_name=name, retries=again)
+            future: Future = named.submit(name, graph[name][1], wait_for=upstream)
+            return future
+
         try:
-            for name, (upstream, gpus) in graph.items():
-                named: Any = stage.with_options(name=name, task_run_name=name)
-                waits = [futures[earlier] for earlier in upstream]
-                futures[name] = named.submit(name, gpus_wanted(name, gpus, params), wait_for=waits)
-            for future in futures.values():
-                future.wait()
+            states = _run_in_turn(graph, submit, room)
         finally:
             runner.stopping.set()
-    # A stage that never ran because another failed would otherwise let the flow end Completed.
-    if unfinished := [name for name, future in futures.items() if not future.state.is_completed()]:
-        failed = [name for name in unfinished if futures[name].state.is_failed()]
-        raise ReflectoryError(f"Failed: {', '.join(failed or unfinished)}. See the stage's log.")
+    if failed := {name: state for name, state in states.items() if not state.is_completed()}:
+        cause = next(iter(failed.values())).result(raise_on_failure=False)
+        raise ReflectoryError(f"Failed: {', '.join(failed)}.\n{cause}")
     if "report" in graph:
         rows, verdicts = read_results(runner.root), read_verdicts(runner.root)
         create_table_artifact(table(rows), key="results", description="\n\n".join(verdicts))
+
+
+@dataclass(frozen=True)
+class _Room:
+    stages: int
+    gpus: int  # 0 if there are none, or if the stages run on other machines
+
+    def holds(self, wanted: Sequence[int]) -> bool:
+        """A stage that wants too many GPUs starts alone, so that it can say so."""
+        has_gpus = not self.gpus or sum(wanted) <= self.gpus or len(wanted) == 1
+        return len(wanted) <= self.stages and has_gpus
+
+
+def _run_in_turn(
+    graph: Graph, submit: Callable[[str, list[Future]], Future], room: _Room
+) -> dict[str, State[Any]]:
+    """A stage becomes a task only when it can start, since Prefect would time its wait as work."""
+    futures, states, ended = dict[str, Future](), dict[str, State[Any]](), SimpleQueue[str]()
+    while True:
+        done = {name for name, state in states.items() if state.is_completed()}
+        for name, (upstream, gpus) in graph.items():
+            if name in futures or not done.issuperset(upstream):
+                continue
+            if room.holds([gpus, *(graph[other][1] for other in futures.keys() - states.keys())]):
+                futures[name] = submit(name, [futures[earlier] for earlier in upstream])
+                futures[name].add_done_callback(partial(lambda own, _: ended.put(own), name))
+        if len(states) == len(futures):
+            return states
+        futures[name := ended.get()].wait()
+        states[name] = futures[name].state
+
+
+def _without_our_tracebacks(record: logging.LogRecord) -> bool:
+    """Our errors explain themselves, and a traceback would bury them."""
+    if record.exc_info and isinstance(record.exc_info[1], ReflectoryError):
+        record.exc_info = None
+    return True
 
 
 def _needed_for(targets: Sequence[str], graph: Graph) -> Graph:

@@ -1,12 +1,15 @@
 """Starting Prefect and MLflow for a workspace. Everything listens on loopback only."""
 
+import json
 import os
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 from urllib.request import ProxyHandler, build_opener
@@ -52,8 +55,9 @@ def serve_workspace(prefect_port: int, mlflow_port: int) -> NoReturn:
             servers.start("mlflow", [*tool("mlflow"), "server", *store, *address, str(mlflow_port)])
             servers.wait_for(f"{mlflow_url}/health")
         servers.wait_for(f"{prefect_url}/api/health")
+        is_served = partial(_was_polled_since, datetime.now(UTC))
         servers.start("deployments", [sys.executable, "flows/deployments.py"])
-        servers.wait_for(f"{prefect_url}/api/deployments/name/sweep/sweep")
+        servers.wait_for(f"{prefect_url}/api/deployments/name/sweep/sweep", is_served)
         print(f"Prefect: {prefect_url}\nMLflow:  {runs_url}\nCtrl-C stops both.", flush=True)
         while True:
             servers.require_running()
@@ -86,16 +90,21 @@ class _Servers:
             if process.poll() is not None:
                 raise ReflectoryError(f"The {name} process ended. See {self.logs / name}.log.")
 
-    def wait_for(self, url: str) -> None:
+    def wait_for(self, url: str, is_ready: Callable[[bytes], bool] = lambda _: True) -> None:
         deadline = time.monotonic() + STARTUP_SECONDS
         while time.monotonic() < deadline:
             self.require_running()
-            try:
-                with build_opener(ProxyHandler({})).open(url, timeout=5):
+            with suppress(OSError), build_opener(ProxyHandler({})).open(url, timeout=5) as reply:
+                if is_ready(reply.read()):
                     return
-            except OSError:
-                time.sleep(0.5)
+            time.sleep(0.5)
         raise ReflectoryError(f"{url} did not answer in {STARTUP_SECONDS} s. See {self.logs}.")
+
+
+def _was_polled_since(began: datetime, deployment: bytes) -> bool:
+    """After a restart, the database has the deployment before it has been renewed."""
+    polled = json.loads(deployment)["last_polled"]
+    return bool(polled) and datetime.fromisoformat(polled) >= began
 
 
 def _require_free(port: int, option: str) -> None:
