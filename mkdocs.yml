@@ -29,6 +29,7 @@ nav:
       - tutorials/weak-to-strong.md
       - tutorials/own-data.md
   - How-to guides:
+      - how-to/first-recipe.md
       - how-to/own-method.md
       - how-to/agents.md
       - how-to/chat.md

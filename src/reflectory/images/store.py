@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from reflectory.errors import ReflectoryError
 from reflectory.images.references import Reference
@@ -112,7 +112,7 @@ def upright(image: "Image") -> "Image":
     if image.mode.startswith("I;16"):  # converting would clip it
         image = image.convert("I").point(lambda level: level / 257)
     elif image.mode in ("I", "F"):  # these have no fixed white, so their own range is used
-        low, high = image.getextrema()
+        low, high = cast(tuple[float, float], image.getextrema())  # it has one band
         image = image.convert("F").point(lambda level: (level - low) * (255 / (high - low or 1)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

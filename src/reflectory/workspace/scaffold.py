@@ -34,7 +34,14 @@ def recipes() -> dict[str, Path]:
 
 
 def create_workspace(folder: Path, recipe: str) -> None:
-    params = _params_of(recipe)
+    _lay_out(folder, _params_of(recipe), recipe)
+
+
+def create_workspace_with(folder: Path, params: str) -> None:
+    _lay_out(folder, (SCHEMA_LINE + params).encode(), None)
+
+
+def _lay_out(folder: Path, params: bytes, recipe: str | None) -> None:
     if taken := [
         name for name in (layout.PARAMS.name, ".dvc", *MANAGED_FILES) if (folder / name).exists()
     ]:

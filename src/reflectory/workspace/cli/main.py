@@ -18,6 +18,20 @@ app = typer.Typer(
 )
 
 
+# How a data file is read
+Column = Annotated[
+    list[str] | None, typer.Option(help="Which column holds a field, as in question=Frage.")
+]
+Sheet = Annotated[str | None, typer.Option(help="The sheet of an Excel workbook.")]
+Encoding = Annotated[
+    str | None, typer.Option(help="The file's encoding, if it is not detected correctly.")
+]
+Decimal = Annotated[str | None, typer.Option(help="The decimal mark: point or comma.")]
+ChoiceAnswers = Annotated[
+    str | None, typer.Option(help="How an answer names an option: text, from_0 or from_1.")
+]
+
+
 @app.command()
 def init(
     folder: Annotated[
@@ -35,17 +49,43 @@ def init(
             "--update", help="Renew dvc.yaml, stages/, flows/ and the schema. Your edits are kept."
         ),
     ] = False,
+    file: Annotated[
+        str | None,
+        typer.Option("--from", help="Your data. A recipe is written for it and for this machine."),
+    ] = None,
+    grader: Annotated[
+        str | None, typer.Option(help="A grader's name or FILE.py:FUNCTION, for that data.")
+    ] = None,
+    column: Column = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    choice_answers: ChoiceAnswers = None,
 ) -> None:
     """Make a workspace in which `dvc repro` works at once."""
-    from reflectory.workspace.scaffold import create_workspace, update_workspace
+    from reflectory.workspace import scaffold
 
+    options = {"encoding": encoding, "decimal": decimal, "choice_answers": choice_answers}
+    options |= {"sheet": sheet, "grader": grader}
+    if file is not None and (recipe or update):
+        raise typer.BadParameter("--from writes a new recipe, so leave out --recipe and --update.")
+    if file is None and (column or any(options.values())):
+        raise typer.BadParameter("those options say how to read a file, so add --from FILE.")
     if update:
-        messages = update_workspace(folder or Path(), recipe)
+        messages = scaffold.update_workspace(folder or Path(), recipe)
         print(*messages, f"The workspace {folder or Path.cwd()} is ready.", sep="\n")
         return
     if folder is None:
         raise typer.BadParameter("name the folder to make, as in `reflectory init my-experiment`.")
-    create_workspace(folder, recipe or "default")
+    if file is None:
+        scaffold.create_workspace(folder, recipe or "default")
+    else:
+        from reflectory.workspace.cli.previews import source_of
+        from reflectory.workspace.first_recipe import Machine, recipe_for
+
+        params, summary = recipe_for(source_of(file, column or [], options), folder, Machine.here())
+        scaffold.create_workspace_with(folder, params)
+        print(summary)
     print(f"The workspace {folder} is ready.")
     print("In it, edit params.yaml, then run `reflectory check` and `dvc repro`.")
 
@@ -98,17 +138,11 @@ def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
 @app.command()
 def problems(
     file: Annotated[str, typer.Argument(help="A file, or a pattern in quotes.")],
-    column: Annotated[
-        list[str] | None, typer.Option(help="Which column holds a field, as in question=Frage.")
-    ] = None,
-    sheet: Annotated[str | None, typer.Option(help="The sheet of an Excel workbook.")] = None,
-    encoding: Annotated[
-        str | None, typer.Option(help="The file's encoding, if it is not detected correctly.")
-    ] = None,
-    decimal: Annotated[str | None, typer.Option(help="The decimal mark: point or comma.")] = None,
-    choice_answers: Annotated[
-        str | None, typer.Option(help="How an answer names an option: text, from_0 or from_1.")
-    ] = None,
+    column: Column = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    choice_answers: ChoiceAnswers = None,
 ) -> None:
     """Print the problems that curation reads from a file, as JSON Lines."""
     from reflectory.workspace.cli.previews import print_problems

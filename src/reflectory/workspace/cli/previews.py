@@ -25,7 +25,8 @@ OPTIONS = "The command"
 GRADED = ("answer", "response")
 
 
-def print_problems(file: str, mappings: list[str], options: dict[str, Any]) -> None:
+def source_of(file: str, mappings: list[str], options: dict[str, Any]) -> dict[str, Any]:
+    """A command's options, as an entry of `data.train` would give them."""
     columns = defaultdict(list)
     for role, _, name in (mapping.partition("=") for mapping in mappings):
         if not name:
@@ -33,7 +34,12 @@ def print_problems(file: str, mappings: list[str], options: dict[str, Any]) -> N
                 f"Write --column as ROLE=NAME, like question=Frage, not '{role}'."
             )
         columns[role].append(name)
-    data = parse(DataFiles, {"file": file, "columns": dict(columns), **options}, given_in=OPTIONS)
+    given = {"file": file, "columns": dict(columns), **options}
+    return {key: value for key, value in given.items() if value}
+
+
+def print_problems(file: str, mappings: list[str], options: dict[str, Any]) -> None:
+    data = parse(DataFiles, source_of(file, mappings, options), given_in=OPTIONS)
     counts: Counter[str] = Counter()
     for entry in data.entries():
         if entry.question and entry.fault != "total_row":
