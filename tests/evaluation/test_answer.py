@@ -83,9 +83,8 @@ def test_it_speaks_of_the_benchmark_where_an_arm_gained_and_names_a_loss_elsewhe
 
     found = answered(also(start(), 150), also(arm("a", 160), 60), also(arm("b", 100), 150))
     assert "80.5% on exam" in found["Best arm"]
-    assert found["Best arm"].endswith(
-        "a loses on general. Other benchmarks have another leader: b on general."
-    )
+    assert "a loses on general. Other benchmarks have another leader" in found["Best arm"]
+    assert "b on general (a gain of +0.0 [" in found["Best arm"]
 
 
 def test_one_seed_ranks_no_methods_and_doubts_are_named():
@@ -99,6 +98,8 @@ def test_one_seed_ranks_no_methods_and_doubts_are_named():
     [
         ((start(cut_off=50), arm("a", 150), arm("b", 90, faults=4)), "Mend the grader"),
         ((start(cut_off=50), arm("a", 150)), "Raise evaluation.max_new_tokens"),
+        ((start(), arm("a", 150), arm("b", 90, cut_off=90)), "Raise evaluation.max_new_tokens"),
+        ((start(200), arm("a", 198)), "Test on harder problems"),
         ((start(), arm("a", 58, cut_off=90)), "lower its learning rate"),
         ((start(), arm("a", 10)), "lower its learning rate"),
         ((start(prompted=150), arm("a", 150)), "Try base with its rival prompt. It gets 75.0%"),

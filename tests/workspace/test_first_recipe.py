@@ -26,6 +26,8 @@ ROWS = {
     "answers": lambda n: {"question": asked(n), "answer": n * 7},
     "solutions": lambda n: {"question": asked(n), "answer": f"Add them up.\n#### {n * 7}"},
     "choices": lambda n: {"question": asked(n), "choices": ["few", "many"], "answer": "AB"[n % 2]},
+    "lettered": lambda n: {"question": f"{asked(n)}\nA) few\nB) many", "answer": "AB"[n % 2]},
+    "reasoned": lambda n: ROWS["labels"](n) | {"solution": f"It is about {n}, so {LABELS[n % 3]}"},
     "pairs": lambda n: {"prompt": asked(n), "chosen": "Let me see.", "rejected": "Go away."},
     "thumbs": lambda n: {"prompt": asked(n), "completion": f"Let me see {n}.", "label": n % 2 == 0},
     "chats": lambda n: {
@@ -64,6 +66,8 @@ def curated_in_the_workspace(monkeypatch):
         ("answers", ["grpo"]),
         ("solutions", ["sft", "sft_then_grpo"]),
         ("choices", ["grpo"]),
+        ("lettered", ["grpo"]),
+        ("reasoned", ["sft", "sft_then_grpo"]),
         ("pairs", ["dpo"]),
         ("thumbs", ["kto"]),
     ],
@@ -72,7 +76,8 @@ def test_each_kind_of_file_gets_its_methods(kind, arms, monkeypatch):
     assert "on 60 " in init("--from", write(ROWS[kind])).output
     recipe, counts = curated_in_the_workspace(monkeypatch)
     assert [*recipe.students] == arms
-    assert (counts["train"], counts["validation"], counts["test/held_out"]) == (42, 6, 12)
+    sizes = counts["train"], counts["validation"], counts["test/held_out"]
+    assert sizes == ((40, 0, 20) if kind in ("pairs", "thumbs") else (42, 6, 12))
     assert all(label in (recipe.chat.system or "") for label in LABELS) == (kind == "labels")
 
 
@@ -103,6 +108,36 @@ def test_images_get_a_vision_model(monkeypatch):
     )
     recipe, counts = curated_in_the_workspace(monkeypatch)
     assert "SmolVLM" in recipe.models["base"].hub and counts["train"] == 21
+
+
+def test_images_that_are_named_from_the_working_folder_are_still_found(monkeypatch):
+    Path("tables").mkdir()
+    for n in range(30):
+        Image.new("RGB", (8, 8), (8 * n, 0, 0)).save(f"{n}.png")
+    row = {"question": "How red?"}
+    init(
+        "--from",
+        write(lambda n: row | {"image": f"{n}.png", "answer": 8 * n}, 30, "tables/a.jsonl"),
+    )
+    assert curated_in_the_workspace(monkeypatch)[1]["train"] == 21
+
+
+def test_a_rare_label_of_many_bytes_has_room(monkeypatch):
+    rare = "결제 및 환불 문의"
+    init(
+        "--from",
+        write(lambda n: {"text": asked(n), "label": ["up", "down"][n % 2] if n else rare}, 200),
+    )
+    recipe, _ = curated_in_the_workspace(monkeypatch)
+    assert recipe.students["sft_then_grpo"].phases[1].training.max_new_tokens > len(rare.encode())
+
+
+def test_answers_in_prose_need_a_grader():
+    with pytest.raises(ReflectoryError, match="no answers that can be checked"):
+        init(
+            "--from",
+            write(lambda n: {"question": asked(n), "answer": f"It is {'very ' * 90}big, or {n}."}),
+        )
 
 
 def test_copies_of_a_few_problems_are_too_few():

@@ -443,3 +443,11 @@ def test_dvc_can_read_a_workspace_that_is_not_its_own_repository(place, tmp_path
         update_workspace(folder)
     assert not (folder / ".git").exists()
     assert "distill@direct-0" in stage_graph(folder)
+
+
+def test_a_stage_does_not_wait_for_a_file_that_was_given_to_dvc_add(tmp_path):
+    (tmp_path / ".dvc").mkdir()
+    (tmp_path / ".dvc/config").write_text("[core]\n    no_scm = true\n")
+    (tmp_path / "rows.csv.dvc").write_text("outs:\n- path: rows.csv\n")
+    (tmp_path / "dvc.yaml").write_text("stages:\n  mine: {cmd: cat rows.csv, deps: [rows.csv]}\n")
+    assert stage_graph(tmp_path) == {"mine": ([], 0)}

@@ -136,7 +136,7 @@ def stage_graph(root: Path) -> dict[str, tuple[list[str], int]]:
         raise ReflectoryError(f"DVC cannot read the pipeline: {error}") from error
     return {
         stage.addressing.rpartition(":")[2]: (
-            [upstream.addressing.rpartition(":")[2] for upstream in graph.successors(stage)],
+            [one.addressing.rpartition(":")[2] for one in graph.successors(stage) if one.cmd],
             (stage.meta or {}).get("gpus", 0),
         )
         for stage in networkx.dfs_postorder_nodes(graph)

@@ -11,8 +11,10 @@ import psutil
 from ruamel.yaml import YAML
 
 from reflectory.errors import ReflectoryError
+from reflectory.progress import note
 from reflectory.storage import FORMAT
 from reflectory.tasks.data.sources import Source
+from reflectory.tasks.grading.choice_reader import names_options
 from reflectory.tasks.labels import are_labels
 from reflectory.tasks.reading.layouts import Entry
 from reflectory.workspace.config.params import parse
@@ -63,10 +65,13 @@ def recipe_for(given: Params, workspace: Path, machine: Machine) -> tuple[str, s
     """The text of params.yaml, and a sentence on it. `given` is the file's source."""
     source = parse(Source, given, given_in="The command")
     entries = [entry for entry in source.load(0, for_test=False) if not entry.fault]
-    tested = [entry for entry in entries if entry.answer is not None or entry.is_ranked]
+    can_use = source.chosen_grader.can_use
+    tested = [
+        e for e in entries if e.is_ranked or e.answer == "" or (e.answer and can_use(e.answer))
+    ]
     if entries and not tested:
         raise ReflectoryError(
-            f"{source.file} has no answers or preferences, so a model could not be tested on it. "
+            f"{source.file} has no preferences, and no answers that can be checked. "
             "Name its answers with --column answer=NAME, or a reward function of your own with "
             "--grader FILE.py:FUNCTION."
         )
@@ -75,9 +80,14 @@ def recipe_for(given: Params, workspace: Path, machine: Machine) -> tuple[str, s
             f"{source.file} has {count} different problems that can be tested, and a recipe needs "
             f"{FEWEST_PROBLEMS}. `reflectory problems` shows what is read from it."
         )
-    held_out, validation = min(count // 5, 1000 if machine.has_gpu else 200), min(count // 10, 64)
+    # Preferences have no rival prompt to choose, and their test needs enough of the rarer thumb.
+    is_ranked = any(entry.is_ranked for entry in tested)
+    held_out = min(count // (3 if is_ranked else 5), 1000 if machine.has_gpu else 200)
+    validation = 0 if is_ranked else min(count // 10, 64)
     passes = math.ceil(EPOCHS * (count - held_out - validation) / PROMPTS_PER_STEP)
     has_images = any(entry.as_problem().images for entry in entries)
+    if has_images and _names_images_from_here(source):
+        given = given | {"image_folder": "."}
     model = "SmolVLM-256M" if has_images else machine.model
     task = _Task.of(tested, "grader" in given, machine)
     students = task.arms(min(passes, 300 if machine.has_gpu else 24), model == "SmolLM2-1.7B")
@@ -99,6 +109,8 @@ def recipe_for(given: Params, workspace: Path, machine: Machine) -> tuple[str, s
         "probe": False,
         "evaluation": {"max_new_tokens": max(2 * task.reply_tokens, 64)},
     }
+    if task.system and any(e.as_problem().messages[0]["role"] == "system" for e in tested):
+        note(f"Rows with a system prompt of their own will not be told: {task.system:.200}")
     YAML().dump(params, text := io.StringIO())
     summary = (
         f"The recipe trains {model} with {' and '.join(task.methods)} on {count:,} {task.kind}, "
@@ -122,12 +134,16 @@ class _Task:
             return cls("prompts with preferences", (method,), {})
         solutions = [entry.solution for entry in entries if entry.solution]
         answers = [entry.answer for entry in entries if entry.answer]
-        if are_labels(answers) and not any(entry.choices for entry in entries):
+        worked = [entry for entry in entries if entry.solution and entry.solution != entry.answer]
+        has_options = any(e.choices or names_options(e.answer or "", e.question) for e in entries)
+        if are_labels(answers) and not has_options and 2 * len(worked) <= len(entries):
             listed = ", ".join(sorted({*answers}))
             system = f"Reply with only one of these labels: {listed}"
             asked = system if len(listed) <= LONGEST_LIST else "Reply with only the label."
-            tokens = _room_for(solutions or answers)
-            return cls("labelled texts", ("sft", "grpo"), {"grader": "exact"}, asked, tokens)
+            tokens = max(len(label.encode()) for label in answers) + 8  # a byte is a token at worst
+            # `sft` imitates the labels only if no row has a solution.
+            methods = ("sft", "grpo") if len(solutions) in (0, len(entries)) else ("grpo",)
+            return cls("labelled texts", methods, {"grader": "exact"}, asked, tokens)
         is_text = not has_grader and not any(answer[0] in "{[" for answer in answers)
         asked = 'End with "The answer is" and your answer.' * is_text
         if 2 * len(solutions) > len(entries):
@@ -160,6 +176,13 @@ def _room_for(replies: Sequence[str]) -> int:
     return min(sizes[int(0.99 * len(sizes))] // BYTES_IN_A_TOKEN + 12, 1024)
 
 
+def _names_images_from_here(source: Source) -> bool:
+    """From the working folder, and not from their file's."""
+    folders = {file.path.parent for file in source.files()}
+    beside = (source.model_copy(update={"image_folder": str(one)}) for one in folders)
+    return not {*source.image_files()} <= {path for one in beside for path in one.image_files()}
+
+
 def _with_paths_from(workspace: Path, source: Params) -> Params:
     """The stages run in the workspace, and the command may not."""
 
@@ -169,4 +192,4 @@ def _with_paths_from(workspace: Path, source: Params) -> Params:
 
     file, is_function, function = source.get("grader", "").rpartition(".py:")
     grader = {"grader": f"{moved(file + '.py')}:{function}"} if is_function else {}
-    return source | {"file": moved(source["file"])} | grader
+    return source | {k: moved(source[k]) for k in ("file", "image_folder") if k in source} | grader

@@ -64,7 +64,7 @@ def _elsewhere(standing: Standing) -> Iterator[str]:
         for row in own
     )
     if ahead := [
-        f"{leader['name']} on {row['benchmark']}"
+        f"{leader['name']} on {row['benchmark']} (a gain of {headline(leader).gained})"
         for row, leader in leaders
         if headline(leader).value > headline(row).value
     ]:
@@ -94,7 +94,7 @@ def _certainty(standing: Standing) -> Iterator[str]:
             f"{lead.gained} {lead.measure.unit}."
         )
     seeds = f"{best['seeds']} seeds" if best["seeds"] > 1 else "one seed, so it ranks no methods"
-    yield f"This rests on {best['problems']:,} problems and {seeds}."
+    yield f"This rests on {best['problems']:,} problems of {best['benchmark']} and {seeds}."
     if doubts := _doubts(standing):
         yield f"Read the findings on {_listed(doubts, len(doubts))} before you rely on it."
 
@@ -104,7 +104,7 @@ def _doubts(standing: Standing) -> list[str]:
     students = [row for row in standing.rows if row["role"] == "student"]
     found = {
         "ungraded replies": standing.has_ungraded_replies,
-        "cut-off replies": [*cautions.cut_offs(best, start), *cautions.cut_offs(start, None)],
+        "cut-off replies": standing.has_cut_off_replies or [*cautions.cut_offs(best, start)],
         "style": [*cautions.shallow_gains(best)],
         "length": [*cautions.gain_with_length(best, start)],
         "the commonest label": [*constant_answers([best])],

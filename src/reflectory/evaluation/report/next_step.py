@@ -8,8 +8,9 @@ from reflectory.evaluation.report.costs import UNEQUAL, amount, is_baseline
 from reflectory.evaluation.report.rivals import missing_rivals
 from reflectory.evaluation.report.rows import headline, rival_of
 from reflectory.evaluation.report.standing import Standing
+from reflectory.tasks.measures import PREFERENCE
 
-ENOUGH_SEEDS = 3
+ENOUGH_SEEDS, NEAR_CEILING = 3, 0.9
 
 
 def next_step(standing: Standing) -> str:
@@ -21,12 +22,9 @@ def next_step(standing: Standing) -> str:
 
 
 def _mend_the_test(standing: Standing) -> Iterator[str]:
-    best, start = standing.best, standing.start
     if standing.has_ungraded_replies:
         yield "Mend the grader. The log of the stage that used it says why replies were not graded."
-    if cautions.ran_on(best, start, best["truncated"], start["truncated"]):
-        return  # more room would not help
-    if max(best["truncated"], start["truncated"]) >= cautions.TOO_MANY_CUT_OFF:
+    if standing.has_cut_off_replies:
         yield "Raise evaluation.max_new_tokens, so that few replies are cut off."
 
 
@@ -37,6 +35,8 @@ def _find_a_gain(standing: Standing) -> Iterator[str]:
         yield f"Try {start['name']} with its rival prompt. It gets {rival.level} with no training."
     if result.direction > 0:
         return
+    if result.measure.is_share and headline(start).value >= NEAR_CEILING:
+        yield f"Test on harder problems: {start['name']} already gets {headline(start).level}."
     if not best["cost"]["seconds"]:
         yield f"Read the replies of {best['name']}, to see whether its model follows its prompts."
     if result.direction < 0 or cautions.ran_on(best, start, best["truncated"], start["truncated"]):
@@ -45,7 +45,7 @@ def _find_a_gain(standing: Standing) -> Iterator[str]:
         yield f"Train {best['name']} for longer, or test on more problems: its gain may be real."
     yield (
         f"See whether the training curves of {best['name']} moved. If they did not, try more "
-        "steps, a higher learning rate, or problems that its start sometimes solves."
+        "steps or a higher learning rate."
     )
 
 
@@ -53,7 +53,7 @@ def _rule_out_cheaper_ways(standing: Standing) -> Iterator[str]:
     best, own = standing.best, standing.best["cost"].get(FLOPS)
     if [*missing_rivals([best])]:
         yield "Test rival prompts, which `rivals` sets, to learn whether a prompt does as well."
-    if own and not is_baseline(best):
+    if own and not is_baseline(best) and headline(best).measure is not PREFERENCE:
         peers = (row for row, _ in standing.others if row["start"] == best["start"])
         baselines = [row for row in peers if is_baseline(row)]
         budget = f"a flop_budget of {amount(own)}"

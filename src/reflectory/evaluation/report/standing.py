@@ -5,7 +5,12 @@ from dataclasses import dataclass
 from typing import Self
 
 from reflectory.engine.spending import FLOPS
-from reflectory.evaluation.report.cautions import grading_faults, training_faults
+from reflectory.evaluation.report.cautions import (
+    TOO_MANY_CUT_OFF,
+    grading_faults,
+    ran_on,
+    training_faults,
+)
 from reflectory.evaluation.report.costs import UNEQUAL
 from reflectory.evaluation.report.rows import Row, headline
 
@@ -41,6 +46,20 @@ class Standing:
         return any([*training_faults(compared), *grading_faults(compared)])
 
     @property
+    def has_cut_off_replies(self) -> bool:
+        """In any that the best is set beside, unless training made that one run on."""
+        starts = {
+            row["name"]: row for row in self.rows if row["benchmark"] == self.best["benchmark"]
+        }
+        shares = [self.start["truncated"], self.start.get("rival", {}).get("truncated", 0)]
+        for row in (self.best, *(row for row, _ in self.others)):
+            start = starts[row["start"]]
+            shares += [row["truncated"]] * (
+                not ran_on(row, start, row["truncated"], start["truncated"])
+            )
+        return max(shares) >= TOO_MANY_CUT_OFF
+
+    @property
     def close(self) -> list[tuple[Row, Row]]:
         """The arms that cannot be told from the best."""
         return [(row, pair) for row, pair in self.others if "sought" in pair]
@@ -59,7 +78,7 @@ class Standing:
 
 def charged(row: Row) -> float | None:
     """FLOP with its teachers and data. None if some are unknown, or if it pays at test time."""
-    if row.get("cost_leaves_out") or "strategy" in row:
+    if row.get("cost_leaves_out") or "strategy" in row or row["extra_context"]:
         return None
     flops: float | None = row["cost"].get("flops_charged")
     return flops
