@@ -1,5 +1,5 @@
 # The teacher of the recipe `weak_teacher`, with SmolLM2-1.7B as its student. This is a trial with
-# one seed. docs/explanation/results.md has its figures.
+# one seed, and needs 17 GB of memory. docs/explanation/results.md has its figures.
 format: 1
 seeds: [0]
 
@@ -23,7 +23,7 @@ shared:
     max_new_tokens: 24
   student: &student
     start: large
-    adapter: {rank: 16}
+    adapter: {rank: 16, merge: false}
     training: {<<: *budget}
 
 models:
@@ -64,4 +64,4 @@ probe: false
 rivals: false
 drift: false
 
-evaluation: {max_new_tokens: 256, batch_rows: 120}
+evaluation: {max_new_tokens: 256, batch_rows: 30}
