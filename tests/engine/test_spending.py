@@ -125,7 +125,7 @@ def test_the_same_replies_cost_the_same_from_a_server():
     local = flops_of(lambda: made.extend(LocalGenerator(MODEL).generate(prompts, greedy, 0)))
     replies = {prompt.ids: one.tokens for prompt, one in zip(prompts, made, strict=True)}
 
-    def generate(ids, **_):
+    def generate(ids, images, **_):
         content = [{"token_id": token, "logprob": -1.0} for token in replies[ids]]
         return {"choices": [{"logprobs": {"content": content}}]}
 

@@ -157,8 +157,8 @@ def test_with_one_seed_models_are_ranked_and_methods_are_not(seeds, tmp_path):
     }
     tested = subjects(right(20), **cut_off)
     said = verdicts(write_report(tmp_path, tested, {}, {}), pair_rows(tested))
-    shown, _, rest = (tmp_path / "index.html").read_text().partition("Further remarks")
-    assert len(said) > 12 and (ONE_SEED in shown) == (seeds == 1)
+    _, _, rest = (tmp_path / "index.html").read_text().partition("</details>")  # the findings
+    assert len(said) > 12 and (ONE_SEED in rest) == (seeds == 1)
     assert ("arm0 beats arm1" in " ".join(said)) == ("arm0 is better" in rest) == (seeds > 1)
     hedged = "these two models and not their methods: another seed could reverse it"
     assert (hedged in " ".join(said)) == ("ahead as trained here" in rest) == (seeds == 1)

@@ -339,7 +339,7 @@ def test_a_served_teacher_gives_the_scores_of_a_local_one():
 
         awake, hold_own_model = nullcontext, int
 
-        def generate(self, ids, prompt_logprob_start, prompt_logprob_token_ids, **options):
+        def generate(self, ids, images, prompt_logprob_start, prompt_logprob_token_ids, **options):
             logprobs = tiny.plain_logprobs(network, ids).detach()[prompt_logprob_start:]
             table = np.full((len(prompt_logprob_token_ids), 2), np.nan)
             for row, wanted in enumerate(prompt_logprob_token_ids):

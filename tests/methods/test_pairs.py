@@ -29,29 +29,31 @@ HOSTS = {name: {"name": name, **own} for name, own in SETTINGS.items()} | {
 }
 ATTACHMENTS = [name for name, kind in all_methods().items() if issubclass(kind, Attachment)]
 
-ONE_OBJECTIVE = HOSTS.keys() - {"copd", "heal", "pre_dpo", *UNTRAINED}
+WITH_A_WORLD = {"dream_gym", "ds_world", "imagine_then_plan"}
+ONE_OBJECTIVE = HOSTS.keys() - {"copd", "heal", "pre_dpo", *WITH_A_WORLD, *UNTRAINED}
 RELATIVES_OF_GRPO = {"grpo", "dr_grpo", "rloo", "gspo", "cispo", "maxrl", "luffy"}
-RELATIVES_OF_GRPO |= {"tgpo", "distilled_rl", "ovd", "srpo"}
+RELATIVES_OF_GRPO |= {"tgpo", "distilled_rl", "ovd", "srpo", "drim"}
 # On their usual host, these are `opd` on the sampled token with something more.
 SAMPLED = {"opd_sampled", "mopd", "entropy_opd", "regulated_opd", "reopold"}
 UNGRADED = {"relay_opd", "adwin"}
 ON_FULL_OPD = {"opd", "cold_start", "teacher_aligned"}
 WITHOUT_ONE_TEACHER = {"direct_opd", "w2s_opd", "mad_opd"}
-WRITTEN_REWARDS = {*SAMPLED, *UNGRADED, "uni_opd", *NEED_EPISODES}
+WRITTEN_REWARDS = {*SAMPLED, *UNGRADED, "uni_opd", "re_opd", "future_bridge"}
 ALLOWED = {
     "adwin": SAMPLED | UNGRADED | ON_FULL_OPD | WITHOUT_ONE_TEACHER | {"sdft"},
     "cold_start": ONE_OBJECTIVE,
     "entropy_opd": {*WRITTEN_REWARDS, *ON_FULL_OPD, "gkd", "sdft"},
     "loss_smoothing": ONE_OBJECTIVE,
     "pilot_commit": {*RELATIVES_OF_GRPO, *SAMPLED, *ON_FULL_OPD, *WITHOUT_ONE_TEACHER}
-    | {"reflect_rl", "seed", "turnsight", "step_opsd", "pats", "uni_opd", "loss_smoothing", "sdft"},
+    | {"reflect_rl", "seed", "turnsight", "step_opsd", "pats", "uni_opd", "loss_smoothing", "sdft"}
+    | {"ode"},
     "reflect_rl": {*RELATIVES_OF_GRPO, *SAMPLED, *UNGRADED, *ON_FULL_OPD}
     | {"dapo", "webseer", "gkd", "uni_opd", "pilot_commit", "loss_smoothing"},
     "regulated_opd": {*WRITTEN_REWARDS, "direct_opd"},
     "relay_opd": SAMPLED | UNGRADED | ON_FULL_OPD | {"sdft"},
     "reopold": WRITTEN_REWARDS,
     "teacher_aligned": ONE_OBJECTIVE
-    - {"sft", "sdft", "re_opd", "teacher_aligned", "gkd", *catalogue.ON_PAIRS},
+    - {"sft", "sdft", "re_opd", "teacher_aligned", "gkd", "ode", *catalogue.ON_PAIRS},
     "uni_opd": {*SAMPLED, "uni_opd"},
 }
 # Settings that act in the first step, even on a host that is the same attachment.

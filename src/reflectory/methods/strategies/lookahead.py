@@ -1,8 +1,10 @@
 """Imagine-then-Plan at test time: looking some turns ahead before each action (arXiv:2601.08955).
 
-k      = the depth that the model chooses for this turn            `Lookahead.play`
-future = k actions, each answered by the model as the environment  `Lookahead.imagined`
-act with that future in view                                       `Lookahead.play`
+    k      = the depth that the model chooses for this turn             `Lookahead.play`
+    future = k actions, each answered by the model as the environment   `Lookahead.imagined`
+    act with that future in view                                        `Lookahead.play`
+
+k is at most `most_depth`. One model writes the imagined actions, their outcomes and the real one.
 """
 
 import re

@@ -1,8 +1,10 @@
 """Pruning by latent regimes: finishing only the promising beginnings (arXiv:2607.18532).
 
-sample `samples` beginnings                                       `RegimePruning.pruning`
-promise = the mean success of the regimes that its steps are in   `RegimeMap.promise`
-finish the more promising half, and take their majority vote      `RegimePruning.solve`
+    sample `samples` beginnings                                       `RegimePruning.pruning`
+    promise = the mean success of the regimes that its steps are in   `RegimeMap.promise`
+    finish the more promising half, and take their majority vote      `RegimePruning.solve`
+
+A regime is a state of a switching model, fitted to hidden states at the ends of reasoning steps.
 """
 
 from collections.abc import Sequence

@@ -1,8 +1,10 @@
 """ODE: training on problems whose generator has followed the policy (arXiv:2605.10832).
 
-beforehand, edit the generator's settings in view of the policy's attempts   `Evolved.run`
-stage 1: imitate the solutions of the problems that it then makes            `Ode.phases`
-stage 2: GRPO on those problems                                              `Ode.objective`
+    stage 1: imitate the solutions of the generated problems            `Ode.phases`
+    stage 2: GRPO on those problems                                     `Ode.objective`
+
+The generator's settings are edited beforehand, in view of the policy's attempts, by a mined entry
+of the kind "evolved".
 """
 
 from dataclasses import replace

@@ -1,9 +1,11 @@
 """DreamGym: GRPO inside a learnt environment, on tasks that it varies itself (arXiv:2511.03773).
 
-fine-tune a world model on transitions, with similar ones in view   `DreamGym.lessons`
-GRPO, with the world model in place of the environment              `InASimulator.play`
-value of a task = the population variance of its group's rewards    `values_of`
-the world model writes a variation of the most valuable task        `DreamGym.vary`
+    fine-tune a world model on transitions, with similar ones in view   `DreamGym.lessons`
+    GRPO, with the world model in place of the environment              `InASimulator.play`
+    value of a task = the population variance of its group's rewards    `values_of`
+    the world model writes a variation of the most valuable task        `DreamGym.vary`
+
+A transition is one turn of a real episode: what came before, the action, and what came of it.
 """
 
 from collections.abc import Sequence

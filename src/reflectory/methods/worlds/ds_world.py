@@ -1,10 +1,12 @@
 """DSWorld: a world model that learns from criticism, for costly tools (arXiv:2607.15901).
 
-fine-tune a world model on transitions                               `LearnsWorld.lessons`
-it predicts n times, and once more in view of each one's criticism   `DsWorld.predict_twice`
-R = the mean of whether its end, score, words and keywords agree     `parts_of`
-GRPO on the world model, with all 2n predictions in one group        `DsWorld.reflecting`
-GRPO on the policy, with only `simulated_tools` predicted            `DsWorld.is_real`
+    fine-tune a world model on transitions                               `LearnsWorld.lessons`
+    it predicts n times, and once more in view of each one's criticism   `DsWorld.predict_twice`
+    R = the mean of whether its end, score, words and keywords agree     `parts_of`
+    GRPO on the world model, with all 2n predictions in one group        `DsWorld.reflecting`
+    GRPO on the policy, with only `simulated_tools` predicted            `DsWorld.is_real`
+
+R is a prediction's reward, and n is `predictions`.
 """
 
 import json

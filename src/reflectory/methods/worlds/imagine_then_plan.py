@@ -1,9 +1,12 @@
 """Imagine-then-Plan: learning how far to look ahead, and what to do then (arXiv:2601.08955).
 
-stage 1: fine-tune on transitions and on an expert's episodes      `ImagineThenPlan.lessons`
-k* = argmax_k ln p(expert's action | k imagined turns) - price * k  `best_depth`
-stage 2: imitate k*, and the action in view of k* imagined turns   `ImagineThenPlan.labelled`
-stage 3: GRPO on both, for R = grade - cost * the sum of its k     `ImagineThenPlan.episodes`
+    stage 1: fine-tune on transitions and on an expert's episodes        `ImagineThenPlan.lessons`
+    k* = argmax_k ln p(expert's action | k imagined turns) - price * k   `best_depth`
+    stage 2: imitate k*, and the action in view of k* imagined turns     `ImagineThenPlan.labelled`
+    stage 3: GRPO on both, for R = grade - cost * the sum of its k       `ImagineThenPlan.episodes`
+
+k is the number of turns that are imagined before an action, p is the policy after stage 1, and R
+is an episode's reward.
 """
 
 from dataclasses import replace
