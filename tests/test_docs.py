@@ -214,7 +214,7 @@ def parse_command(program, *arguments):
             makefile = (CHECKOUT / "Makefile").read_text()
             targets = re.findall(r"^([\w-]+):", makefile, re.M)
             targets += [name for name in recipes() if "\nclaims:" in recipes()[name].read_text()]
-            targets += re.search(r"^STRATEGIES := (.*)", makefile, re.M)[1].split()
+            targets += re.search(r"^TRIALS := (.*)", makefile, re.M)[1].split()
             assert {*arguments} <= {*targets, *(f"RECIPE={name}" for name in recipes())}
         case "python":
             script = (CHECKOUT / re.sub("^train", "examples/train", arguments[0])).read_text()

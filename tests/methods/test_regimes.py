@@ -90,6 +90,17 @@ def test_only_the_promising_half_is_finished_and_votes(pruning, tmp_path, monkey
         pruning.attempts(Script("7"), catalogue.questions(), Sampling(), 0)
 
 
+def test_pruning_never_sees_the_reference(pruning, monkeypatch):
+    def prompts(answer):
+        begun = (f"{word} 1;{word} 2;{word} 3;{CUT}" for word in ("bad", "good", "bad", "good"))
+        seen = script_models(monkeypatch, in_turn(*begun, *["The answer is 7."] * 2))
+        write = LocalWriter(LocalGenerator(tiny.model()))
+        pruning.attempts(write, [Problem("How many?", answer)], Sampling(), 0)
+        return seen
+
+    assert prompts("7") == prompts("9173")
+
+
 def test_states_are_read_at_the_last_token_of_each_finished_step():
     from reflectory.engine.generation.reasoning_steps import as_reply
     from reflectory.mining.step_states import hidden_states

@@ -25,7 +25,7 @@ STRATEGIES = [
     name
     for name, kind in all_methods().items()
     if issubclass(kind, Strategy) and not (kind.needs_episodes or kind.adds_context)
-    if name != "hinting"  # which needs a second model, and is tested with its trained form
+    if name not in ("hinting", "regime_pruning")  # which need a model or a map, and have own tests
 ]
 
 
