@@ -274,6 +274,8 @@ def test_every_method_can_be_probed_on_episodes_or_on_questions(name, tmp_path):
     probed = probe(arm, problems, resources, validation, Sampling(max_new_tokens=12))
     if method.answers_by:
         assert probed["verdict"] == "not_probed" and "strategy" in probed["advice"]
+    elif not method.can_be_probed:
+        assert probed["verdict"] == "not_probed"
     else:
         assert probed["verdict"] != "not_probed" and probed["pilot"]["share"] <= 0.2
     json.dumps(probed, allow_nan=False)

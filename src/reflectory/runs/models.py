@@ -39,6 +39,9 @@ _DATA: dict[EntryKind, tuple[str, str]] = {
     "repairs": ("repairs.parquet", 'mine("repairs", ...)'),
     "patterns": ("patterns.json", 'mine("patterns", ...)'),
     "steering": ("steering.json", 'mine("steering", ...)'),
+    "evolved": ("rounds.json", 'mine("evolved", ...)'),
+    "transitions": ("transitions.parquet", 'mine("transitions", ...)'),
+    "regimes": ("regimes.json", 'mine("regimes", ...)'),
 }
 
 
