@@ -32,7 +32,9 @@ class Labels:
     def of(cls, problems: Sequence[Problem], model: LanguageModel) -> Self | None:
         """None unless the problems share a few answers, and the model replies with just those."""
         answers = sorted({problem.answer or "" for problem in problems})
-        if len(problems) < 2 * len(answers) or any(p.environment or p.tools for p in problems):
+        if not problems or len(problems) < 2 * len(answers):
+            return None
+        if any(p.environment or p.tools for p in problems):
             return None
         solutions = sorted({problem.solution or "" for problem in problems})
         ways = answers, [answer.capitalize() for answer in answers], solutions
