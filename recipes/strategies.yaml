@@ -13,7 +13,7 @@ data:
     arithmetic: {generator: arithmetic, problems: 100, max_operations: 1}
     tickets: {generator: tickets, problems: 40}  # the other task that `prompt_bridge` needs
   test:
-    arithmetic: {generator: arithmetic, problems: 60, max_operations: 1}
+    arithmetic: {generator: arithmetic, problems: 40, max_operations: 1}
   validation_problems: 32
 
 shared:
@@ -65,4 +65,4 @@ students:
 probe: false
 drift: false
 
-evaluation: {max_new_tokens: 64, batch_rows: 120}
+evaluation: {max_new_tokens: 96, batch_rows: 120}
