@@ -165,6 +165,8 @@ def test_a_criterion_that_separates_nothing_is_dropped_and_an_unread_one_is_neut
     assert separating([[1, 1], [1, 0], [1, None], []], replies) == [1, 0.5, 0.75, 0]
     assert separating([[1, 1], [1, 0], [1, None]], replies[:3]) == [1, 0, 0.5]
     assert separating([[], [], [], []], replies) == [0] * 4
+    assert len({*separating([[0.99999], [0.9999], [0.98]], replies[:3])}) == 1
+    assert separating([[0.99, 1], [0.98, 0]], replies[:2]) == [1, 0]
 
 
 def test_the_best_reflection_is_reinforced_and_shown_on_a_like_question(monkeypatch):

@@ -12,7 +12,7 @@ A stage begins at its mark. The bank's reflections are shown in training, and ne
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -30,6 +30,9 @@ from reflectory.training.batch import Batch, Step, rows_by_group
 from reflectory.training.losses.advantages import outcome_reward, stage_advantages
 from reflectory.training.objective import Objective, Setup
 from reflectory.training.settings import UnitInterval
+
+# A local judge's probabilities never tie, and standardising would blow up their noise.
+AGREEMENT = 0.05
 
 
 class RubricEm(Grpo):
@@ -100,8 +103,11 @@ def separating(verdicts: list[Verdicts], replies: list[Trajectory]) -> list[floa
     for rows in rows_by_group(t.request.group for t in replies):
         present = [row for row in rows if verdicts[row]]
         columns = [*zip(*(verdicts[row] for row in present), strict=True)]
-        missing = {0.0} if len(present) < len(rows) else set()
-        columns = [c for c in columns if len(({*c} | missing) - {None}) > 1] or columns
+        missing = [0.0] * (len(present) < len(rows))
+        read = ([v for v in c if v is not None] + missing for c in columns)
+        are_apart = [max(own, default=0) - min(own, default=0) > AGREEMENT for own in read]
+        agreed = [(mean_of_read([*c]),) * len(c) for c in columns]
+        columns = [*compress(columns, are_apart)] or agreed
         # An unreadable verdict is no sign of a worse reply, so it counts as the others' mean.
         filled = [[mean_of_read([*c]) if v is None else v for v in c] for c in columns]
         for row, own in zip(present, zip(*filled, strict=True), strict=True):
