@@ -7,6 +7,7 @@ import catalogue
 import pytest
 import tiny
 import torch
+from judges import grader
 from pydantic import ValidationError
 from scripted import CUT, in_turn, script_models
 
@@ -19,7 +20,7 @@ from reflectory.engine.scorer import Distribution, View
 from reflectory.engine.trajectory import Author
 from reflectory.methods.arms import Arm
 from reflectory.methods.baselines.grpo import Grpo
-from reflectory.methods.correction.rapo import Rapo, few_checks, most_uncertain, refilled
+from reflectory.methods.correction.rapo import Rapo, few_checks, refilled
 from reflectory.methods.correction.reflect_r1 import ReflectR1, outcomes
 from reflectory.methods.correction.srpo import Srpo
 from reflectory.methods.correction.trimpi import Trimpi
@@ -126,7 +127,11 @@ def test_rapo_drops_tied_groups_and_copies_the_most_often_right():
     found = refilled(step, replies)
     assert [t.reward for t in found] == [1, 0, 0, 1, 1, 0, 1, 1, 0]
     assert [t.request.group for t in found] == [0, 0, 0, 1, 1, 1, 2, 2, 2]
-    assert refilled(step, replies[3:6]) == []
+
+
+def test_rapo_trains_on_nothing_if_every_group_is_tied(monkeypatch):
+    script_models(monkeypatch, lambda read: RIGHT)
+    assert collected(Rapo(rollouts=2))[1] == []
 
 
 def test_rapo_trains_each_replys_most_uncertain_tokens():
@@ -134,7 +139,8 @@ def test_rapo_trains_each_replys_most_uncertain_tokens():
     batch = Batch(step, [tiny.wrote([*range(5, 5 + n)], [-1.0] * n) for n in (10, 3)])
     entropies = batch.scores(View(step.policy, "policy")).at(slice(None)).entropy()
     expected = [*entropies[:10].topk(2).indices.tolist(), 10 + int(entropies[10:].argmax())]
-    assert most_uncertain(batch, 0.2).nonzero().flatten().tolist() == sorted(expected)
+    trained = Rapo().loss_term(batch, torch.ones(13)).mask
+    assert trained.nonzero().flatten().tolist() == sorted(expected)
 
 
 @pytest.mark.parametrize(
@@ -199,6 +205,14 @@ def test_webseer_gives_no_second_answer_past_a_limit_or_an_environments_end(
     assert step.metrics()["submissions"] == 1 and len(seen) == 2
 
 
+def test_webseer_accepts_an_answer_that_lacks_one_word_in_eight(monkeypatch):
+    problem = Problem("Count.", "one two three four five six seven eight")
+    script_models(monkeypatch, lambda read: problem.answer.removesuffix(" eight"))
+    method = Webseer(rollouts=2, max_rounds=1)
+    step, _ = collected(method, replace(problem, grader=TokenF1Grader().stored))
+    assert step.metrics()["submissions"] == 1
+
+
 def reflected(first, second):
     return f"{first}\n<reflection> Hm. </reflection>\n{second}"
 
@@ -217,16 +231,49 @@ def test_srpo_pays_for_both_answers_and_the_layout(monkeypatch):
 
 
 def test_srpo_pays_for_no_repair_that_a_test_would_miss(monkeypatch):
-    script_models(monkeypatch, lambda read: reflected(r"\boxed{8}", "So it is 7."))
-    assert {(t.reward, t.shaped_reward) for t in collected(Srpo(reflections=None))[1]} == {(0, 0.5)}
+    script_models(monkeypatch, lambda read: reflected(r"\boxed{Rome}", "Paris"))
+    _, replies = collected(Srpo(reflections=None), Problem("Which city?", "Paris"))
+    assert {(t.reward, t.shaped_reward) for t in replies} == {(0, 0.5)}
+
+
+@pytest.mark.parametrize(
+    ("problem", "wrong", "right"),
+    [
+        (SUM, r"\boxed{8}", "So it is 7."),
+        (SUM, WRONG, "3 + 4 = 7, so she has 7 pens."),
+        (Problem("Which?\nA. Rome\nB. Paris", "B"), "A. Rome", "B. Paris"),
+        (Problem("As JSON?", '{"a": 1}'), '{"a": 2}', '{"a": 1}'),
+    ],
+)
+def test_the_answer_after_a_reflection_counts_in_any_form(problem, wrong, right, monkeypatch):
+    pairs = (wrong, right), (right, wrong), (right, "That holds.")
+    script_models(monkeypatch, in_turn(*(reflected(*pair) for pair in pairs)))
+    _, replies = collected(Srpo(rollouts=3, reflections=None), problem)
+    assert [t.reward for t in replies] == [1, 0, 1] and shaped(replies)[:2] == [1.5, 0.75]
+
+
+def test_srpo_lets_a_model_think_about_the_layout(monkeypatch):
+    said = f"<think>I need a <reflection> tag.</think>{reflected(WRONG, RIGHT)}"
+    script_models(monkeypatch, lambda read: said)
+    assert {*shaped(collected(Srpo(reflections=None))[1])} == {1.5}
+
+
+@pytest.mark.parametrize("method", [Rapo(), Srpo(reflections=None)], ids=lambda m: m.name)
+def test_the_other_parts_of_a_sum_are_still_paid(method, monkeypatch):
+    script_models(monkeypatch, in_turn(*[f"Thanks. {RIGHT}", RIGHT] * 4))
+    parts = {"answer": "auto", "polite": {"pattern": "Thanks"}}
+    summed = grader({"rewards": parts, "measure": "accuracy"})
+    polite, curt, *_ = shaped(collected(method, replace(SUM, grader=summed.stored))[1])
+    assert polite - curt == 1
 
 
 def test_srpo_first_teaches_as_many_confirmations_as_repairs(tmp_path):
-    write_table(tmp_path / PAIRS, Pair, [Pair(SUM.id, SUM.question, RIGHT, WRONG, "Hm.")])
+    retry = f"<think>As advised.</think>{RIGHT}"
+    write_table(tmp_path / PAIRS, Pair, [Pair(SUM.id, SUM.question, retry, WRONG, "Hm.")])
     setup = tiny.Setup(tiny.model(), [SUM], tiny.InMemory(hinted=tmp_path))
     first, _ = Srpo(reflections="hinted", confirmation="Hm.").phases(catalogue.TRAINING)
     lessons = [(p.question, p.solution) for p in first.build(setup).problems]
-    assert lessons == [(SUM.question, reflected(one, RIGHT)) for one in (WRONG, RIGHT)]
+    assert lessons == [(SUM.question, reflected(one, RIGHT)) for one in (WRONG, retry)]
 
 
 @pytest.mark.parametrize(
@@ -327,7 +374,7 @@ def test_a_hint_earns_what_its_reader_does_and_only_the_hint_is_trained(monkeypa
     step, found = collected(DirectionalStimulus(reader="r", rollouts=4), r=tiny.model(seed=1))
     assert [t.reward for t in found] == [1, 0, 0, 0]
     assert [step.policy.chat.decode(t.reply) for t in found[:2]] == ["Add up.", "Guess."]
-    assert step.metrics()["hint_states_answer"] == 0.25
+    assert (step.metrics()["hint_states_answer"], step.metrics()["reader_truncated"]) == (0.25, 0)
 
 
 def test_a_reader_that_ignores_hints_gives_no_advantage():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from catalogue import SETTINGS, TRAINING, method, trainer, weights
 
+from reflectory.endpoints import Reply
 from reflectory.engine.generation import sampler
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.pretrained import save_model
@@ -14,7 +15,10 @@ from reflectory.evaluation.benchmarks import Evaluation
 from reflectory.methods.agents import pats
 from reflectory.methods.base import Untrained, all_methods
 from reflectory.mining.heuristics import Heuristics
+from reflectory.mining.verdicts import JudgeModel
 from reflectory.training.settings import Validation
+
+POLITE = Reply("Be polite.", False, 3)
 
 
 @pytest.fixture(scope="module")
@@ -41,9 +45,12 @@ def test_the_catalogue_is_whole():
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_it_trains_and_resumes_bit_for_bit(name, material, single_turns, tmp_path):
+def test_it_trains_and_resumes_bit_for_bit(name, material, single_turns, tmp_path, monkeypatch):
     """On episodes, if it can play them."""
-    material = material if method(name).plays_episodes else single_turns
+    # These games end themselves, which would leave webseer no second submission.
+    material = material if method(name).plays_episodes and name != "webseer" else single_turns
+    if name == "llm_tutor":  # a random model writes no whole requirement
+        monkeypatch.setattr(JudgeModel, "write", lambda _, asked, *how: [POLITE] * len(asked))
 
     def kill_after(steps):
         def kill(history):
@@ -74,6 +81,7 @@ def test_it_trains_and_resumes_bit_for_bit(name, material, single_turns, tmp_pat
         if name not in ("re_opd", "relay_opd", "adwin"):  # these may finish no reply
             curves.add("reward")
     assert curves <= last.keys()
+    assert last.get("submissions") != 1 and last.get("requirements") != 0
 
 
 @pytest.mark.parametrize(

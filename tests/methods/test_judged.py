@@ -120,6 +120,7 @@ def written(chat, text, ending=Ending.STOPPED):
             "Plan:Answer:last  Review:c Answer:d",
             "1011",
         ),
+        ("**Plan**: a\n### Review\nc\nAnswer\n", "Plan**:a###  ReviewcAnswer ", "1010"),
         ("Just 7", "   ", "0000"),
         ("<think>Plan: or\nAnswer: x</think>Plan: a\nAnswer: d", "Plan:a   Answer:d", "1001"),
         ("<think>\nPlan: a\nAnswer: d", "   ", "0000"),
@@ -157,6 +158,7 @@ def test_a_good_plan_is_reinforced_even_before_a_wrong_answer(monkeypatch):
     signs = method.advantage(Batch(step, replies)).sign().tolist()
     lengths = [length for t in replies for length, _ in t.stages]
     assert signs == [s for s, n in zip((1, -1, -1, 1), lengths, strict=True) for _ in range(n)]
+    assert [[credit for _, credit in t.stages] for t in replies] == [[1, 0], [0.5, 1]]
     assert step.policy.chat.decode(replies[0].reply[: lengths[0]]).strip() == "Plan: add"
 
 
@@ -182,6 +184,30 @@ def test_the_best_reflection_is_reinforced_and_shown_on_a_like_question(monkeypa
         seen.clear()
         collected(method, [Problem(question, "7")], 1, memory)
         assert ("Add with care." in seen[0]) == is_shown
+
+
+def test_no_reflection_reads_the_last_observation_or_banks_the_right_option(monkeypatch):
+    seen = script_models(monkeypatch, lambda read: "It is Paris." if "scored" in read else "a")
+    script_judge(monkeypatch, lambda asked: 1)
+    method, memory = RubricEm(judge="j", rollouts=2), {}
+    collected(method, [Problem("Which?\nA. Rome\nB. Paris", "B")], 0, memory)
+    assert not memory.get("reflections")
+    collected(method, catalogue.games("Spelling")[:1])
+    assert "scored" in seen[-1] and "It was" not in seen[-1]
+
+
+def test_a_draft_that_leaves_no_room_is_not_rewritten(monkeypatch, tmp_path):
+    script_models(
+        monkeypatch, lambda read: "word " * 60 if "Long." in read and "word" not in read else "fine"
+    )
+    script_judge(monkeypatch, lambda asked: 1)
+    model, brief = tiny.model(max_position_embeddings=400), {"max_new_tokens": 300}
+    resources = tiny.InMemory(m=model, j=tiny.model(), traces=tmp_path / "traces")
+    problems = [Problem("Long."), Problem("Short.")]
+    Trace(model="m", sampling=brief).run(problems, resources, tmp_path / "traces")
+    keys = {"traces": "traces", "model": "m", "judge": "j", "sampling": brief}
+    miner = RefinedPairs(kind="refined_pairs", prompt="{question} {draft} {feedback}", **keys)
+    assert miner.run(resources, tmp_path / "pairs")["problems_with_no_rewrite"] == 1
 
 
 def test_rlrf_pairs_the_best_rewrite_with_the_worst_reply_and_hides_the_feedback(

@@ -7,6 +7,8 @@ from reflectory.errors import ReflectoryError
 from reflectory.mining.writers import in_one_process
 from reflectory.tasks.graders.dispatch import grade, grader_of
 from reflectory.tasks.problems import Problem
+from reflectory.training.batch import Step
+from reflectory.training.losses.advantages import with_parts
 
 
 def require_right_or_wrong(problems: Sequence[Problem], needed_by: str) -> None:
@@ -14,6 +16,13 @@ def require_right_or_wrong(problems: Sequence[Problem], needed_by: str) -> None:
         raise ReflectoryError(
             f"{grader.title} gives a score, and {needed_by} needs answers that are right or wrong."
         )
+
+
+def with_own_parts(step: Step, reply: Trajectory, **parts: tuple[float, float]) -> Trajectory:
+    """They replace the point for a right answer. Whatever else a sum of rewards pays is kept."""
+    if reply.reward_parts:
+        parts["other_rewards"] = 1, (reply.reward or 0) - reply.correct
+    return with_parts(step, reply, **parts)
 
 
 def are_right(replies: Sequence[Trajectory], parts: Sequence[Sequence[str]]) -> list[list[bool]]:

@@ -11,6 +11,8 @@ from reflectory.mining.skills import gives_away
 from reflectory.mining.verdicts import REPLY, JudgeModel, Question, about, mean_of_read
 from reflectory.settings import Settings
 from reflectory.tasks.bm25 import Index
+from reflectory.tasks.environments.interface import transcript
+from reflectory.tasks.environments.turns import as_seen
 from reflectory.tasks.grading.final_answer import visible_reply
 from reflectory.tasks.messages import text_of
 from reflectory.tasks.problems import Problem
@@ -86,7 +88,9 @@ class ReflectionBank(Settings):
     def _request(self, reply: Trajectory, group: int) -> Request:
         problem, reward = reply.request.problem, f"{reply.reward:g}"
         known = {"question": problem.question, "reward": reward}
-        context = in_context(self.reflect_prompt, "attempt", reply.text, **known)
+        # An episode's last observation may give its answer.
+        attempt = transcript(as_seen(reply.dialogue[:-1])) or reply.text
+        context = in_context(self.reflect_prompt, "attempt", attempt, **known)
         asked = Problem(problem.question, domain=problem.domain, earlier=problem.earlier)
         return Request(asked, group, {POLICY: context})
 

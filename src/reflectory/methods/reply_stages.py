@@ -19,7 +19,8 @@ class Stage(Settings):
     """One of the `stages` of a reply."""
 
     mark: str = Field(pattern=r"\S")
-    """The words with which it begins. Capitals count, and a mark in thinking does not."""
+    """The words with which it begins. Capitals count, and a mark in thinking does not. A heading
+    needs no colon."""
     criteria: tuple[str, ...] = ()
     """What the judge looks for in it. Without any, its score is the problem's own grade."""
 
@@ -64,12 +65,18 @@ def _first_tokens(reply: Trajectory, stages: Sequence[Stage], chat: Chat) -> dic
     text, ends, place = "".join(pieces), [*accumulate(map(len, pieces))], 0
     found = {}
     for number, stage in enumerate(stages):
-        mark = re.escape("".join(stage.mark.split()))
+        mark, name = (_in_markdown(one) for one in (stage.mark, stage.mark.removesuffix(":")))
         # A plan may well name the later stages, so a mark that begins a line comes first.
-        patterns = (re.compile(p, re.MULTILINE) for p in (rf"^[#*_>-]*({mark})", f"({mark})"))
+        forms = rf"^[#*_>-]*({mark}|(?<=[#*_]){name}(?=[*_]*$))", f"({mark})"
+        patterns = (re.compile(form, re.MULTILINE) for form in forms)
         if match := next(filter(None, (p.search(text, place) for p in patterns)), None):
             found[number], place = bisect_right(ends, match.start(1)), match.end()
     return found
+
+
+def _in_markdown(mark: str) -> str:
+    """A pattern without spaces, which "**Plan**:" fits as well as "Plan:" does."""
+    return "[*_]*".join(map(re.escape, "".join(mark.split())))
 
 
 def _visible_pieces(turn: list[int], chat: Chat) -> list[str]:

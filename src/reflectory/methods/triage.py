@@ -97,4 +97,6 @@ def scaled(impacts: dict[Triaged, float]) -> dict[str, float]:
         raise ReflectoryError("No pair's gradient agrees with the trusted ones. Set `trusted: 0`.")
     cases = {pair.case for pair in impacts}
     means = {case: fmean(w for p, w in impacts.items() if p.case == case) for case in cases}
+    for case in sorted(case for case in cases if not means[case]):
+        note(f"No pair to {case} agrees with the trusted ones, so none of them is trained on.")
     return {str(pair.number): one and one / means[pair.case] for pair, one in impacts.items()}

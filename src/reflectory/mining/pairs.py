@@ -31,7 +31,7 @@ class Pair:
     question: str
     chosen: str
     rejected: str
-    hint: str = ""  # for people to read; it is never trained on
+    hint: str = ""  # only `srpo` trains on it
 
 
 @dataclass(frozen=True)

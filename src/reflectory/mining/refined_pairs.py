@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from reflectory.engine.generation.episodes import generate
+from reflectory.engine.generation.episodes import fits, generate
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.trajectory import POLICY, Ending, Request
@@ -76,6 +76,7 @@ class RefinedPairs(Settings):
         rewritten = self._rated(judge, rewrites)
         pairs, counts = list[Pair](), Counter(problems_with_no_rated_reply=len(first) - len(rated))
         counts["problems_with_no_feedback"] = len(rated) - len(rewrites) if self.rewrites else 0
+        counts["problems_with_no_rewrite"] = sum(not own for own in rewrites.values())
         for problem, own in rated.items():
             every = own | rewritten.get(problem, {})
             best, worst = (pick(every, key=every.__getitem__) for pick in (max, min))
@@ -113,12 +114,13 @@ class RefinedPairs(Settings):
         greedy = self.sampling.model_copy(update={"temperature": 0})
         feedback = dict(zip(drafts, judge.write(asked, greedy, self.seed), strict=True))
         drafts = {problem: draft for problem, draft in drafts.items() if feedback[problem].text}
-        requests = []
+        requests, model = [], resources.generator(self.model)
+        room = self.sampling.max_new_tokens
         for problem, draft in drafts.items():
             known = {"question": problem.question, "draft": draft}
             shown = in_context(self.prompt, "feedback", feedback[problem].text, **known)
-            requests += [Request(problem).showing(POLICY, shown)] * self.rewrites
-        model = resources.generator(self.model)
+            if fits(model, request := Request(problem).showing(POLICY, shown), room):
+                requests += [request] * self.rewrites
         made = generate(model, requests, self.sampling, self.seed, "Rewriting") if requests else []
         rewrites: dict[Problem, list[str]] = {problem: [] for problem in drafts}
         for rewrite in (t for t in made if t.ending is Ending.STOPPED):

@@ -24,7 +24,7 @@ from reflectory.mining.writers import (
 from reflectory.settings import Settings
 from reflectory.storage import read_json, write_json
 from reflectory.tables import read_table, write_table
-from reflectory.tasks.grading.choice_reader import truth_values_like
+from reflectory.tasks.grading.choice_reader import letters_of, options_in, truth_values_like
 from reflectory.tasks.grading.final_answer import visible_reply
 from reflectory.tasks.grading.words import normalised
 from reflectory.tasks.numbers import NUMBER, parse_number
@@ -125,7 +125,9 @@ class Analysis(Settings):
 
 
 def gives_away(problem: Problem, text: str) -> bool:
-    return any(_states(answer, text) for answer in (problem.answer, *problem.aliases))
+    options = options_in(problem.question)
+    chosen = (options.get(letter) for letter in letters_of(problem.answer or ""))
+    return any(_states(answer, text) for answer in (problem.answer, *problem.aliases, *chosen))
 
 
 def _states(answer: str | None, sentence: str) -> bool:

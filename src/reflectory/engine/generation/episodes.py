@@ -39,7 +39,7 @@ def encode_prompts(
     return starts
 
 
-def fits(model: LanguageModel, request: Request, reserved: int) -> bool:
+def fits(model: LanguageModel | Generator, request: Request, reserved: int) -> bool:
     """Whether its prompt leaves so many tokens of the context free."""
     [start] = encode_prompts(model, [request], -sys.maxsize)
     return len(start.tokens) + reserved <= model.max_length

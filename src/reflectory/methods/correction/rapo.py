@@ -21,12 +21,11 @@ from torch import Tensor
 
 from reflectory.engine.scorer import Distribution
 from reflectory.engine.trajectory import Ending, Trajectory
-from reflectory.methods.answers_on_the_way import are_right, require_right_or_wrong
+from reflectory.methods.answers_on_the_way import are_right, require_right_or_wrong, with_own_parts
 from reflectory.methods.base import REINFORCING, Hook
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.tasks.grading.candidates import candidates
 from reflectory.training.batch import Batch, Step, rows_by_group
-from reflectory.training.losses.advantages import with_parts
 from reflectory.training.losses.policy_gradient import bounded_ratio
 from reflectory.training.losses.signals import AggregationName, ClippedLoss, Signal
 from reflectory.training.objective import Objective, Setup
@@ -71,7 +70,9 @@ class Rapo(Grpo):
             for reply, v in ((replies[row], checks[row]) for row in rows):
                 few = few_checks(v or 0, low, high) * reply.correct
                 parts = {"appears": v is not None, "few_checks": few, "final": reply.correct}
-                rewarded.append(with_parts(step, reply, **{k: (1, x) for k, x in parts.items()}))
+                rewarded.append(
+                    with_own_parts(step, reply, **{k: (1, x) for k, x in parts.items()})
+                )
         return rewarded
 
     def loss_term(self, batch: Batch, advantages: Tensor) -> Signal:

@@ -14,7 +14,7 @@ from typing import ClassVar
 
 from reflectory.engine.rewards import assign_rewards
 from reflectory.engine.trajectory import Ending, Trajectory
-from reflectory.methods.answers_on_the_way import require_right_or_wrong
+from reflectory.methods.answers_on_the_way import require_right_or_wrong, with_own_parts
 from reflectory.methods.asking import LocalWriter
 from reflectory.methods.base import BASIC, Hook
 from reflectory.methods.baselines.grpo import Grpo
@@ -23,7 +23,6 @@ from reflectory.methods.strategies.arbitration import Arbitration, ThreeAnswers
 from reflectory.tasks.grading.final_answer import visible_reply
 from reflectory.tasks.grading.words import normalised
 from reflectory.training.batch import Step
-from reflectory.training.losses.advantages import with_parts
 from reflectory.training.objective import Objective, Setup
 from reflectory.training.rollouts import Rollouts, log_and_drop_faults
 from reflectory.training.settings import UnitInterval
@@ -81,7 +80,7 @@ class ReflectR1(ThreeAnswers, Grpo):
             parts = {"outcome": (0.5, outcome), "finished": (1.0, t.ending is Ending.STOPPED)}
             if name == "intuition" and t.request.problem.tools:
                 parts["calls"] = 0.5, len(t.trained_turns) > 1 and not t.invalid_turns
-            rewarded.append(with_parts(step, t, **parts))
+            rewarded.append(with_own_parts(step, t, **parts))
         return rewarded
 
 

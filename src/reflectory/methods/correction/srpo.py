@@ -14,15 +14,15 @@ from dataclasses import replace
 from typing import Annotated, ClassVar
 
 from reflectory.engine.trajectory import Ending, Trajectory
-from reflectory.methods.answers_on_the_way import are_right, require_right_or_wrong
+from reflectory.methods.answers_on_the_way import are_right, require_right_or_wrong, with_own_parts
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.methods.baselines.sft import imitating
 from reflectory.mining.pairs import PAIRS, Pair, read_pairs
 from reflectory.settings import Names
 from reflectory.tables import read_table
+from reflectory.tasks.grading.final_answer import visible_reply
 from reflectory.tasks.problems import Problem
 from reflectory.training.batch import Step
-from reflectory.training.losses.advantages import with_parts
 from reflectory.training.objective import Objective, Phase, Setup
 from reflectory.training.settings import Training, UnitInterval
 
@@ -57,10 +57,11 @@ class Srpo(Grpo):
         """As many confirm as repair, or the policy would learn that first answers are wrong."""
         folder = setup.resources.folder(str(self.reflections))
         return [
-            replace(problem, solution=f"{first}\n{OPENS} {said} {CLOSES}\n{_plain(pair.chosen)}")
+            replace(problem, solution=f"{first}\n{OPENS} {said} {CLOSES}\n{second}")
             for problem, pair in zip(
                 read_pairs(folder), read_table(folder / PAIRS, Pair), strict=True
             )
+            for second in [visible_reply(pair.chosen).strip()]  # its thinking is about the hint
             for first, said in ((pair.rejected, pair.hint), (pair.chosen, self.confirmation))
             if problem.id not in setup.left_out
         ]
@@ -73,25 +74,23 @@ class Srpo(Grpo):
     def with_rewards(self, step: Step, replies: list[Trajectory]) -> list[Trajectory]:
         verdicts = are_right(replies, [*map(two_answers, replies)])
         return [
-            with_parts(step, t, answers=(1, self.outcome(own, t)), layout=(LAYOUT, bool(own)))
+            with_own_parts(step, t, answers=(1, self.outcome(own, t)), layout=(LAYOUT, bool(own)))
             for t, own in zip(replies, verdicts, strict=True)
         ]
 
     def outcome(self, are_answers_right: list[bool], reply: Trajectory) -> float:
         if not are_answers_right:
             return SINGLE * reply.correct
-        # A test reads the whole reply, in which a boxed first answer can outweigh a plain second.
+        # A test reads the whole reply, in which stated words can outweigh a plain second answer.
         first, second = are_answers_right[0], are_answers_right[1] and reply.correct
         return (self.kept if first else 1) if second else self.broken * first
 
 
 def two_answers(reply: Trajectory) -> list[str]:
     """What comes before its one reflection and after it, or nothing if it is laid out otherwise."""
-    first, *rest = re.split(f"({OPENS}|{CLOSES})", _plain(reply.text))
-    has_layout = rest[::2] == [OPENS, CLOSES] and all(map(str.strip, [first, *rest]))
-    return [first, rest[-1]] if has_layout and reply.ending is Ending.STOPPED else []
-
-
-def _plain(text: str) -> str:
-    """A grader would skip an answer that stands in a thinking block."""
-    return re.sub("</?think>", "\n", text).strip()
+    # The first answer and the reflection may also stand in the thinking, which a grader would skip.
+    for text in (visible_reply(reply.text), re.sub("</?think>", "\n", reply.text)):
+        first, *rest = re.split(f"({OPENS}|{CLOSES})", text)
+        if rest[::2] == [OPENS, CLOSES] and all(map(str.strip, [first, *rest])):
+            return [first, rest[-1]] if reply.ending is Ending.STOPPED else []
+    return []

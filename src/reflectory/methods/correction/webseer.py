@@ -19,6 +19,7 @@ from reflectory.engine.trajectory import Author, Ending, Request, Trajectory
 from reflectory.methods.baselines.dapo import Dapo
 from reflectory.seeding import derive_seed
 from reflectory.tasks.environments.settings import environment_of
+from reflectory.tasks.graders.dispatch import grader_of
 from reflectory.tasks.prompts import fill
 from reflectory.training.batch import Step
 from reflectory.training.objective import Objective, Setup
@@ -72,7 +73,7 @@ class Webseer(Dapo):
 
     def told_so(self, step: Step, reply: Trajectory, graded: Trajectory) -> Trajectory | None:
         """The start of another try, unless none is needed or there is no room for one."""
-        if graded.correct or graded.grading_fault or reply.ending is not Ending.STOPPED:
+        if _is_accepted(graded) or graded.grading_fault or reply.ending is not Ending.STOPPED:
             return None
         said, turns = fill(self.feedback, score=f"{graded.reward:g}"), reply.turns[-1] + 1
         start = reply.extended(
@@ -96,6 +97,12 @@ class Webseer(Dapo):
         step.log("shaping/discounted", shaped := min(best * factor, best))
         whole = replace(last, reward=first.reward, verdict=first.correct, shaped_reward=shaped)
         return replace(whole, reward_parts=first.reward_parts)
+
+
+def _is_accepted(graded: Trajectory) -> bool:
+    """A long answer hardly ever has every word of its reference."""
+    is_overlap = grader_of(graded.request.problem).name in ("f1", "token_f1")
+    return graded.correct or (is_overlap and (graded.reward or 0) > 0.9)
 
 
 def _with_last_turn(again: Trajectory) -> Trajectory:

@@ -47,9 +47,9 @@ class DirectionalStimulus(Hints, Grpo):
     """The training settings of that first stage."""
     replies: PositiveInt = 4
     """The number of replies that the reader writes for each hint."""
-    sampling: Sampling = Sampling(temperature=0.7)
+    sampling: Sampling = Sampling(temperature=0.7, max_new_tokens=512)
     """How the reader's replies are sampled in training. `max_new_tokens` of `training` limits the
-    hint."""
+    hint. Give the reader as many tokens as in a test, or hints are paid for making it brief."""
     kl: NonNegativeFloat = 0.01
 
     @property
@@ -79,6 +79,7 @@ class DirectionalStimulus(Hints, Grpo):
             asks += [Ask(problem, self.prompt if text else BARE, {"hint": text})] * self.replies
         made = zip(read(asks, self.sampling, step.seed("reader"), None), asks, strict=True)
         graded = assign_rewards([replace(t, request=Request(ask.problem)) for t, ask in made])
+        step.log("reader_truncated", *(t.ending is Ending.TRUNCATED for t in graded))
         each = (graded[row : row + self.replies] for row in range(0, len(graded), self.replies))
         return log_and_drop_faults(step, [*map(_credited, hints, each)])
 

@@ -61,7 +61,7 @@ class Realign(Dpo):
 
     def conflicts(self, start: View, batch: Batch) -> Signal:
         pairs, known = [*map(case_of, batch.trajectories[::2])], batch.step.memory.get("impacts")
-        weights = [known.get(str(p.number), 0) if known else p.is_in_conflict for p in pairs]
+        weights = [p.is_in_conflict * (known.get(str(p.number), 0) if known else 1) for p in pairs]
         inverts = batch.mask.new_tensor([pair.case == "invert" for pair in pairs])
         losses = partial(self.losses, inverts, batch.sampler_logprobs.new_tensor(weights))
         return pair_term(batch, start, self.beta, losses)

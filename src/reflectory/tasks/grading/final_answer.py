@@ -79,6 +79,12 @@ def names_thinking(text: str) -> bool:
     return bool(_OPENS_THINKING.search(text) or _CLOSES_THINKING.search(text))
 
 
+def after_reflection(reply: str) -> str:
+    """What follows its last `<reflection>` block, if it has one."""
+    _, closes, after = reply.rpartition("</reflection>")
+    return after.strip() if closes else ""
+
+
 def boxed_answer(text: str) -> str | None:
     """The last box. Boxes that stand side by side, as in "[1] and [2]", are one list."""
     boxes = [span.content for span in marked_spans(text, boxes_only=True)]
@@ -97,6 +103,10 @@ def final_text(reply: str, question: str = "") -> str:
 
 def standing_answers(reply: str, question: str, reader: Reader) -> list[str]:
     """The final answer, and then every rival to it that the reply has not withdrawn."""
+    # Any words can be read as text, so a plain sentence there does not replace a stated answer.
+    later = "" if isinstance(reader, TextReader) else after_reflection(reply)
+    if later and (answers := standing_answers(later, question, reader)):
+        return answers
     reply = part_that_counts(reply, question)
     statements = statements_in(reply)
     if any(len(statement.text) > MAX_ANSWER_CHARACTERS for statement in statements):

@@ -13,7 +13,7 @@ from reflectory.tasks.grading.choice_reader import (
     truth_values_like,
 )
 from reflectory.tasks.grading.equality import Equality, is_a_number
-from reflectory.tasks.grading.final_answer import standing_answers
+from reflectory.tasks.grading.final_answer import after_reflection, standing_answers
 from reflectory.tasks.grading.languages import has_decimal_comma
 from reflectory.tasks.grading.number_reader import NumberReader
 from reflectory.tasks.grading.statements import statements_in
@@ -22,12 +22,16 @@ from reflectory.tasks.numbers import with_decimal_points
 
 Compare = Callable[[str, str], float]  # the reference, and what the reply gives
 MOST_JSON_VALUES = 50  # that are tried in one reply
+_OPENS_JSON = re.compile(r'\{\s*"|\[\s*[{"]')
 
 
 def chooses(letters: set[str], reply: str, question: str) -> bool:
     """Exactly these options, and no others."""
-    reader = ChoiceReader(options_in(question), reply)
-    return bool(letters) and set("".join(standing_answers(reply, question, reader))) == letters
+    # One option before a reflection and another after it are no list of options.
+    for part in filter(None, (after_reflection(reply), reply)):
+        if chosen := standing_answers(part, question, ChoiceReader(options_in(question), part)):
+            return set("".join(chosen)) == letters
+    return False
 
 
 def equals(answer: str, reply: str, question: str, same: Equality) -> bool:
@@ -81,8 +85,9 @@ def structure_of(answer: str) -> str | None:
 def holds_structure(structure: str, reply: str) -> bool:
     """Whether all the JSON in the reply is this value, in any layout and order of keys."""
     decoder, found, start = json.JSONDecoder(parse_int=float), set[str](), 0
+    reply = later if _OPENS_JSON.search(later := after_reflection(reply)) else reply
     for _ in range(MOST_JSON_VALUES):
-        if not (opening := re.compile(r'\{\s*"|\[\s*[{"]').search(reply, start)):
+        if not (opening := _OPENS_JSON.search(reply, start)):
             return found == {structure}
         try:
             value, start = decoder.raw_decode(reply, opening.start())
