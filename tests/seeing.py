@@ -1,6 +1,8 @@
 """Tiny random vision models of several families, each in a folder with its real processor."""
 
 import copy
+import json
+import shutil
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -139,3 +141,16 @@ def own_logprobs(family, messages, reply, seed=0):
         logits = network(**given).logits[0, len(prompt) - 1 : -1]
     logits[:, network.config.image_token_id] = -torch.inf
     return prompt, logits.log_softmax(-1).gather(-1, following.T)[:, 0]
+
+
+def furnish(workspace, pictures):
+    """Give a workspace the model `seer`, whose replies are short, and `own/rows.jsonl`."""
+    shutil.copytree(folder(), workspace.root / "seer")
+    config = workspace.root / "seer/generation_config.json"
+    stops = {"eos_token_id": [*range(150, 240)]}
+    config.write_text(json.dumps(json.loads(config.read_text()) | stops))
+    (own := workspace.root / "own").mkdir()
+    for seed in range(pictures):
+        picture(seed).save(own / f"{seed}.png")
+    rows = ({"question": "What is it?", "image": f"{seed}.png"} for seed in range(pictures))
+    (own / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))

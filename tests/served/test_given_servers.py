@@ -69,6 +69,23 @@ def test_evaluating_and_tracing_from_python_give_the_local_greedy_replies(folder
     assert reflectory.mining.traces.read_attempts(out) == local.replies
 
 
+@pytest.mark.parametrize("strategy", ["self_refine", "debate", "majority_vote"])
+def test_a_strategy_makes_the_same_calls_on_a_server(strategy, folders, url):
+    model, rows = str(folders["other"]), [{"question": f"{n} + 1?", "answer": 1} for n in range(3)]
+    keys = {"samples": 3} if strategy == "majority_vote" else {"rounds": 1}
+    local, served = (
+        reflectory.evaluate(
+            model, rows, strategy={"name": strategy, **keys}, max_new_tokens=12, backend=one
+        ).replies
+        for one in (None, {"name": "vllm", "urls": {model: url + "/v1"}})
+    )
+    assert any(len(reply.calls) > 1 for reply in served)
+    if strategy == "majority_vote":  # each back end has random numbers of its own
+        assert all(len({call.text for call in reply.calls}) == 3 for reply in served)
+    else:
+        assert served == local
+
+
 def tool_problems():
     calculator = Environment(name="calculator", max_turns=3)
     tools = json.dumps(describe(calculator)["tools"])

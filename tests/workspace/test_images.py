@@ -1,6 +1,5 @@
 """Images through every stage of a real workspace."""
 
-import json
 import shutil
 
 import pytest
@@ -26,16 +25,7 @@ def test_they_reach_the_report_and_an_edited_one_is_curated_again(tmp_path):
         "evaluation": brief,
     }
     workspace = Workspace.create(tmp_path / "workspace", params)
-    shutil.copytree(seeing.folder(), workspace.root / "seer")
-    config = workspace.root / "seer/generation_config.json"
-    config.write_text(
-        json.dumps(json.loads(config.read_text()) | {"eos_token_id": [*range(150, 240)]})
-    )
-    (own := workspace.root / "own").mkdir()
-    for seed in range(20):
-        seeing.picture(seed).save(own / f"{seed}.png")
-    rows = ({"question": "What is it?", "image": f"{seed}.png"} for seed in range(20))
-    (own / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    seeing.furnish(workspace, pictures=20)
 
     assert {"trace@tries", "probe@one", "distill@one-0", "report"} <= workspace.repro()
     assert len([*workspace.root.glob("[dr]*/**/images/[0-9a-f]*")]) == 20
@@ -45,6 +35,6 @@ def test_they_reach_the_report_and_an_edited_one_is_curated_again(tmp_path):
 
     shutil.rmtree(workspace.root / "data/curated/images")
     assert not workspace.repro("curate")  # DVC has them
-    seeing.picture(99).save(own / "3.png")
+    seeing.picture(99).save(workspace.root / "own/3.png")
     assert workspace.repro("curate") == {"curate"}
     assert (workspace.root / "data/curated/images" / seeing.image(99)[7:-1]).exists()

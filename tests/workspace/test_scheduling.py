@@ -3,7 +3,6 @@
 import logging
 import os
 import shutil
-from contextlib import ExitStack, contextmanager
 from itertools import combinations, pairwise
 from pathlib import Path
 from urllib.parse import quote
@@ -12,74 +11,12 @@ import httpx
 import psutil
 import pytest
 from playwright.sync_api import expect
-from workspaces import Workspace, free_port, small_params, wait_until
+from scheduled import serving
+from workspaces import Workspace, small_params, wait_until
 
 pytestmark = pytest.mark.slow
 
-
-class Served:
-    def __init__(self, workspace, process, prefect_port, mlflow_port):
-        self.workspace, self.process = workspace, process
-        self.prefect, self.mlflow = (
-            f"http://127.0.0.1:{port}" for port in (prefect_port, mlflow_port)
-        )
-
-    def api(self, path, body=None):
-        method = "GET" if body is None else "POST"
-        reply = httpx.request(
-            method, f"{self.prefect}/api/{path}", json=body, timeout=60, trust_env=False
-        )
-        return reply.raise_for_status().json()
-
-    def deployment(self, name="recipe"):
-        return self.api(f"deployments/name/{name}/{name}")
-
-    def state(self, run):
-        return self.api(f"flow_runs/{run}")["state"]
-
-    def run(self, name="recipe", /, **parameters):
-        """Run a deployment to its end, and return its id and last state."""
-        run = self.api(
-            f"deployments/{self.deployment(name)['id']}/create_flow_run", {"parameters": parameters}
-        )["id"]
-        return run, self.ending(run)
-
-    def ending(self, run):
-        final = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
-        wait_until(lambda: self.state(run)["type"] in final, 900, pause=1)
-        return self.state(run)
-
-    def logs(self, **filters):
-        wanted = {key: {"any_": [value]} for key, value in filters.items()}
-        return self.api("logs/filter", {"logs": wanted})
-
-    def tasks(self, run):
-        def settled():
-            found = self.api("task_runs/filter", {"flow_runs": {"id": {"any_": [run]}}})
-            return all(task["state_type"] != "RUNNING" for task in found) and found
-
-        return {task["name"]: task for task in wait_until(settled, pause=1)}
-
-
-@contextmanager
-def serving(workspace):
-    ports = free_port(), free_port()
-    command = (
-        "reflectory",
-        "serve",
-        "--prefect-port",
-        str(ports[0]),
-        "--mlflow-port",
-        str(ports[1]),
-    )
-    with workspace.started(*command) as process:
-        log = workspace.log("reflectory")
-        wait_until(lambda: "Ctrl-C" in log.read_text() or process.poll() is not None)
-        served = Served(workspace, process, *ports)
-        assert served.prefect in log.read_text() and served.mlflow in log.read_text()
-        assert "/runs?workflowType=machine_learning" in log.read_text()  # and not the traces
-        yield served
-    wait_until(lambda: not workspace.processes(), 60)
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "XDG_CACHE_HOME")
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +31,11 @@ def server(finished_small, tmp_path_factory):
 def served(server):
     server.workspace.write_params(small_params())
     return server
+
+
+def at_once(records):
+    pairs = combinations(records, 2)
+    return [(a, b) for a, b in pairs if a["started"] < b["ended"] and b["started"] < a["ended"]]
 
 
 def test_servers_listen_on_loopback_only(served):
@@ -123,12 +65,7 @@ def test_stale_stages_run_side_by_side_and_current_ones_are_skipped(served, fini
         for name in ran
         if "@" in name
     ]
-    together = [
-        (a, b)
-        for a, b in combinations(records, 2)
-        if a["started"] < b["ended"] and b["started"] < a["ended"]
-    ]
-    assert together
+    assert (together := at_once(records))
     assert all({a["tags"]["gpus"], b["tags"]["gpus"]} == {"0", "1"} for a, b in together)
 
     for name, words in {"report": "one (sft)", "distill@one-1": "Training sft: step "}.items():
@@ -162,17 +99,6 @@ def test_a_mistake_in_params_is_the_runs_own_message(served):
     logs = served.logs(flow_run_id=run)
     assert not any("Traceback" in log["message"] for log in logs)
     assert sum(log["level"] >= logging.ERROR for log in logs) <= 4
-
-
-def test_after_a_restart_the_addresses_are_printed_once_the_flows_are_deployed(small):
-    with serving(small) as served:
-        address = f"{served.prefect}/api/deployments/{served.deployment()['id']}"
-        httpx.patch(address, json={"tags": ["mine"]}, trust_env=False).raise_for_status()
-    with small.editing() as params:
-        params["schedule"] = {"cron": "0 0 29 2 *"}
-    with serving(small) as served:
-        deployment = served.deployment()
-        assert (deployment["tags"], len(deployment["schedules"])) == (["mine"], 1)
 
 
 @pytest.mark.parametrize("flow", [["flows/recipe.py"], ["flows/sweep.py", '{"seeds": [[1]]}']])
@@ -235,38 +161,18 @@ def test_a_scheduled_sweep_keeps_its_grid_when_it_is_deployed_again(served):
     assert after["parameters"] == after["schedules"][0]["parameters"] == grid
 
 
-def test_two_workers_that_share_only_the_remote(served, finished_small, tmp_path):
-    workspace = served.workspace
-    workspace.run("dvc", "remote", "add", "--local", "-d", "store", tmp_path / "remote")
-    with workspace.editing() as params:
-        params["seeds"] = [0, 7]
-    workers = []
-    with ExitStack() as stack:
-        for name in ("first", "second"):
-            workspace.run("git", "clone", ".", tmp_path / name)
-            shutil.copy(workspace.root / ".dvc/config.local", tmp_path / name / ".dvc")
-            addresses = {
-                "PREFECT_API_URL": f"{served.prefect}/api",
-                "MLFLOW_TRACKING_URI": served.mlflow,
-            }
-            home = {
-                "PREFECT_HOME": str(tmp_path / name / ".reflectory"),
-                "PREFECT_WORKER_QUERY_SECONDS": "1",
-            }
-            workers.append(Workspace(tmp_path / name, **addresses, **home))
-            stack.enter_context(workers[-1].started("reflectory", "worker", "gpus"))
-            wait_until(lambda: "started" in workers[-1].log("reflectory").read_text())
-        assert served.run(pool="gpus")[1]["type"] == "COMPLETED"
-
-    records = [
-        workspace.json(f"records/{stage}/{arm}-7.json")
-        for stage in ("distill", "evaluate")
-        for arm in ("one", "two")
-    ]
-    assert {record["tags"]["workspace"] for record in records} == {"first", "second"}
-    assert workspace.json("reports/summary.json")["results"][1]["seeds"] == 2
-    assert workspace.repro() == set()
-    assert "test/arithmetic/accuracy" in workspace.mlflow()[1]["distill@one-7"].data.metrics
+def test_another_workspaces_flow_never_gets_the_same_gpu(served, finished_small, tmp_path):
+    shared = {key: served.workspace.environment[key] for key in GPU_VARIABLES}
+    other = finished_small.copy(tmp_path / "other", **shared, PREFECT_HOME=str(tmp_path / "home"))
+    stages, both = ["distill@one-5", "distill@two-5"], (served.workspace, other)
+    for workspace in both:
+        workspace.write_params(small_params(40) | {"seeds": [5]})
+    with other.started("python", "-c", f"from flows.recipe import *; run_recipe({stages})") as flow:
+        assert served.run(stages=stages)[1]["type"] == "COMPLETED"
+        assert flow.wait(600) == 0
+    records = [w.json(f"records/{name.replace('@', '/')}.json") for w in both for name in stages]
+    assert {record["tags"]["gpus"] for record in records} == {"0", "1"}
+    assert all(a["tags"]["gpus"] != b["tags"]["gpus"] for a, b in at_once(records))
 
 
 def screenshot(page, name):

@@ -17,6 +17,7 @@ from urllib.parse import quote
 
 import httpx
 import mlflow
+import postgres
 import pytest
 import torch
 from dvc.repo import Repo
@@ -74,11 +75,20 @@ def keep_only(*stages):
             record_path(record.stage).unlink()
 
 
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
+def database(request):
+    if request.param == "sqlite":
+        yield f"sqlite:///{Path('.reflectory/mlflow.db').resolve()}"
+    else:
+        with postgres.database() as address:
+            yield address
+
+
 @pytest.fixture
-def server(tmp_path, monkeypatch):
+def server(database, tmp_path, monkeypatch):
     address = f"127.0.0.1:{free_port()}"
     options = ["--port", address.partition(":")[2], "--workers", "1"]
-    options += ["--backend-store-uri", f"sqlite:///{shutil.copy('.reflectory/mlflow.db', '..')}"]
+    options += ["--backend-store-uri", database, "--artifacts-destination", str(tmp_path / "kept")]
     monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://ann:Tr0ub4dor-3@{address}")
 
@@ -118,7 +128,8 @@ def evaluations():
     return first, second, first
 
 
-def test_a_run_and_its_model_show_the_current_scores_alone():
+def test_a_run_and_its_model_show_the_current_scores_alone(database, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", database)
     keep_only("distill@direct-0", "evaluate@direct-0")
     client, run_id = Tracker().client, None
     for evaluation in evaluations():
@@ -148,7 +159,7 @@ def test_a_sweep_leaves_the_workspaces_scores(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_server_shows_the_current_scores_and_gives_back_an_adapter(server, capfd):
+def test_a_server_shows_the_current_scores_and_gives_back_an_adapter(server, tmp_path, capfd):
     keep_only("distill@direct-0", "evaluate@direct-0", "distill@every_input-0")
     for evaluation in evaluations():
         evaluation.save(EVALUATION)
@@ -160,6 +171,7 @@ def test_a_server_shows_the_current_scores_and_gives_back_an_adapter(server, cap
         assert tags == {f"score.{k.replace('/', '.')}": v for k, v in evaluation.metrics.items()}
         assert not model.metrics
     register_model("every_input", None)
+    assert [*tmp_path.glob("kept/**/adapter_model.safetensors")]
     shutil.rmtree("models")
     fetch_model("models:/every_input/1", Path("back"))
     assert AutoPeftModelForCausalLM.from_pretrained("back").peft_config

@@ -1,11 +1,14 @@
 """Offering flows in Prefect's UI."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from prefect import Flow, get_client, serve
 from prefect.client.schemas.actions import DeploymentScheduleCreate
+from prefect.client.schemas.filters import DeploymentFilter, FlowFilter, FlowRunFilter
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
+from prefect.states import Cancelled, Crashed
 
 from reflectory.workspace.config.schedule import read_schedule
 
@@ -21,7 +24,34 @@ def serve_flows(scheduled: Flow[..., Any], *others: Flow[..., Any]) -> None:
         schedule = DeploymentScheduleCreate(schedule=cron, slug=FROM_PARAMS)
         options[scheduled.name]["schedules"].append(schedule)
     deployments: list[Any] = [flow.to_deployment(flow.name, **options[flow.name]) for flow in flows]
-    serve(*deployments, limit=1)
+    for flow in flows:
+        _close_earlier_runs(flow.name)
+    # Pausing would delete the coming runs, and leave no sign of those that are then missed.
+    serve(*deployments, limit=1, pause_on_shutdown=False)
+
+
+def _close_earlier_runs(name: str) -> None:
+    """Prefect would start every overdue run at once, and show a dead one as running for ever."""
+    overdue = {
+        "state": {"type": {"any_": ["SCHEDULED"]}},
+        "tags": {"all_": ["auto-scheduled"]},
+        "expected_start_time": {"before_": datetime.now(UTC)},
+    }
+    begun = {"state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}}}
+    endings = [
+        (overdue, Cancelled, "It was missed, because `reflectory serve` was not running."),
+        (begun, Crashed, "`reflectory serve` ended during it. The next run resumes its work."),
+    ]
+    named = {"name": {"any_": [name]}}
+    with get_client(sync_client=True) as client:
+        for wanted, ending, message in endings:
+            while runs := client.read_flow_runs(  # a page at a time
+                flow_filter=FlowFilter.model_validate(named),
+                deployment_filter=DeploymentFilter.model_validate(named),
+                flow_run_filter=FlowRunFilter.model_validate(wanted),
+            ):
+                for run in runs:
+                    client.set_flow_run_state(run.id, ending(message=message), force=True)
 
 
 def _set_in_the_ui(name: str) -> dict[str, Any]:

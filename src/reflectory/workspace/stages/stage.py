@@ -45,7 +45,10 @@ class Stage:
         self._definition = stage_definition(name)
         self.inputs = Inputs.declared(self._definition)
         if layout.WORKER_CLONE in os.environ and (changes := self.inputs.changes()):
-            raise ReflectoryError(f"This worker's clone lacks the same {', '.join(changes)}.")
+            raise ReflectoryError(
+                f"This worker's clone lacks the same {', '.join(changes)} as the coordinator. "
+                "Copy or pull that to every worker."
+            )
         self.require_unchanged("since the `inputs` stage ran")
         self.checkpoint_folder = layout.checkpoints() / name / self.inputs.checkpoint_key()
         self.record = Record(
