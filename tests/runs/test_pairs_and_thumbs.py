@@ -56,9 +56,10 @@ def test_a_changed_rejected_reply_is_another_run(start):
         )
 
 
-def test_a_row_on_a_validation_problem_is_left_out(start, capsys):
+@pytest.mark.parametrize("method", ["kto", "sft"])
+def test_a_row_on_a_validation_problem_is_left_out(method, start, capsys):
     checked = [{"prompt": PAIRS[1]["prompt"], "answer": "white"}]
-    brief = BRIEF | {"max_new_tokens": 2, "method": "kto"}
+    brief = BRIEF | {"max_new_tokens": 2, "method": method}
     guarded = train(start, PAIRS, validation_problems=checked, output_dir="a", **brief)
     assert "1 as in_validation_set" in capsys.readouterr().err
     assert weights(guarded) == weights(train(start, PAIRS[:1], output_dir="b", **brief))

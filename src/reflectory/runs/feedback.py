@@ -7,7 +7,6 @@ from reflectory.methods.arms import Arm
 from reflectory.methods.repair.dpo import Dpo
 from reflectory.mining.pairs import Feedback
 from reflectory.runs.problems import left_out
-from reflectory.tasks.data.decontamination import TestProblems
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.reading.feedback import NO_LABEL, replies_in
 from reflectory.tasks.reading.fields import Columns, Finder
@@ -15,23 +14,18 @@ from reflectory.tasks.reading.values import Unusable
 from reflectory.tasks.reading.verdicts import ratings_in
 
 
-def with_feedback(problems: list[Problem], validation: list[Problem], arm: Arm) -> list[Problem]:
+def with_feedback(problems: list[Problem], arm: Arm) -> list[Problem]:
     """Each problem with the replies in its row, if a method of the arm names no other source."""
     methods = [m.name for _, m in arm.blocks() if isinstance(m, Dpo) and m.reads_own_rows]
     if not methods:
         return problems
-    reserved = TestProblems(validation)
-    reserved.expect_problems(problems)
     kept: list[Problem] = []
     faults = []
     rows = [json.loads(problem.row or "{}") for problem in problems]
     ratings = dict.fromkeys(ratings_in(Finder(Columns()), rows))
     for problem, row in zip(problems, rows, strict=True):
         try:
-            replies = replies_in(row | ratings)
-            if validation and reserved.objection_to(problem):
-                raise Unusable("in_validation_set")
-            kept.append(Feedback.on(problem, *replies))
+            kept.append(Feedback.on(problem, *replies_in(row | ratings)))
         except Unusable as reason:
             faults.append((str(reason), repr(problem.question[:60])))
     if not kept and all(reason == NO_LABEL for reason, _ in faults):

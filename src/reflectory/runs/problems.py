@@ -15,6 +15,7 @@ from reflectory.runs.rows import Rows
 from reflectory.runs.user_files import reload_if_edited
 from reflectory.seeding import derive_seed
 from reflectory.settings import parse
+from reflectory.tasks.data.decontamination import TestProblems
 from reflectory.tasks.data.quizzes import in_quizzes
 from reflectory.tasks.data.sources import Source
 from reflectory.tasks.graders.base import Grader
@@ -127,6 +128,18 @@ def _chosen(problems: list[Problem], source: Source, seed: int) -> list[Problem]
             problems[n] for n in sorted(range(len(turns)), key=turns.__getitem__) if turns[n] < 1
         ]
     return problems[: source.problems]
+
+
+def apart_from(validation: Sequence[Problem], problems: list[Problem]) -> list[Problem]:
+    """Without copies of the validation problems, which would make a late step look the best."""
+    if not validation:
+        return problems
+    reserved = TestProblems(validation)
+    reserved.expect_problems(problems)
+    copies = dict.fromkeys(filter(reserved.objection_to, problems))
+    faults = [("in_validation_set", repr(p.question[:60])) for p in problems if p in copies]
+    left_out(faults, len(problems), "problems")
+    return [problem for problem in problems if problem not in copies]
 
 
 def left_out(faults: Sequence[tuple[str, str]], total: int, name: str) -> None:

@@ -32,7 +32,7 @@ from reflectory.runs.models import (
     resources_of,
 )
 from reflectory.runs.output import OutputDir, read_record
-from reflectory.runs.problems import Problems
+from reflectory.runs.problems import Problems, apart_from
 from reflectory.runs.run import run_training
 from reflectory.settings import parse
 from reflectory.storage import read_json
@@ -126,7 +126,8 @@ def train(
         teachers: Names that the method may use. `{"weak": {"before": A, "after": B}}` makes a pair
             for `direct_opd` or `w2s_opd`. A folder that `train` wrote is already a pair.
         adapter: Trains LoRA in place of the whole model, as in `{"rank": 16}`.
-        validation_problems: Problems on which the model is tested during training.
+        validation_problems: Problems on which the model is tested during training. Their copies
+            among `problems` are left out.
         validation: When to validate and which step to keep, as in `{"every_steps": 10}`.
         pass_rates: Train only on the problems that this folder of mined pass rates kept.
         negatives: Train only on the problems that have a golden negative in this mined folder.
@@ -178,7 +179,8 @@ def train(
             f"'{arm.start}' holds only an adapter, and training starts from a whole model. Use "
             'one that has the adapter merged in, as `adapter={"merge": True}` saves it.'
         )
-    train_set = that_fit(with_feedback(train_set, validation_set, arm), "problems", arm, resources)
+    train_set = apart_from(validation_set, with_feedback(train_set, arm))
+    train_set = that_fit(train_set, "problems", arm, resources)
     validation_set = that_fit(validation_set, "validation_problems", arm, resources)
 
     def report(history: list[dict[str, float]]) -> None:

@@ -142,11 +142,11 @@ class FunctionGrader(Grader):
     def grade(self, responses: Sequence[Response]) -> list[Grade]:
         self.require_usable()
         grades = self._grade_batch(responses) if self.is_batched else self._grade_each(responses)
-        is_unclear = any(grade.verdict is None and not 0 <= grade.score <= 1 for grade in grades)
+        is_unclear = any(grade.verdict is None and grade.score not in (0, 1) for grade in grades)
         if is_unclear and self.headline == "accuracy":
             self.note_once(
-                f"{self.title} gives scores outside 0 to 1. Accuracy counts a reply as correct if "
-                'its score is at least 1. To decide that yourself, return {"score": ..., '
+                f"{self.title} gives scores other than 0 and 1. Accuracy counts a reply as correct "
+                'if its score is at least 1. To decide that yourself, return {"score": ..., '
                 '"correct": ...}. To compare models by their mean score, set `measure: score`.'
             )
         return grades

@@ -6,7 +6,6 @@ source leaves open which module is meant, every one that it could be is taken.
 
 import ast
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -25,6 +24,7 @@ from reflectory.workspace.dependencies.fingerprints import (
     imports_in,
     syntax_tree,
 )
+from reflectory.workspace.dependencies.written_files import unwritten_texts
 
 _IMPORTS_BY_NAME = {"import_module", "__import__", "run_module", "find_spec", "resolve_name"}
 _RUNS_A_FILE = {"spec_from_file_location", "SourceFileLoader", "run_path", "load_module", "exec"}
@@ -32,7 +32,6 @@ _READS_SOURCE = {"getsource", "getsourcelines", "getcomments", "getsourcefile", 
 _READS_DOCSTRINGS = {"__doc__", "getdoc", "pydoc", "doctest"}
 _TAKES_THE_FOLDER = {"parent", "parents", "dirname", "with_name"}
 _DATA_SUFFIXES = (".json", ".jsonl", ".yaml", ".yml", ".toml", ".csv", ".tsv", ".txt", ".md")
-_WRITES = re.compile(r"write_\w+|(safe_)?dump|save\w*|to_(csv|json)|\w*FileHandler|basicConfig")
 _MAX_JOINS = 3  # how many string constants may be joined into the path of one folder
 
 
@@ -48,9 +47,9 @@ def code_files(target: str, least: Detail = Detail.SYNTAX) -> dict[str, Detail]:
         for name, module in zip(names, modules, strict=True)
     }
     # A file that the code itself writes, such as a log, would make every stage stale as it ran.
-    if not any(module.writes for module in modules):
-        data = (path for module in modules for path in module.data_files)
-        files |= {_named_like(written, path): Detail.BYTES for path in data}
+    unwritten = unwritten_texts([node for module in modules for node in module.nodes])
+    data = (path for module in modules for path in module.data_files(unwritten))
+    files |= {_named_like(written, path): Detail.BYTES for path in data}
     return dict(sorted(files.items()))
 
 
@@ -114,25 +113,14 @@ class _Module:
             named |= (starts := set(map(Path, filter(os.path.isdir, joined))) - named)
         return sorted(named)
 
-    @property
-    def data_files(self) -> Iterator[Path]:
-        """The user's tables and texts that it names."""
+    def data_files(self, among: set[object]) -> Iterator[Path]:
+        """The user's tables and texts that it names by one of these strings."""
         generated = [Path.cwd() / name for name in (layout.PARAMS, *layout.OUTPUTS)]
-        for text in filter(lambda text: text.endswith(_DATA_SUFFIXES), self.texts):
+        for text in filter(lambda text: text.endswith(_DATA_SUFFIXES), self.texts & among):
             above = [up for up in self.path.parents if up.is_relative_to(Path.cwd())]
             folders = {Path.cwd(), self.path.parent, *above, *self.folders_named}
             for path in map(Path, map(os.path.normpath, _files_at(text, folders))):
                 yield from [] if any(map(path.is_relative_to, generated)) else [path]
-
-    @property
-    def writes(self) -> bool:
-        """Whether it may write a file."""
-        opened = (n for n in self.nodes if isinstance(n, ast.Call) and identifier(n.func) == "open")
-        given = (getattr(part, "value", None) for call in opened for part in ast.walk(call))
-        modes = (text for text in given if isinstance(text, str) and set(text) <= set("rwaxbt+"))
-        return any(set(mode) & set("wax+") for mode in modes) or any(
-            map(_WRITES.fullmatch, self.identifiers)
-        )
 
     @property
     def reads(self) -> Detail:

@@ -1,0 +1,35 @@
+"""Telling from a user's source which of the files that it names it can only read."""
+
+import ast
+import re
+from collections.abc import Sequence
+
+from reflectory.workspace.dependencies.fingerprints import identifier
+
+_WRITES = re.compile(r"write_\w+|(safe_)?dump|save\w*|to_(csv|json)|\w*FileHandler|basicConfig")
+_READS = re.compile(r"read_\w+|open")
+
+
+def unwritten_texts(nodes: Sequence[ast.AST]) -> set[object]:
+    """All the constants of code that writes nothing, and else those that only serve to read."""
+    constants = [node for node in nodes if isinstance(node, ast.Constant)]
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    if not any(_WRITES.fullmatch(identifier(node)) or _opens_to_write(node) for node in nodes):
+        return {constant.value for constant in constants}
+    reads = (c for c in calls if _READS.fullmatch(identifier(c.func)) and not _opens_to_write(c))
+    reading = {part for call in reads for part in ast.walk(call)}
+    uses = (n for n in nodes if isinstance(getattr(n, "ctx", None), ast.Load) and n not in reading)
+    read_by = set(map(identifier, reading)) - set(map(identifier, uses))
+    for node in nodes:
+        match node:  # as in `TABLE = "words.json"`
+            case ast.Assign([ast.Name(name)], value) if name in read_by:
+                reading.update(ast.walk(value))
+    return {c.value for c in constants} - {c.value for c in constants if c not in reading}
+
+
+def _opens_to_write(node: ast.AST) -> bool:
+    if not isinstance(node, ast.Call) or identifier(node.func) != "open":
+        return False
+    given = (getattr(part, "value", None) for part in ast.walk(node))
+    modes = (text for text in given if isinstance(text, str) and set(text) <= set("rwaxbt+"))
+    return any(set(mode) & set("wax+") for mode in modes)
