@@ -41,6 +41,8 @@ shared:
     max_new_tokens: 10
     batch_rows: 128
     micro_batch_tokens: 4096
+  # For arms that take as many steps as their baseline does on its budget.
+  unbudgeted: &unbudgeted {<<: *budget, steps: 30, flop_budget: null}
   pupil: &pupil {start: learner, domains: [ciphers], training: {<<: *budget}, repeats: 5}
   doubting: &doubting {<<: *pupil, start: doubter, training: {<<: *budget, max_new_tokens: 46, flop_budget: 2.4e+10}}
   reflecting: &reflecting {<<: *pupil, start: reflector, training: {<<: *budget, max_new_tokens: 24, flop_budget: 6.0e+9}}
@@ -124,6 +126,7 @@ mined:
 students:
   doubting: {<<: *doubting, method: dapo}
   decisive: {<<: *doubting, method: {<<: *checks}}
+  decisive_on_all_tokens: {<<: *doubting, method: {<<: *checks, kept_share: 1}}
   decisive_at_leisure: {<<: *doubting, method: {<<: *checks, free_checks: 9, most_checks: 9}}
 
   plain: {<<: *pupil, method: grpo}
@@ -132,24 +135,29 @@ students:
 
   submitting: {<<: *pupil, method: {<<: *resubmit, submissions: 1}}
   resubmitting: {<<: *pupil, method: {<<: *resubmit}}
+  resubmitting_longer: {<<: *pupil, method: {<<: *resubmit}, training: {<<: *unbudgeted, steps: 20}}
   resubmitting_freely: {<<: *pupil, method: {<<: *resubmit, discount: 1}}
 
   rewarded_once: {<<: *reflecting, method: grpo}
   reflecting: {<<: *reflecting, method: {<<: *twice}}
+  reflecting_longer: {<<: *reflecting, method: {<<: *twice}, training: {<<: *unbudgeted, max_new_tokens: 24}}
   reflecting_carelessly: {<<: *reflecting, method: {<<: *twice, kept: 0, broken: 1}}
 
   arbitrating: {start: learner, method: {name: arbitration, <<: *three}}
   verified: {<<: *pupil, method: {name: reflect_r1, <<: *three}}
+  verified_longer: {<<: *pupil, method: {name: reflect_r1, <<: *three}, training: {<<: *unbudgeted}}
   verified_last_only: {<<: *pupil, method: {name: reflect_r1, <<: *three, arbitration_only: 1}}
 
   hinting: {start: learner, method: {name: hinting, <<: *hints}}
   stimulating: {<<: *longer, method: {<<: *stimulus}}
 
   tutored: {<<: *pupil, method: {<<: *tutor}}
+  tutored_longer: {<<: *pupil, method: {<<: *tutor}, training: {<<: *unbudgeted}}
   tutored_always: {<<: *pupil, method: {<<: *tutor, random_share: 1}}
 
   planning: {<<: *planning, method: grpo}
-  staged: {<<: *planning, method: {<<: *staged, stages: [{mark: "Plan:", criteria: [first, second, third]}, {mark: <answer>}]}}
+  staged: &by_stages {<<: *planning, method: {<<: *staged, stages: [{mark: "Plan:", criteria: [first, second, third]}, {mark: <answer>}]}}
+  staged_longer: {<<: *by_stages, training: {<<: *unbudgeted, steps: 24, max_new_tokens: 14}}
   staged_idly: {<<: *planning, method: {<<: *staged, stages: [{mark: "Plan:", criteria: [tidy]}, {mark: <answer>}]}}
 
   rated: {<<: *preferring, method: {name: dpo, pairs: only_rated}}
