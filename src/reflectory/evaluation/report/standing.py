@@ -51,7 +51,8 @@ class Standing:
         starts = {
             row["name"]: row for row in self.rows if row["benchmark"] == self.best["benchmark"]
         }
-        shares = [self.start["truncated"], self.start.get("rival", {}).get("truncated", 0)]
+        rival = self.start.get("rival", {})
+        shares: list[float] = [self.start["truncated"], rival.get("truncated", 0)]
         for row in (self.best, *(row for row, _ in self.others)):
             start = starts[row["start"]]
             shares += [row["truncated"]] * (

@@ -24,7 +24,8 @@ def unwritten_texts(nodes: Sequence[ast.AST]) -> set[object]:
         match node:  # as in `TABLE = "words.json"`
             case ast.Assign([ast.Name(name)], value) if name in read_by:
                 reading.update(ast.walk(value))
-    return {c.value for c in constants} - {c.value for c in constants if c not in reading}
+    others = {constant.value for constant in constants if constant not in reading}
+    return {constant.value for constant in constants if constant.value not in others}
 
 
 def _opens_to_write(node: ast.AST) -> bool:
