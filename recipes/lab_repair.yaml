@@ -94,6 +94,7 @@ traces:
   slips: {model: plodder, domains: [hard], sampling: {<<: *brief}}
   more_slips: {model: plodder, domains: [hard], samples: 3, sampling: {<<: *brief}}
   mentors_attempts: {model: mentor, domains: [hard], problems: 200, samples: 30, sampling: {<<: *brief}}
+  chance_attempts: {model: hasty, domains: [noise], samples: 4, sampling: {<<: *brief}}
   doubts: {model: doubter, domains: [hard], problems: 400, sampling: {<<: *brief}}
 
 mined:
@@ -107,6 +108,8 @@ mined:
   library: {<<: *patterns, actions: [mind each mul, mind each add]}
   idle_library: {<<: *patterns, actions: [mind each add]}
   calm: {kind: steering, traces: doubts, model: doubter, layer: 2, step_ends: [.]}
+  phases: &phases {kind: regimes, traces: attempts, model: hasty, layer: 2, step_ends: [""], regimes: 8, dimensions: 16}
+  chance_phases: {<<: *phases, traces: chance_attempts}
 
 students:
   imitating: {<<: *pupil, method: {name: sft, demonstrations: attempts}}
@@ -152,6 +155,10 @@ students:
   turned_back: {start: doubter, method: {name: mid_steer, steering: calm, strength: -1}}
   stopped: {start: doubter, method: early_stop}
   stopped_late: {start: doubter, method: {name: early_stop, max_candidates: 3}}
+
+  voted: {start: hasty, method: {name: majority_vote, samples: 6, temperature: 1}}
+  pruned: {start: hasty, method: &pruning {name: regime_pruning, regimes: phases, prefix_tokens: 8, temperature: 1}}
+  pruned_by_chance: {start: hasty, method: {<<: *pruning, regimes: chance_phases}}
 
 probe: {batch_rows: 512}
 
@@ -234,3 +241,9 @@ claims:
     beats: [doubter]
     control: stopped_late
     control_has: a budget that is never reached
+  pruned:
+    says: Finishing the promising half of eight beginnings beats a vote of six whole replies
+    benchmark: hard
+    beats: [voted, hasty]
+    control: pruned_by_chance
+    control_has: regimes rated by random answers

@@ -61,12 +61,14 @@ def test_drim_charges_only_wrong_episodes_for_crops_that_overlap(
     assert step.logged["crops"] == [crops, 0]
 
 
-def test_a_scenes_demonstration_is_what_its_zoom_really_shows():
-    source = {"scenes": {"questions": ["digit"], "pixels": 320}, "environment": "image_bank"}
+@pytest.mark.parametrize(("question", "zooms"), [("count", 0), ("digit", 1), ("digit_sum", 2)])
+def test_a_scenes_demonstration_is_what_its_zooms_really_show(question, zooms):
+    source = {"scenes": {"questions": [question], "pixels": 320}, "environment": "image_bank"}
     for problem in reflectory.load_problems(**source, problems=3):
-        action, observation, answer, _ = problem.dialogue
-        assert Session(problem).step(action).observation == observation
-        assert answer == problem.answer and images_in(observation)
+        *looking, answer, _ = problem.dialogue
+        session = Session(problem)
+        assert [session.step(action).observation for action in looking[::2]] == looking[1::2]
+        assert answer == problem.answer and len({*images_in("".join(looking))}) == zooms
 
 
 @pytest.mark.parametrize(

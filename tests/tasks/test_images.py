@@ -317,6 +317,16 @@ def test_a_zoom_that_makes_no_sense_is_an_invalid_action(arguments):
     assert result.invalid and not images_in(result.observation)
 
 
+def test_a_sum_of_digits_is_that_of_the_only_two_shapes_that_the_question_names():
+    scenes, random = Scenes(questions=("digit_sum",), most_shapes=10), np.random.default_rng(0)
+    for _ in range(100):
+        shapes, question, answer = scenes.posed("digit_sum", random)
+        named = [shape for shape in shapes if f"the {shape.colour} {shape.kind}" in question]
+        assert named == shapes[:2] and int(answer) == sum(shape.digit for shape in named)
+    with pytest.raises(ValueError, match="two shapes"):
+        Scenes(questions=("digit_sum",), fewest_shapes=1, most_shapes=1)
+
+
 def test_the_answers_of_scenes_can_be_read_off_their_pixels():
     from scipy import ndimage
 

@@ -1,5 +1,6 @@
 """Tools for looking closer. Each image of an episode has a number, and each result the next one."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -51,12 +52,16 @@ class ImageBank(Toolbox):
         return f"Image {len(self.images)}: {image}"
 
 
-def zoom_at(image: str, x: float, y: float, width: float) -> tuple[str, str]:
-    """A first turn that enlarges a square around this point, and its result. All are shares."""
-    corners = x - width / 2, y - width / 2, x + width / 2, y + width / 2
-    edges = (min(max(round(100 * share), 0), 100) for share in corners)
-    arguments = {"image": 1, **dict(zip(("left", "top", "right", "bottom"), edges, strict=True))}
+def zooms_at(image: str, places: Sequence[tuple[float, float]], width: float) -> Iterator[str]:
+    """Turns that enlarge a square around each place, each with its result. Lengths are shares."""
     bank = ImageBank(max_calls=1)
     bank.reset({"images": [image]})
-    call = {"function": {"name": "zoom", "arguments": arguments}}
-    return with_calls("", [call]), bank.zoom(**arguments)
+    for x, y in places:
+        corners = x - width / 2, y - width / 2, x + width / 2, y + width / 2
+        edges = (min(max(round(100 * share), 0), 100) for share in corners)
+        arguments = {
+            "image": 1,
+            **dict(zip(("left", "top", "right", "bottom"), edges, strict=True)),
+        }
+        yield with_calls("", [{"function": {"name": "zoom", "arguments": arguments}}])
+        yield bank.zoom(**arguments)

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from reflectory.images import store
 from reflectory.seeding import random_stream
 from reflectory.settings import Settings
-from reflectory.tasks.environments.image_bank import zoom_at
+from reflectory.tasks.environments.image_bank import zooms_at
 from reflectory.tasks.environments.interface import transcript
 from reflectory.tasks.problems import Problem
 
@@ -28,7 +28,8 @@ SIDES = {"circle": 0, "square": 4, "triangle": 3}
 GRID = 4  # cells along each side. A shape has a cell to itself, so none hides another.
 MOST_SHAPES = 10
 
-Kind = Literal["count", "count_kind", "colour", "leftmost", "digit"]
+Kind = Literal["count", "count_kind", "colour", "leftmost", "digit", "digit_sum"]
+_DIGITS_READ = {"digit": 1, "digit_sum": 2}
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ class Scenes(Settings):
 
     questions: Annotated[tuple[Kind, ...], Field(min_length=1)] = ("count", "colour", "leftmost")
     """The kinds of question, which take turns: `count` all the shapes, or those of one kind
-    (`count_kind`); name the `colour` of the only shape of its kind, or of the `leftmost` one; or
-    read the `digit` in a shape."""
+    (`count_kind`); name the `colour` of the only shape of its kind, or of the `leftmost` one; read
+    the `digit` in a shape, or add those of two shapes (`digit_sum`)."""
     fewest_shapes: int = Field(default=2, ge=1, le=MOST_SHAPES)
     """The fewest shapes in a picture."""
     most_shapes: int = Field(default=6, ge=1, le=MOST_SHAPES)
@@ -63,33 +64,32 @@ class Scenes(Settings):
     def _can_be_answered(self) -> Self:
         if self.fewest_shapes > self.most_shapes:
             raise ValueError("`fewest_shapes` is more than `most_shapes`")
-        if "digit" in self.questions and self.digit_size * self.pixels < 8:
+        if "digit_sum" in self.questions and self.most_shapes < 2:
+            raise ValueError("`digit_sum` needs two shapes: raise `most_shapes`")
+        if _DIGITS_READ.keys() & self.questions and self.digit_size * self.pixels < 8:
             raise ValueError("digits under 8 pixels cannot be read: raise `digit_size` or `pixels`")
         return self
 
     def generate(self, count: int, seed: int, for_test: bool, zooms: bool = False) -> list[Problem]:
-        """With `zooms`, a solution is an episode that looks closer at the shape in question."""
+        """With `zooms`, a solution is an episode that looks closer at the shapes in question."""
         problems = []
         for number in range(count):
             random = random_stream("scenes", seed, self.seed, int(for_test), number)
             kind = self.questions[number % len(self.questions)]
             shapes, question, answer = self.posed(kind, random)
             image = store.add(self.drawn(shapes))
-            looking = (
-                zoom_at(image, shapes[0].x, shapes[0].y, 1 / GRID)
-                if zooms and kind == "digit"
-                else ()
-            )
-            dialogue = (*looking, answer, "") if zooms else ()
+            places = [(shape.x, shape.y) for shape in shapes[: _DIGITS_READ.get(kind, 0)]]
+            dialogue = (*zooms_at(image, places, 1 / GRID), answer, "") if zooms else ()
             solution = transcript(dialogue) or answer
             problems.append(Problem(f"{image}\n{question}", answer, solution, dialogue=dialogue))
         return problems
 
     def posed(self, kind: Kind, random: np.random.Generator) -> tuple[list[Shape], str, str]:
-        """A scene, a question and its answer. The first shape is the one that is asked about."""
+        """A scene, a question and its answer. The shapes that are asked about come first."""
         while True:
             first, *others = shapes = self._shapes(random)
             alike = [shape for shape in others if shape.kind == first.kind]
+            names = [f"{shape.colour} {shape.kind}" for shape in shapes]
             match kind:
                 case "count":
                     return shapes, "How many shapes are there?", str(len(shapes))
@@ -99,9 +99,11 @@ class Scenes(Settings):
                     return shapes, f"What colour is the {first.kind}?", first.colour
                 case "leftmost" if all(shape.x > first.x + 0.5 / GRID for shape in others):
                     return shapes, "What colour is the leftmost shape?", first.colour
-                case "digit" if all(shape.colour != first.colour for shape in alike):
-                    asked = f"Which digit is in the {first.colour} {first.kind}?"
-                    return shapes, asked, str(first.digit)
+                case "digit" if names.count(names[0]) == 1:
+                    return shapes, f"Which digit is in the {names[0]}?", str(first.digit)
+                case "digit_sum" if others and all(names.count(one) == 1 for one in names[:2]):
+                    asked = f"What is the sum of the digits in the {names[0]} and the {names[1]}?"
+                    return shapes, asked, str(first.digit + others[0].digit)
 
     def _shapes(self, random: np.random.Generator) -> list[Shape]:
         count = random.integers(self.fewest_shapes, self.most_shapes + 1)
