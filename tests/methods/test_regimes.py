@@ -39,6 +39,17 @@ def test_two_planted_regimes_are_recovered(stay):
     assert abs((guesses == np.concatenate([own[1:] for own in truths])).mean() - 0.5) > 0.49
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_regimes_that_lie_in_one_place_are_told_apart_by_how_they_move(seed):
+    random = np.random.default_rng(seed)
+    angles = random.uniform(0, 2 * np.pi, (30, 20))
+    angles[:15] = angles[:15, :1] + 0.002 * angles[:15]
+    series = np.stack([np.cos(angles), np.sin(angles)], -1)
+    found = Switching.fitted(series, 2, 5, seed)
+    shares = np.array([found.posterior(one)[0][:, 0].mean() for one in series])
+    assert abs(shares[:15].mean() - shares[15:].mean()) > 0.9
+
+
 def test_the_audit_finds_lasting_regimes_and_none_where_order_means_nothing():
     def stays(stay):
         series = [torch.tensor(one).float() for one in planted(stay, 24, size=8)[0]]

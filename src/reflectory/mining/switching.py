@@ -24,8 +24,20 @@ class Switching:
     @classmethod
     def fitted(cls, series: Sequence[Array], regimes: int, rounds: int, seed: int) -> Self:
         """Each series is [steps, size], with two steps or more."""
-        later = np.concatenate([one[1:] for one in series])
-        labels = kmeans2(later, regimes, minit="++", missing="warn", seed=seed % 2**32)[1]
+        # EM stays near its start, and regimes may differ in where steps lie or in how far they go.
+        places = np.concatenate([one[1:] for one in series])
+        lengths = np.concatenate([np.linalg.norm(np.diff(one, axis=0), axis=1) for one in series])
+        starts = (
+            kmeans2(places, regimes, minit="++", missing="warn", seed=seed % 2**32)[1],
+            lengths.argsort().argsort() * regimes // len(lengths),
+        )
+        fits = (cls._from_labels(series, labels, regimes, rounds) for labels in starts)
+        return max(fits, key=lambda fit: sum(map(fit.log_likelihood, series)))
+
+    @classmethod
+    def _from_labels(
+        cls, series: Sequence[Array], labels: Array, regimes: int, rounds: int
+    ) -> Self:
         shares = np.split(np.eye(regimes)[labels], np.cumsum([len(one) - 1 for one in series])[:-1])
         switched = np.sum([own[:-1].T @ own[1:] for own in shares], 0)
         for _ in range(rounds):
@@ -51,11 +63,25 @@ class Switching:
         switches = switched / switched.sum(1, keepdims=True)
         return cls(first / first.sum(), switches, np.array(moves), np.array(spreads))
 
-    def posterior(self, series: Array) -> tuple[Array, Array]:
-        """[moves, regimes] of each regime's chance, and [regimes, regimes] of expected switches."""
+    def _log_densities(self, series: Array) -> Array:
+        """[moves, regimes], up to a constant."""
         missed = series[1:] - _with_ones(series[:-1]) @ self.moves  # [regimes, moves, size]
         distances = (missed * np.linalg.solve(self.spreads, missed.mT).mT).sum(-1)
-        logs = -0.5 * (distances + np.linalg.slogdet(self.spreads)[1][:, None]).T
+        logs: Array = -0.5 * (distances + np.linalg.slogdet(self.spreads)[1][:, None]).T
+        return logs
+
+    def log_likelihood(self, series: Array) -> float:
+        """Up to a constant."""
+        total, expected = 0.0, self.first
+        for logs in self._log_densities(series):
+            joint = expected * np.exp(logs - logs.max())
+            total += logs.max() + np.log(joint.sum())
+            expected = _normalised(joint) @ self.switches
+        return total
+
+    def posterior(self, series: Array) -> tuple[Array, Array]:
+        """[moves, regimes] of each regime's chance, and [regimes, regimes] of expected switches."""
+        logs = self._log_densities(series)
         fits = np.exp(logs - logs.max(1, keepdims=True))  # [moves, regimes]
         forward, backward = np.empty_like(fits), np.ones_like(fits)
         for t, fit in enumerate(fits):
