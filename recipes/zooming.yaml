@@ -2,7 +2,6 @@
 # `make zooming` runs this, and writes its table in docs/explanation/results.md.
 format: 1
 seeds: [0]
-precision: bf16  # on a CPU without bfloat16 units, fp32 is faster
 
 chat:
   image_options:
