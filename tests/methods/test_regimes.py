@@ -53,7 +53,8 @@ def test_regimes_that_lie_in_one_place_are_told_apart_by_how_they_move(seed):
 def test_the_audit_finds_lasting_regimes_and_none_where_order_means_nothing():
     def stays(stay):
         series = [torch.tensor(one).float() for one in planted(stay, 24, size=8)[0]]
-        audit = RegimeStays(kind="regimes", regimes=2, dimensions=2)
+        # On a circle, "stay" and "jump across" would explain two places as well as the places do.
+        audit = RegimeStays(kind="regimes", regimes=2, dimensions=6)
         words = audit.finding("model", series).result.split()
         return float(words[3]), float(words[6])
 
