@@ -15,7 +15,7 @@ import pytest
 import seeing
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageDraw
 from stand_in import completion, serving
 
 import reflectory
@@ -393,6 +393,52 @@ def test_a_test_question_is_found_in_a_later_turn_and_among_further_images():
     assert guard.objection_to(chat(hen)) and not guard.objection_to(chat(fox))
     assert guard.objection_to(Problem(f"{fox}\n{hen}\n{Q}"))
     assert TestProblems([Problem(f"{fox}\n{hen}\n{Q}")]).objection_to(Problem(f"{hen}\n{Q}"))
+
+
+def photo(seed, size=(320, 240)):
+    return seeing.picture(seed, (16, 12)).resize(size)
+
+
+def page(text):
+    image = Image.new("RGB", (400, 200), "white")
+    ImageDraw.Draw(image).text((20, 80), text, "black", font_size=32)
+    return image
+
+
+@pytest.mark.parametrize("originals", [(photo(1), photo(2)), (page("17 + 25"), page("17 + 26"))])
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda image: saved(image, "JPEG", quality=40),
+        lambda image: saved(image, "WEBP"),
+        lambda image: saved(image.reduce(2), "JPEG"),
+        lambda image: image.resize((224, 224)),
+        lambda image: image.resize((image.width * 2, image.height * 2), Image.Resampling.NEAREST),
+    ],
+)
+def test_a_resized_or_recompressed_test_image_is_not_trained_on(originals, changed):
+    tested = Problem(f"{reflectory.image(originals[0])}\n{Q}")
+    guard, (copy, other) = TestProblems([tested]), map(reflectory.image, map(changed, originals))
+    assert guard.objection_to(Problem(f"{copy}\n{Q}")) == ("near_test_problem", tested)
+    assert not guard.objection_to(Problem(f"{other}\n{Q}"))
+    assert not guard.objection_to(Problem(f"{copy}\nWhat colour is the barn?"))
+
+
+def test_forms_that_differ_only_in_small_print_are_all_trained_on():
+    def invoice(total):
+        image = Image.new("RGB", (1200, 1600), "white")
+        ImageDraw.Draw(image).text((900, 1400), f"Total: {total}", "black", font_size=18)
+        return Problem(f"{reflectory.image(image)}\nWhat is the total?")
+
+    guard = TestProblems(map(invoice, (158, 203)))
+    assert not any(guard.objection_to(invoice(total)) for total in (168, 153, 208, 977))
+
+
+def test_a_test_image_is_known_under_each_question_that_has_a_copy_of_it():
+    large, small = (reflectory.image(photo(1, size)) for size in ((320, 240), (160, 120)))
+    guard = TestProblems([Problem(f"{large}\n{Q}"), Problem(f"{small}\nWhat colour is the barn?")])
+    assert guard.objection_to(Problem(f"{small}\n{Q}"))
+    assert guard.objection_to(Problem(f"{large}\nWhat colour is the barn?"))
 
 
 @pytest.mark.parametrize("levels", [np.int32([[0, 30000, 60000]]), np.float32([[0, 0.5, 1]])])

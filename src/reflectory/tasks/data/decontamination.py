@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import chain, pairwise
+from dataclasses import replace
+from itertools import chain, islice, pairwise, product
 
+from reflectory.images.lookalikes import Lookalikes
 from reflectory.tasks.data.likeness import (
     Copy,
     differ_by_additions,
@@ -20,6 +22,7 @@ MOST_COPIES = 40  # a sentence that more questions have leads to none of them
 SAMPLE = 20_000  # training questions are enough to learn their standard wording from
 KEY_NUMBERS = 3  # so many of a question's numbers are its key in the index
 EDGE = 5  # tokens
+MOST_READINGS = 100  # of one question, whose images may each look like several
 
 
 class _Index:
@@ -140,6 +143,7 @@ class TestProblems:
         self._asked: dict[Copy, list[tuple[Problem, UserTurn]]] = {}
         self._index, self._styles = _Index(), defaultdict[str, Style](lambda: Style([]))
         self._openings, self._by_opening = Openings(), dict[Opening, Problem]()
+        self._lookalikes = Lookalikes()
         self.add(problems)
 
     def add(self, problems: Iterable[Problem]) -> None:
@@ -163,6 +167,9 @@ class TestProblems:
                 same.append((problem, turn))
         for benchmark in benchmarks.values():
             style = Style(benchmark)
+            self._lookalikes.add(
+                image for question in benchmark for image in sorted(question.images)
+            )
             for question, asked in benchmark.items():
                 if question.sentences:
                     self._asked[copy := Copy(question, style)] = asked
@@ -185,7 +192,12 @@ class TestProblems:
         return min((p for p, _ in self._copies(text, source)), key=lambda p: p.id, default=None)
 
     def _copies(self, text: str, source: str) -> list[tuple[Problem, UserTurn]]:
-        found = self._index.copies_of(Copy(Question.of(text), self._styles[source]))
+        question = Question.of(text)
+        # A test problem's image may have been resized or recompressed on its way here.
+        choices = [self._lookalikes.of(image) or [image] for image in sorted(question.images)]
+        readings = {question.images, *map(frozenset, islice(product(*choices), MOST_READINGS))}
+        copies = (Copy(replace(question, images=own), self._styles[source]) for own in readings)
+        found = chain.from_iterable(map(self._index.copies_of, copies))
         return [asked for copy in found for asked in self._asked[copy]]
 
     def objection(
