@@ -14,11 +14,13 @@ class Served:
         )
 
     def api(self, path, body=None):
-        method = "GET" if body is None else "POST"
+        return self.send("GET" if body is None else "POST", path, body).json()
+
+    def send(self, method, path, body=None):
         reply = httpx.request(
             method, f"{self.prefect}/api/{path}", json=body, timeout=60, trust_env=False
         )
-        return reply.raise_for_status().json()
+        return reply.raise_for_status()
 
     def deployment(self, name="recipe"):
         return self.api(f"deployments/name/{name}/{name}")

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
-import httpx
 import psutil
 import pytest
 from scheduled import serving
@@ -14,8 +13,7 @@ pytestmark = pytest.mark.slow
 
 def test_the_addresses_are_printed_once_the_flows_are_deployed_again(small):
     with serving(small) as served:
-        address = f"{served.prefect}/api/deployments/{served.deployment()['id']}"
-        httpx.patch(address, json={"tags": ["mine"]}, trust_env=False).raise_for_status()
+        served.send("PATCH", f"deployments/{served.deployment()['id']}", {"tags": ["mine"]})
     with small.editing() as params:
         params["schedule"] = {"cron": "0 0 29 2 *"}
     with serving(small) as served:
@@ -58,3 +56,18 @@ def test_a_run_that_fell_due_meanwhile_is_marked_as_missed(crashes, small, afres
         coming = wait_until(lambda: runs_in(served, "SCHEDULED"), pause=1)[0]
         assert datetime.fromisoformat(coming["expected_start_time"]) == due + timedelta(days=1)
         assert not runs_in(served, "RUNNING")
+
+
+def test_what_was_switched_off_in_the_ui_stays_off(small):
+    with small.editing() as params:
+        params["schedule"] = {"cron": "0 0 29 2 *"}
+    with serving(small) as served:
+        recipe, sweep = served.deployment(), served.deployment("sweep")
+        schedule = f"deployments/{recipe['id']}/schedules/{recipe['schedules'][0]['id']}"
+        assert recipe["schedules"][0]["active"] and not sweep["paused"]
+        served.send("PATCH", schedule, {"active": False})
+        served.send("POST", f"deployments/{sweep['id']}/pause_deployment")
+    with serving(small) as served:
+        recipe = served.deployment()
+        assert [one["active"] for one in recipe["schedules"]] == [False] and not recipe["paused"]
+        assert served.deployment("sweep")["paused"]

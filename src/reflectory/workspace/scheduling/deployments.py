@@ -13,17 +13,25 @@ from prefect.states import Cancelled, Crashed
 from reflectory.workspace.config.schedule import read_schedule
 
 FROM_PARAMS = "params"  # the slug of the schedule that params.yaml gives
+# Version 0.1.0 paused its deployments whenever it ended. Only under this mark is a pause a user's.
+MARK = "reflectory"
 
 
 def serve_flows(scheduled: Flow[..., Any], *others: Flow[..., Any]) -> None:
     """Deploy the flows, and run one at a time when asked. The first gets params' `schedule`."""
     flows = (scheduled, *others)
     options = {flow.name: _set_in_the_ui(flow.name) for flow in flows}
+    schedules = options[scheduled.name]["schedules"]
+    is_active = all(one.active for one in schedules if one.slug == FROM_PARAMS)
+    schedules[:] = [one for one in schedules if one.slug != FROM_PARAMS]
     if wanted := read_schedule():
         cron = CronSchedule(cron=wanted.cron, timezone=wanted.timezone)
-        schedule = DeploymentScheduleCreate(schedule=cron, slug=FROM_PARAMS)
-        options[scheduled.name]["schedules"].append(schedule)
-    deployments: list[Any] = [flow.to_deployment(flow.name, **options[flow.name]) for flow in flows]
+        schedules.append(
+            DeploymentScheduleCreate(schedule=cron, active=is_active, slug=FROM_PARAMS)
+        )
+    deployments: list[Any] = [
+        flow.to_deployment(flow.name, version=MARK, **options[flow.name]) for flow in flows
+    ]
     for flow in flows:
         _close_earlier_runs(flow.name)
     # Pausing would delete the coming runs, and leave no sign of those that are then missed.
@@ -55,7 +63,7 @@ def _close_earlier_runs(name: str) -> None:
 
 
 def _set_in_the_ui(name: str) -> dict[str, Any]:
-    """Deploying replaces a deployment's schedules, parameters and tags, so they are kept."""
+    """Deploying replaces a deployment's schedules, parameters, tags and pause, so they are kept."""
     with get_client(sync_client=True) as client:
         try:
             existing = client.read_deployment_by_name(f"{name}/{name}")
@@ -66,6 +74,10 @@ def _set_in_the_ui(name: str) -> dict[str, Any]:
             schedule=s.schedule, active=s.active, parameters=s.parameters, slug=s.slug
         )
         for s in existing.schedules
-        if s.slug != FROM_PARAMS
     ]
-    return {"schedules": schedules, "parameters": existing.parameters, "tags": existing.tags}
+    return {
+        "schedules": schedules,
+        "parameters": existing.parameters,
+        "tags": existing.tags,
+        "paused": existing.paused and existing.version == MARK,
+    }
