@@ -522,7 +522,7 @@ def test_gpt2_teaches_smollm2_on_emoji_and_chinese(tmp_path):
         method={"name": "opd", "teacher": teacher, "rollouts": 6},
         chat={"system": "Be brief."},
         output_dir=tmp_path,
-        steps=16,
+        steps=32,
         prompts_per_step=4,
         learning_rate=2e-5,
         max_new_tokens=10,
@@ -533,5 +533,6 @@ def test_gpt2_teaches_smollm2_on_emoji_and_chinese(tmp_path):
         print(script, count := sum(bool(re.search(script, reply)) for reply in replies))
         assert count
     divergences = [step["kl/teacher"] for step in history]
-    assert fmean(divergences[-4:]) < 0.9 * fmean(divergences[:4])
+    # A step's estimate rests on 240 sampled tokens, so single steps are far apart by chance.
+    assert fmean(divergences[-8:]) < 0.9 * fmean(divergences[:8])
     assert all(step["chunks/masked_share"] < 0.3 < step["chunks/length"] for step in history)
