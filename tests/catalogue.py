@@ -9,6 +9,7 @@ import torch
 
 from reflectory.engine.generation.generator import Sampling
 from reflectory.images.references import images_in
+from reflectory.methods import simulated
 from reflectory.methods.base import find_method
 from reflectory.mining.golden_negatives import GoldenNegatives
 from reflectory.mining.pairs import Pairs
@@ -235,7 +236,8 @@ def weights(policy):
 def first_step(chosen, problems, resources, policy=None, number=0, **training):
     """The step, its trajectories and the gradient."""
     step = tiny.step_for(policy or talker(), number, **{"max_new_tokens": 12, **training})
-    objective = chosen.objective(tiny.Setup(step.policy, problems, resources))
+    saved = {simulated.WORLD: talker()} if isinstance(chosen, simulated.InASimulator) else {}
+    objective = chosen.objective(tiny.Setup(step.policy, problems, resources, saved_weights=saved))
     gradient = partial(gradient_of, Learner(step.policy))
     loss_batches = objective.loss_batches(step, gradient)
     return step, loss_batches[0].batch.trajectories, gradient(loss_batches)
