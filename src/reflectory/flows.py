@@ -3,9 +3,10 @@
 A workspace holds copies of those scripts, so these names stay the same between releases.
 """
 
-from reflectory.workspace.commands import exit_when_terminated, user_errors
+from reflectory.workspace.commands import exit_when_terminated
 from reflectory.workspace.scheduling.deployments import serve_flows
 from reflectory.workspace.scheduling.graph import MAX_STAGES, run_grid, run_stages
+from reflectory.workspace.scheduling.scripts import user_errors
 
 __all__ = [
     "MAX_STAGES",

@@ -167,7 +167,8 @@ def test_another_workspaces_flow_never_gets_the_same_gpu(served, finished_small,
     stages, both = ["distill@one-5", "distill@two-5"], (served.workspace, other)
     for workspace in both:
         workspace.write_params(small_params(40) | {"seeds": [5]})
-    with other.started("python", "-c", f"from flows.recipe import *; run_recipe({stages})") as flow:
+    script = f"from flows.recipe import *\nwith user_errors(): run_recipe({stages})"
+    with other.started("python", "-c", script) as flow:
         assert served.run(stages=stages)[1]["type"] == "COMPLETED"
         assert flow.wait(600) == 0
     records = [w.json(f"records/{name.replace('@', '/')}.json") for w in both for name in stages]
