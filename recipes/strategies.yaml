@@ -65,4 +65,4 @@ students:
 probe: false
 drift: false
 
-evaluation: {max_new_tokens: 96, batch_rows: 120}
+evaluation: {max_new_tokens: 96, batch_rows: 120}  # so many rows take 16 GB
