@@ -13,7 +13,7 @@ GRADER = """
 from marks import MARK
 
 
-def check(response, answer):
+def check(response, answer, truncated):
     return MARK
 """
 
@@ -43,6 +43,7 @@ def test_two_share_only_the_remote_and_a_committed_grader(small, tmp_path):
     (small.root / "sums.csv").write_text("\n".join(["question,answer", *rows]))  # in no clone
     with small.editing() as params:
         source = {"file": "sums.csv", "grader": "graders.py:check"}
+        source["columns"] = {"answer": "answer", "solution": "answer"}
         params["data"] = {"train": {"sums": source}, "held_out_problems": 8}
         params |= {"probe": False, "rivals": False, "drift": False}
     small.run("dvc", "remote", "add", "--local", "-d", "store", tmp_path / "remote")
@@ -58,7 +59,7 @@ def test_two_share_only_the_remote_and_a_committed_grader(small, tmp_path):
         ]
         assert {record["tags"]["workspace"] for record in records} == {"first", "second"}
         assert small.repro() == set()
-        assert small.mlflow()[1]["distill@one-0"].data.metrics["test/sums/score"] == 0.25
+        assert small.mlflow()[1]["distill@one-0"].data.metrics["test/held_out/score"] == 0.25
 
         (small.root / "marks.py").write_text("MARK = 0.5\n")
         _, state = served.run(pool="gpus", stages=["evaluate_start@tiny"], retries=0)
