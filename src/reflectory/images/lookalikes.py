@@ -10,6 +10,7 @@ from reflectory.images.pictures import picture
 SIDE = 16  # of the thumbnails, which rule out nearly all images at once
 COMPARED = 3  # of those with the nearest thumbnails are then opened
 LEVELS = 24  # of 255, by which no pixel of two images that are alike differs
+MEAN_LEVELS = 3  # the same for their mean colours, which a copy keeps far better
 
 
 class Lookalikes:
@@ -30,13 +31,18 @@ class Lookalikes:
             self._thumbnails = np.concatenate([self._thumbnails, [*map(_thumbnail, new)]])
         gaps = self._thumbnails - _thumbnail(reference)
         nearest = np.einsum("ip,ip->i", gaps, gaps).argsort(kind="stable")[:COMPARED]
-        near = (self._added[place] for place in nearest if np.abs(gaps[place]).max() <= LEVELS)
+        near = (self._added[place] for place in nearest if _is_small(gaps[place]))
         return [one for one in near if one == reference or _alike(one, reference)]
 
 
 @lru_cache(maxsize=2**16)
 def _thumbnail(reference: str) -> np.ndarray:
     return np.asarray(picture(reference).resize((SIDE, SIDE))).ravel()
+
+
+def _is_small(gap: np.ndarray) -> bool:
+    shift = gap.reshape(-1, 3).mean(0)
+    return bool(np.abs(gap).max() <= LEVELS and np.abs(shift).max() <= MEAN_LEVELS)
 
 
 def _alike(one: str, other: str) -> bool:
