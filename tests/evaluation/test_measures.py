@@ -18,7 +18,7 @@ from reflectory.evaluation.report.verdict import table, verdicts
 from reflectory.evaluation.scores import Scores
 from reflectory.evaluation.statistics import Standard, Table, mean_score, pooled_seed_noise
 from reflectory.tables import read_table, write_table
-from reflectory.tasks.measures import SCORE
+from reflectory.tasks.measures import SCORE, needs_score
 from reflectory.tasks.problems import Attempt
 
 START = np.random.default_rng(0).normal(-5, 2, 100)
@@ -135,6 +135,16 @@ def test_a_score_decides_the_verdict_and_accuracy_keeps_its_keys(tmp_path):
     assert f"up, score {BETTER[best]:.4g}" in page and "pass@" not in page
     claim = Claim(says="", benchmark="exam", beats=["base"], control="same", control_has="none")
     assert "+0.93 [+0." in claims_table({"up": claim}, found, rows)
+
+
+@pytest.mark.parametrize(
+    ("scores", "is_needed"),
+    [([0.2, 0.7], True), ([3, 9], True), ([0.2, 1.1], False), ([0, 0], False), ([0.5, 0.5], False)],
+)
+def test_the_score_is_needed_only_where_accuracy_tells_nothing_apart(scores, is_needed):
+    attempts = exam(scores, measure="accuracy")
+    cut_off = replace(attempts[0], truncated=True, correct=False, score=0.0)
+    assert needs_score(attempts) is needs_score([*attempts, cut_off]) is is_needed
 
 
 def test_a_win_rate_counts_ties_as_halves_and_stands_beside_other_measures():

@@ -84,7 +84,7 @@ def test_the_markdown_table_sets_each_strategy_beside_the_vote_of_its_cost():
     voted, refined = (line[2:-2].split(" | ") for line in strategies_table(rows).splitlines()[2:4])
     assert voted[3:5] == ["", "50 in 5.0 calls"]
     assert refined[2].startswith("+32.0 [") and refined[2].endswith("over `base`")
-    assert refined[3].startswith("+2.0 [") and refined[3].endswith("; 3 write 30 tokens")
+    assert refined[3].startswith("+2.0 [") and refined[3].endswith("(a vote of 3, 30 tokens)")
     assert refined[4:] == ["30 in 3.0 calls", "32%", "0%", "0%"]
     assert strategies_table(result_rows([BASE])) == ""
 

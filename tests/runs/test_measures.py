@@ -1,5 +1,6 @@
 """A mean score, from Python and in validation."""
 
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
@@ -37,6 +38,23 @@ def test_evaluate_and_compare_follow_the_measure(start):
         compare(ours, by_accuracy)
     with pytest.raises(ReflectoryError, match="`measure`"):
         evaluate(start, PROMPTS, size, measure="mean")
+
+
+@pytest.mark.parametrize("offset", [-100, 100])
+def test_a_function_whose_replies_are_all_wrong_or_all_right_is_compared_by_score(start, offset):
+    def rating(response, truncated):
+        return offset + len(response) / 10
+
+    ours, theirs = (
+        evaluate(start, PROMPTS, rating, temperature=1, seed=seed, **BRIEF) for seed in (1, 2)
+    )
+    ours, theirs = (
+        replace(one, replies=[replace(reply, truncated=False) for reply in one.replies])
+        for one in (ours, theirs)
+    )
+    found = compare(ours, theirs)
+    assert found.measure == "score" and found.accuracy == found.baseline_accuracy == (offset > 0)
+    assert found.gain == pytest.approx(ours.score - theirs.score) and found.gain
 
 
 def test_the_step_with_the_best_score_is_kept(start, capsys):

@@ -81,6 +81,36 @@ def test_a_trained_student_can_be_decoded_in_another_way(small):
     rows = {row["name"]: row for row in small.json("reports/summary.json")["results"]}
     assert (rows["trained"]["length"], rows["brief"]["start"]) == (rows["one"]["length"], "trained")
 
+    def reported():
+        return {row["name"] for row in small.json("reports/summary.json")["results"]}
+
+    with small.editing() as params:
+        params["students"]["one"]["training"]["steps"] = 2
+    small.repro()
+    assert reported() == {"tiny", "one", "two"}
+    assert "once more: trained, brief." in (small.root / "reports/index.html").read_text()
+    small.repro()
+    assert reported() == rows.keys() and small.weights("brief-0") == small.weights("one-0")
+    assert "once more" not in (small.root / "reports/index.html").read_text()
+
+
+def test_a_reward_that_never_reaches_1_is_reported_by_its_mean(small):
+    (small.root / "own.py").write_text(
+        "def size(truncated, question):\n    return -len(question)\n"
+    )
+
+    def measures(**chosen):
+        with small.editing() as params:
+            for source in params["data"]["test"].values():
+                source["grader"] = {"function": "own.py:size", **chosen}
+        small.repro()
+        compared = json.loads(small.run("reflectory", "compare", "one", "two", "--json"))
+        rows = small.json("reports/summary.json")["results"] + compared
+        return {row["measure"] for row in rows if row["benchmark"] in params["data"]["test"]}
+
+    assert measures() == {"score"}
+    assert measures(measure="accuracy") == {"accuracy"}
+
 
 def test_a_new_seed_runs_its_own_stages_and_cleaning_removes_them_again(small):
     with small.editing() as params:

@@ -263,6 +263,13 @@ def test_only_settings_that_can_change_a_result_count(key, value, counts):
     assert (essential(edited, entry) != essential(params, entry)) == counts
 
 
+@pytest.mark.parametrize("block", ["evaluation", "probe"])
+def test_the_batches_of_tests_and_probes_do_not_count(block):
+    assert essential({block: {"batch_rows": 2}}, block) == essential({}, block)
+    assert essential({block: {"max_new_tokens": 2}}, block) != essential({}, block)
+    assert essential({"probe": False}, "probe") is False
+
+
 def test_of_a_back_end_only_its_name_scorers_and_arguments_count():
     def counted(backend):
         return essential({"backend": backend}, "backend")

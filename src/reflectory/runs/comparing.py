@@ -20,7 +20,7 @@ from reflectory.runs.models import (
 from reflectory.runs.output import read_record
 from reflectory.runs.problems import Problems
 from reflectory.tasks.graders.base import MeasureName
-from reflectory.tasks.measures import MEASURES
+from reflectory.tasks.measures import MEASURES, SCORE, needs_score
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,8 @@ class Comparison:
     """What `compare` returns. In accuracy or win rate, a gain of 0.05 is five points."""
 
     measure: str
-    """What the problems are judged by, as in the result of `evaluate`."""
+    """What the problems are judged by, as in the result of `evaluate`. It is `score` in place of
+    `accuracy` if all replies are wrong, or all are right, while their scores differ."""
     gain: float
     """The model's value less the baseline's. It is established only if `low` is above 0."""
     low: float
@@ -149,10 +150,12 @@ def compare(
                 f"The evaluations of {ours[0].model} and {other.model} differ in their "
                 f"{', '.join(differing)}, so they cannot be compared. Evaluate both in one way."
             )
-    first, second = (Scores.of(*(result.replies for result in side)) for side in (ours, theirs))
+    replies = [reply for result in (*ours, *theirs) for reply in result.replies]
+    by = SCORE if measure is None and needs_score(replies) else None
+    first, second = (Scores.of(*(r.replies for r in side), measure=by) for side in (ours, theirs))
     scores = {"model": {"test": first}, "baseline": {"test": second}}
     prompted = [result.rival.replies for result in theirs if result.rival]
-    of_rival = {"test": Scores.of(*prompted)} if prompted else {}
+    of_rival = {"test": Scores.of(*prompted, measure=by)} if prompted else {}
     made = Comparisons(scores, {"model": "baseline"}, {"baseline": of_rival})
     gain = made.difference("model", "baseline", "test")
     lead = made.over_rival("model", "test") if prompted else None

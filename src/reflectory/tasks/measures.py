@@ -1,7 +1,7 @@
 """What a set of problems is judged by: the value that each reply has, and how that is worded."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -71,6 +71,16 @@ def measure_of(attempts: Iterable[Attempt]) -> Measure:
     """Sources with different measures have only their scores in common."""
     names = {attempt.measure for attempt in attempts}
     return MEASURES[names.pop()] if len(names) == 1 else SCORE
+
+
+def needs_score(attempts: Sequence[Attempt]) -> bool:
+    """Whether accuracy tells none of these replies apart, although their scores do.
+
+    So it is with a similarity that never reaches 1, or a rating that never falls below it.
+    """
+    whole = [a for a in attempts if a.score is not None and not (a.truncated or a.grading_fault)]
+    is_idle = len({bool(a.correct) for a in whole}) == 1 < len({a.score for a in whole})
+    return is_idle and measure_of(attempts) is ACCURACY
 
 
 def part(name: str) -> Measure:

@@ -33,6 +33,7 @@ def write_report(
     probes: Mapping[str, Row],
     counts: Mapping[str, Mapping[str, float]],
     audits: Mapping[str, Row] | None = None,
+    notice: str = "",
 ) -> list[Row]:
     """`probes` are by arm; `counts` say what each stage that filters data kept and dropped."""
     rows, comparisons = result_rows(subjects), pair_rows(subjects)
@@ -49,6 +50,7 @@ def write_report(
     )
     page = template.render(
         format=FORMAT,
+        notice=notice,
         verdict=verdict,
         cautions=cautions,
         rivals=rivals,

@@ -88,7 +88,7 @@ def strategies_table(rows: Sequence[Row]) -> str:
         own, result = row["strategy"], headline(row)
         beside = ""
         if vote := own.get("vote"):
-            beside = f"{over_vote(row)}; {vote['samples']} write {vote['tokens']:.0f} tokens"
+            beside = f"{over_vote(row)} (a vote of {vote['samples']}, {vote['tokens']:.0f} tokens)"
         return [
             f"`{row['method']}`",
             f"`{row['name']}`: {result.level} on `{row['benchmark']}`",

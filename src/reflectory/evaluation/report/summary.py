@@ -1,6 +1,6 @@
 """From every model's responses to rows of results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +22,7 @@ from reflectory.evaluation.report.symptoms import History, symptoms, without_fal
 from reflectory.evaluation.rivals.stored import RIVAL, read_prompts
 from reflectory.evaluation.scores import Scores
 from reflectory.evaluation.statistics import ALONE, Standard, pooled_seed_noise, problems_needed
-from reflectory.tasks.measures import ACCURACY, PREFERENCE, Measure, parts_of
+from reflectory.tasks.measures import ACCURACY, PREFERENCE, SCORE, Measure, parts_of
 from reflectory.tasks.problems import UNFINISHED, Attempt
 
 # Differences below a hundredth of the scores' span are not worth a larger test set.
@@ -66,6 +66,16 @@ class EvaluatedModel:
 
     def runs_on(self, benchmark: str) -> list[Sequence[Attempt]]:
         return [run[benchmark] for run in self.responses]
+
+    def scored_on(self, benchmarks: Container[str]) -> "EvaluatedModel":
+        """With the mean score as the measure of these benchmarks, for its rival too."""
+
+        def scored(name: str, attempts: Sequence[Attempt]) -> Sequence[Attempt]:
+            is_scored = name in benchmarks
+            return [replace(a, measure=SCORE.name) for a in attempts] if is_scored else attempts
+
+        runs = [{name: scored(name, run[name]) for name in run} for run in self.responses]
+        return replace(self, responses=runs, rival=self.rival and self.rival.scored_on(benchmarks))
 
     def beside(self, other: "EvaluatedModel") -> "EvaluatedModel":
         """A trained teacher's preferences are relative to its start. As a start itself, it ties."""

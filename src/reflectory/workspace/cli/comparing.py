@@ -23,7 +23,7 @@ from reflectory.evaluation.report.verdict import compared
 from reflectory.evaluation.statistics import ERROR_RATE, Standard, pooled_seed_noise
 from reflectory.progress import note
 from reflectory.tasks.data.splits import read_benchmarks
-from reflectory.tasks.measures import PREFERENCE
+from reflectory.tasks.measures import PREFERENCE, SCORE
 from reflectory.tasks.problems import Attempt
 from reflectory.workspace import layout
 from reflectory.workspace.dvc_repo import copy_from_commit
@@ -78,7 +78,13 @@ class StoredReport:
         row = self.row_of(name)
         assert row
         rival = read_rival(name, [folder / run for run in runs])
-        return EvaluatedModel(name, row["role"], responses, start=row.get("start"), rival=rival)
+        stored = EvaluatedModel(name, row["role"], responses, start=row.get("start"), rival=rival)
+        return stored.scored_on(self.scored)
+
+    @property
+    def scored(self) -> set[str]:
+        """The benchmarks that it judged by their mean score, which their replies need not say."""
+        return {row["benchmark"] for row in self.rows if row.get("measure") == SCORE.name}
 
     def conditions(self, run: str) -> Conditions:
         run = run.partition("/")[0]  # a seed's repeats are tested together
@@ -123,7 +129,8 @@ def print_comparison(first: str, second: str, as_json: bool) -> None:
         _require_tested_alike(one, other, shared)
         # Built-in graders change between versions, so one version must mark both sides.
         regrade = len({found.code for found in (*one.conditions, *other.conditions)}) > 1
-        one, other = (_narrowed(side, shared, regrade) for side in (one, other))
+        scored = one.report.scored | other.report.scored
+        one, other = (_narrowed(side, shared, regrade, scored) for side in (one, other))
         standards, count = _standards(one, other, list(shared))
     subjects = _beside(one, other), _beside(other, one)
     rows = [pair_row(*subjects, benchmark, standards[benchmark], count) for benchmark in shared]
@@ -213,7 +220,7 @@ def _side_by_side(first: str, second: str) -> str:
     return f"the first has {ours!r} and the second {theirs!r}"
 
 
-def _narrowed(side: _Side, shared: Shared, regrade: bool) -> _Side:
+def _narrowed(side: _Side, shared: Shared, regrade: bool, scored: set[str]) -> _Side:
     def kept(benchmark: str, attempts: Sequence[Attempt], tested: Conditions) -> list[Attempt]:
         ids = set(shared[benchmark])
         stored = [attempt for attempt in attempts if attempt.problem_id in ids]
@@ -229,7 +236,7 @@ def _narrowed(side: _Side, shared: Shared, regrade: bool) -> _Side:
         {benchmark: kept(benchmark, run[benchmark], tested) for benchmark in shared}
         for run, tested in zip(side.subject.responses, side.conditions, strict=True)
     ]
-    return replace(side, subject=replace(side.subject, responses=responses))
+    return replace(side, subject=replace(side.subject, responses=responses).scored_on(scored))
 
 
 def _standards(one: _Side, other: _Side, benchmarks: list[str]) -> tuple[dict[str, Standard], int]:

@@ -100,6 +100,8 @@ def essential(params: dict[str, Any], key: str) -> Any:
     block = json.loads(json.dumps(_look_up(params, key), default=str))
     if key == "backend":
         return _essential_backend(block)
+    if key in ("evaluation", "probe"):
+        return _pruned({} if block is None else block, _OF_BATCHES)
     is_arm = key.count(".") == 1 and key.startswith(("students.", "teachers."))
     return _pruned(block, _OF_ARMS if is_arm else set())
 

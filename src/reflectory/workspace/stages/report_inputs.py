@@ -13,6 +13,8 @@ from reflectory.methods.base import Untrained
 from reflectory.storage import read_json
 from reflectory.tasks.data.curation import DataSettings
 from reflectory.tasks.data.splits import HELD_OUT
+from reflectory.tasks.graders.base import Grader
+from reflectory.tasks.measures import needs_score
 from reflectory.workspace import layout
 from reflectory.workspace.config.recipe import Recipe
 from reflectory.workspace.tracking.costs import arms_cost, of_unknown_size
@@ -35,7 +37,14 @@ def gather_subjects(recipe: Recipe) -> list[EvaluatedModel]:
         runs = [f"{name}-{seed}" for seed in recipe.seeds]
         subjects.append(_trained(recipe, records, name, "student", arm, "distill", runs))
     starts = {*recipe.models, *(subject.start for subject in subjects)}
-    return [_with_rival(one) if one.name in starts else one for one in subjects]
+    subjects = [_with_rival(one) if one.name in starts else one for one in subjects]
+    chosen = {name for name, grader in _test_graders(recipe.data).items() if grader.measure}
+    scored = {
+        benchmark
+        for benchmark in subjects[0].responses[0].keys() - chosen
+        if needs_score([attempt for one in subjects for attempt in one.attempts(benchmark)])
+    }
+    return [one.scored_on(scored) for one in subjects]
 
 
 def _with_rival(start: EvaluatedModel) -> EvaluatedModel:
@@ -90,11 +99,16 @@ def _judges(data: DataSettings, arm: Arm) -> dict[str, dict[str, list[str]]]:
         for name, source in data.train.items()
         if source.columns.domain or (source.domain or name) in arm.domains or not arm.domains
     ]
+    return {name: sorted_judges(grader, trained) for name, grader in _test_graders(data).items()}
+
+
+def _test_graders(data: DataSettings) -> dict[str, Grader]:
+    """By benchmark. The held-out problems have none if their sources' graders differ."""
     tested = {name: source.chosen_grader for name, source in data.test.items()}
     graders = {source.chosen_grader.stored: source.chosen_grader for source in data.train.values()}
     if data.held_out_problems and len(graders) == 1:
         [tested[HELD_OUT]] = graders.values()
-    return {benchmark: sorted_judges(grader, trained) for benchmark, grader in tested.items()}
+    return tested
 
 
 def gather_probes(recipe: Recipe) -> dict[str, Any]:
