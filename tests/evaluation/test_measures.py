@@ -139,12 +139,22 @@ def test_a_score_decides_the_verdict_and_accuracy_keeps_its_keys(tmp_path):
 
 @pytest.mark.parametrize(
     ("scores", "is_needed"),
-    [([0.2, 0.7], True), ([3, 9], True), ([0.2, 1.1], False), ([0, 0], False), ([0.5, 0.5], False)],
+    [
+        ([0.2, 0.7], True),
+        ([3, 9], True),
+        ([0.3] * 99 + [0.8] * 98 + [1], True),
+        (range(11), True),
+        ([0, 0.1] * 50 + [1.1], False),
+        ([0, 1], False),
+        ([0.5, 0.5], False),
+    ],
 )
-def test_the_score_is_needed_only_where_accuracy_tells_nothing_apart(scores, is_needed):
+def test_the_score_is_needed_only_where_accuracy_hides_most_of_it(scores, is_needed):
     attempts = exam(scores, measure="accuracy")
     cut_off = replace(attempts[0], truncated=True, correct=False, score=0.0)
     assert needs_score(attempts) is needs_score([*attempts, cut_off]) is is_needed
+    own_verdict = replace(attempts[0], correct=not attempts[0].correct)
+    assert not needs_score([*attempts, own_verdict])
 
 
 def test_a_win_rate_counts_ties_as_halves_and_stands_beside_other_measures():

@@ -9,8 +9,11 @@ from scripted import CUT, Script, in_turn, script_models
 
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.sampler import LocalGenerator
+from reflectory.engine.generation.variants import save_variant
 from reflectory.errors import ReflectoryError
+from reflectory.evaluation.audits.base import AIDED, Auditing, Subject
 from reflectory.evaluation.audits.regimes import RegimeStays
+from reflectory.evaluation.benchmarks import Evaluation
 from reflectory.methods.asking import LocalWriter
 from reflectory.methods.strategies.regime_pruning import RegimePruning
 from reflectory.mining.regimes import RegimeMap, Regimes
@@ -61,6 +64,13 @@ def test_the_audit_finds_lasting_regimes_and_none_where_order_means_nothing():
     lasting, shuffled = stays(0.9)
     assert lasting > 2 * shuffled
     assert stays(0.5)[0] == pytest.approx(stays(0.5)[1], rel=0.3)
+
+
+def test_the_audit_does_not_give_a_steered_arm_the_figures_of_its_weights_alone(tmp_path):
+    save_variant(tmp_path, "steer", shift=[0.0], layer=1, step_ends=["."])
+    given = Auditing([Subject("steered", [tmp_path])], tiny.InMemory(), Evaluation(), {})
+    [finding] = RegimeStays(kind="regimes").run(given)
+    assert finding.result == AIDED
 
 
 @pytest.fixture

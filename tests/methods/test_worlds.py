@@ -3,6 +3,7 @@
 import re
 from dataclasses import astuple, replace
 from functools import partial
+from types import SimpleNamespace
 
 import catalogue
 import pytest
@@ -248,6 +249,13 @@ def test_ds_world_runs_cheap_tools_and_the_real_grader(monkeypatch):
     [made] = simulated(DsWorld(**WORDING, simulated_tools=["capital"]), problems)
     assert made.dialogue[1:4:2] == ("5", "Quito") and made.reward == 1
     assert [(SPENT - before)[f"steps/{kind}"] for kind in ("real", "simulated")] == [2, 1]
+
+
+def test_ds_world_does_not_hide_calls_from_an_environment_that_scores_them():
+    problems = reflectory.load_problems(environment="journey", problems=2)
+    setup = SimpleNamespace(problems=problems)
+    with pytest.raises(ReflectoryError, match="scores a whole episode"):
+        DsWorld(**WORDING, simulated_tools=["find_account"]).lessons(setup)
 
 
 def test_a_depth_must_pay_its_price():

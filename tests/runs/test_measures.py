@@ -6,6 +6,7 @@ from statistics import fmean
 import pytest
 
 from reflectory import ReflectoryError, compare, evaluate, train
+from reflectory.tasks.measures import needs_score
 
 PROMPTS = [f"Say {n}." for n in range(12)]
 BRIEF = {"max_new_tokens": 6}
@@ -55,6 +56,34 @@ def test_a_function_whose_replies_are_all_wrong_or_all_right_is_compared_by_scor
     found = compare(ours, theirs)
     assert found.measure == "score" and found.accuracy == found.baseline_accuracy == (offset > 0)
     assert found.gain == pytest.approx(ours.score - theirs.score) and found.gain
+    chosen = evaluate(start, PROMPTS, rating, measure="accuracy", temperature=1, **BRIEF)
+    assert compare(ours, chosen).measure == "accuracy"
+
+
+def test_the_best_step_of_such_a_function_is_kept_and_its_problems_are_remembered(
+    start, capsys, monkeypatch
+):
+    scores = iter([0.1, 0.2, 0.1, 0.3, 0.6, 0.7, 0.2, 0.4])  # of the start, and of each step
+
+    def similarity(question, response, truncated):
+        return next(scores) if "?" in question else len(response) / 100
+
+    # The tiny model never stops, and only replies that did are looked at.
+    finished = lambda found: needs_score([replace(a, truncated=False) for a in found])  # noqa: E731
+    monkeypatch.setattr("reflectory.training.validation.needs_score", finished)
+    trained = train(
+        *(start, PROMPTS[:5], similarity),
+        method={"name": "grpo", "rollouts": 2},
+        validation_problems=["Checked?", "Is it raining?"],
+        validation={"every_steps": 1, "keep": "best"},
+        output_dir="out",
+        **{"steps": 3, "prompts_per_step": 2, **BRIEF},
+    )
+    assert trained.kept_step == 2 and trained.history[1]["validation/score"] == pytest.approx(0.65)
+    evaluate(trained, PROMPTS[5:], similarity, **BRIEF)
+    assert "trained on" not in capsys.readouterr().err
+    evaluate(trained, PROMPTS[3:], similarity, **BRIEF)
+    assert "trained on 2 of these 9 problems" in capsys.readouterr().err
 
 
 def test_the_step_with_the_best_score_is_kept(start, capsys):

@@ -147,6 +147,14 @@ def claiming(width, height):
     return HEN[:12] + header + struct.pack(">I", zlib.crc32(header)) + HEN[33:]
 
 
+def paged(kind):
+    return saved(seeing.picture(1), kind, save_all=True, append_images=[seeing.picture(2)])
+
+
+def test_a_phones_photo_with_a_second_frame_is_one_image():
+    assert picture(reflectory.image(paged("MPO"))).size == seeing.picture(1).size
+
+
 @pytest.mark.parametrize(
     ("content", "fault", "cause"),
     [
@@ -157,8 +165,9 @@ def claiming(width, height):
         (claiming(9000, 9000), "image_too_large", "9,000 by 9,000"),
         (claiming(90000, 90000), "image_too_large", "pixels"),
         (claiming(2000, 2), "image_too_large", "too thin"),
+        *((paged(kind), "several_frames", "several pages") for kind in ("TIFF", "GIF", "PNG")),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_bad_image_drops_its_row_and_says_which_and_why(
     content, fault, cause, read, tmp_path, capsys
@@ -365,7 +374,9 @@ def test_no_image_of_the_answer_is_shown_and_none_of_the_question_is_lost(read, 
     )
     assert images_in(explained.question) == images_in(edited.question) == [hen]
     assert explained.solution is None and drawn.fault == options.fault == "not_text"
-    assert sides.fault == "several_image_columns" and "right_image" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert sides.fault == "several_image_columns" and "right_image" in said
+    assert said.count("'gt_image' are not shown") == 1
 
 
 def test_a_reward_function_still_gets_the_rows_other_columns(read, tmp_path):
@@ -422,6 +433,41 @@ def test_a_resized_or_recompressed_test_image_is_not_trained_on(originals, chang
     assert guard.objection_to(Problem(f"{copy}\n{Q}")) == ("near_test_problem", tested)
     assert not guard.objection_to(Problem(f"{other}\n{Q}"))
     assert not guard.objection_to(Problem(f"{copy}\nWhat colour is the barn?"))
+
+
+@pytest.mark.parametrize("earlier", ["", '[{"role": "system", "content": "Name the animal."}]'])
+def test_it_is_found_where_the_image_is_the_whole_question(earlier):
+    tested, copy, other = (
+        Problem(reflectory.image(image), earlier=earlier)
+        for image in (photo(1), photo(1, (224, 168)), photo(2))
+    )
+    guard = TestProblems([tested])
+    assert guard.objection_to(copy) == ("near_test_problem", tested)
+    assert not guard.objection_to(other)
+
+
+def photos(folder, seeds):
+    for seed in seeds:
+        photo(seed).save(folder / f"{seed}.png")
+    rows = (json.dumps({"question": Q, "image": f"{n}.png", "answer": n}) for n in seeds)
+    (file := folder / f"from_{seeds[0]}.jsonl").write_text("\n".join(rows))
+    return {"file": str(file)}
+
+
+def test_the_images_of_test_rows_that_are_not_asked_stay_for_later_checks(tmp_path):
+    test = photos(tmp_path, range(5, 9)) | {"problems": 2}
+    settings = DataSettings(train={"a": photos(tmp_path, range(2))}, test={"b": test})
+    curate(settings, out := tmp_path / "curated")
+    assert len([*(out / "images").glob("[0-9a-f]*")]) == 6
+
+
+def test_a_shuffled_control_that_would_spoil_its_source_or_change_nothing_is_refused(tmp_path):
+    real, shuffled = photos(tmp_path, range(4)), {"shuffle_images": True}
+    with pytest.raises(ReflectoryError, match=r"train\.b shuffles images that data\.train\.a"):
+        sources = {"a": real, "b": real | shuffled}
+        curate(DataSettings(train=sources, held_out_problems=1), tmp_path / "curated")
+    with pytest.raises(ReflectoryError, match="shuffle_images"):
+        reflectory.load_problems(environment="crafting", problems=3, **shuffled)
 
 
 def test_forms_that_differ_only_in_small_print_are_all_trained_on():

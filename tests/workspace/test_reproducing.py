@@ -78,6 +78,8 @@ def test_a_trained_student_can_be_decoded_in_another_way(small):
         params["students"]["brief"] = {"start": "trained", "method": "early_stop"}
     assert not {"distill@one-0", "distill@two-0"} & small.repro()
     assert small.weights("brief-0") == small.weights("one-0")
+    start, arm = (small.root / "models" / one for one in ("start/trained", "students/brief-0"))
+    assert (arm / "model.safetensors").samefile(start / "model.safetensors")
     rows = {row["name"]: row for row in small.json("reports/summary.json")["results"]}
     assert (rows["trained"]["length"], rows["brief"]["start"]) == (rows["one"]["length"], "trained")
 

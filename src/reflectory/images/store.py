@@ -85,6 +85,9 @@ def _decoded(content: bytes) -> "Image":
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(io.BytesIO(content), formats=FORMATS)
         _require_bearable(*image.size)
+        # A phone's photo may have a second frame too, but only for its depth or brightness.
+        if getattr(image, "is_animated", False) and image.format != "MPO":
+            raise BadImage("several_frames", "it has several pages or frames. Save each on its own")
         return upright(image)
     except BadImage:
         raise

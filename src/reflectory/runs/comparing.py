@@ -29,7 +29,7 @@ class Comparison:
 
     measure: str
     """What the problems are judged by, as in the result of `evaluate`. It is `score` in place of
-    `accuracy` if all replies are wrong, or all are right, while their scores differ."""
+    `accuracy` if that hides most of how a reward function's scores differ."""
     gain: float
     """The model's value less the baseline's. It is established only if `low` is above 0."""
     low: float
@@ -151,7 +151,8 @@ def compare(
                 f"{', '.join(differing)}, so they cannot be compared. Evaluate both in one way."
             )
     replies = [reply for result in (*ours, *theirs) for reply in result.replies]
-    by = SCORE if measure is None and needs_score(replies) else None
+    is_open = all(result.has_open_measure for result in (*ours, *theirs))
+    by = SCORE if is_open and needs_score(replies) else None
     first, second = (Scores.of(*(r.replies for r in side), measure=by) for side in (ours, theirs))
     scores = {"model": {"test": first}, "baseline": {"test": second}}
     prompted = [result.rival.replies for result in theirs if result.rival]

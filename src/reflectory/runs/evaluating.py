@@ -30,12 +30,13 @@ from reflectory.runs.models import (
     name_of,
     resources_of,
 )
-from reflectory.runs.output import read_record
+from reflectory.runs.output import TRAINED_ON, read_record
 from reflectory.runs.problems import Problems, left_out
 from reflectory.runs.rivals import RivalSearch
 from reflectory.runs.strategies import GivenStrategy
 from reflectory.settings import parse
 from reflectory.tasks.graders.base import MeasureName
+from reflectory.tasks.graders.dispatch import have_open_measure
 from reflectory.tasks.measures import MEASURES, parts_of
 from reflectory.tasks.problems import Attempt, Problem
 from reflectory.training.ranking import Ranking, are_ranked
@@ -85,6 +86,8 @@ class EvaluationResult:
     prompt: dict[str, Any] | None = field(default=None, repr=False)
     """For such a rival, the prompt's `name`, `instruction`, number of `examples`, `messages`, each
     tried prompt's result in `validation`, and the kinds of problem that it was `chosen_on`."""
+    has_open_measure: bool = field(default=False, repr=False)
+    """Whether `compare` may choose the mean score in place of accuracy, as no `measure` was set."""
 
     def __str__(self) -> str:
         cut_off = f"; {self.truncated:.0%} of the replies were cut off" if self.truncated else ""
@@ -147,6 +150,8 @@ def evaluate(
     asked = asked if is_ranked else _distinct(asked)
     search = RivalSearch(rivals_from, rivals, grading, asked)
     folders, rival = {} if endpoint else {name: model_folder(name)}, None
+    for folder in folders.values():
+        _note_trained_on(name, folder, asked)
     given = GivenStrategy(strategy, strategy_from, grading, asked)
     resources = resources_of(folders | given.folders, chat, precision, backend)
     own = None if endpoint or strategy else StoredStrategy.beside(folders[name], resources)
@@ -186,7 +191,19 @@ def evaluate(
                     prompted = choice.prompt.attempts(generator, asked, settings, label)
                     title = f"{name} with {in_words(prompt := choice.described())}"
                     rival = replace(_result(title, prompted, measure, conditions), prompt=prompt)
-    return replace(_result(name, replies, measure, conditions), rival=rival)
+        is_open = not (measure or is_ranked) and have_open_measure(asked)
+    result = _result(name, replies, measure, conditions)
+    return replace(result, rival=rival, has_open_measure=is_open)
+
+
+def _note_trained_on(name: str, folder: Path, problems: list[Problem]) -> None:
+    if (path := folder / TRAINED_ON).is_file():
+        ids = {problem.id for problem in problems}
+        if seen := ids.intersection(path.read_text(encoding="utf-8").split()):
+            note(
+                f"{name} was trained on {len(seen):,} of these {len(ids):,} problems, so its result "
+                "overstates how it does on new ones."
+            )
 
 
 def _hosted(

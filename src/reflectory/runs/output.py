@@ -21,6 +21,7 @@ from reflectory.runs.hashing import file_hash
 from reflectory.storage import read_json, write_json
 
 RECORD = "reflectory.json"
+TRAINED_ON = "problem_ids.txt"
 # Names that a result may need. If a user's file has one, the call is refused before any work.
 _OF_RESULTS = (
     *("config.json", "generation_config.json", "training.json", "counts.json", "*.safetensors"),

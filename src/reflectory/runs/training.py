@@ -31,11 +31,11 @@ from reflectory.runs.models import (
     pinned_name,
     resources_of,
 )
-from reflectory.runs.output import OutputDir, read_record
+from reflectory.runs.output import TRAINED_ON, OutputDir, read_record
 from reflectory.runs.problems import Problems, apart_from
 from reflectory.runs.run import run_training
 from reflectory.settings import parse
-from reflectory.storage import read_json
+from reflectory.storage import read_json, write_text
 from reflectory.training.finished_runs import (
     OVER_THE_LIMIT,
     FinishedRun,
@@ -221,6 +221,8 @@ def train(
             validation_problems=validation_set,
             on_step=report,
         )
+        ids = "\n".join(sorted({problem.id for problem in train_set}))
+        distributed.once_per_machine(lambda: write_text(out.unfinished / TRAINED_ON, ids))
         start = pinned_name(arm.start, resources.folder(arm.start))
         out.publish(inputs, start={"name": start, "hash": inputs["model"]})
         distributed.once_per_machine(lambda: _free_space(checkpoint_dir, checkpointing))

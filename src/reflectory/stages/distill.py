@@ -4,7 +4,9 @@ from pathlib import Path
 
 from reflectory.errors import ReflectoryError
 from reflectory.methods.arms import Student
+from reflectory.methods.base import Untrained
 from reflectory.methods.strategy import note_code
+from reflectory.training.kept_models import share_weights
 from reflectory.workspace import layout
 from reflectory.workspace.dependencies.fingerprints import digest
 from reflectory.workspace.stages.model_stage import model_resources
@@ -28,5 +30,7 @@ def train_student(stage: Stage) -> None:
     with model_resources(stage) as resources:
         arm = stage.settings(Student, f"students.{name}")
         train_arm(stage, resources, arm, int(seed), layout.STUDENTS / stage.key, arm.repeats)
+    if isinstance(arm.method, Untrained):  # DVC would keep each arm's equal copy on disk
+        share_weights(Path(stage.inputs.folders[arm.start]), layout.STUDENTS / stage.key)
     # A strategy's code runs in the test, which must then be stale whenever that code is.
     note_code(layout.STUDENTS / stage.key, digest([stage.inputs.code, stage.inputs.files]))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, pvariance
 
 from reflectory.tasks.problems import Attempt
 
@@ -74,13 +74,17 @@ def measure_of(attempts: Iterable[Attempt]) -> Measure:
 
 
 def needs_score(attempts: Sequence[Attempt]) -> bool:
-    """Whether accuracy tells none of these replies apart, although their scores do.
+    """Whether right and wrong account for less than half of the variance of their scores.
 
-    So it is with a similarity that never reaches 1, or a rating that never falls below it.
+    So it is with a similarity or a rating, and not with a small bonus beside a right answer.
+    A grader that gives verdicts of its own has said what accuracy means.
     """
     whole = [a for a in attempts if a.score is not None and not (a.truncated or a.grading_fault)]
-    is_idle = len({bool(a.correct) for a in whole}) == 1 < len({a.score for a in whole})
-    return is_idle and measure_of(attempts) is ACCURACY
+    sides = [[a.score or 0 for a in whole if bool(a.correct) is side] for side in (False, True)]
+    if not whole or max(sides[0], default=0) >= 1 or min(sides[1], default=1) < 1:
+        return False
+    within = sum(len(scores) * pvariance(scores) for scores in sides if scores)
+    return 2 * within > len(whole) * pvariance(sides[0] + sides[1])
 
 
 def part(name: str) -> Measure:

@@ -42,6 +42,14 @@ def link_models(kept: dict[int, Path], result: Path) -> dict[int, Path]:
     return linked
 
 
+def share_weights(source: Path, folder: Path) -> None:
+    """Put links to the weights of `source`, which nothing may edit, in place of a copy of them."""
+    for copied in folder.glob("model*.safetensors*"):
+        copied.unlink()
+    for file in source.glob("model*.safetensors*"):  # with their index, if they are in shards
+        _link_or_copy(str(file), str(folder / file.name))
+
+
 def _link_or_copy(source: str, target: str) -> None:
     """Only weights are linked: an edit of a small file must not reach the run's own copy."""
     if source.endswith(".safetensors"):

@@ -12,7 +12,8 @@ from reflectory.engine.attempts import attempt_problems
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.model import LanguageModel
 from reflectory.progress import note
-from reflectory.tasks.measures import measure_of, parts_of
+from reflectory.tasks.graders.dispatch import have_open_measure
+from reflectory.tasks.measures import SCORE, Measure, measure_of, needs_score, parts_of
 from reflectory.tasks.problems import Attempt, Problem
 from reflectory.training.batch import Step
 from reflectory.training.ranking import Ranking, are_ranked
@@ -43,9 +44,11 @@ class Validator:
     def after_step(self, step: Step, model_is_kept: bool) -> None:
         state, every = self.saved.state, self.settings.every_steps
         is_due = model_is_kept or (every and state.step % every == 0)
-        if is_due and self._is_best(marks := self._validate(step)):
+        if is_due and self._is_best(attempts := self._validate(step)):
             state.best_step = state.step
-            self.saved.checkpoints.store(state, "best_marks", {"marks": marks})
+            marks = {"marks": _marks(attempts, measure_of(attempts))}
+            marks["scores"] = _marks(attempts, SCORE)
+            self.saved.checkpoints.store(state, "best_marks", marks)
             self.saved.store("best")
 
     def after_run(self, step: Step) -> int:
@@ -60,20 +63,19 @@ class Validator:
         self.saved.restore("best")
         return state.best_step
 
-    def _validate(self, step: Step) -> Tensor:
-        """Add to the last step's metrics. Return [problems]: each one's value, or NaN."""
+    def _validate(self, step: Step) -> list[Attempt]:
+        """Add to the last step's metrics."""
         attempts = self._attempts(step)
         measure = measure_of(attempts)
-        for one in (measure, *parts_of(attempts).values()):
+        shown = SCORE if self._needs_score(attempts) else measure
+        for one in (*dict.fromkeys([measure, shown]), *parts_of(attempts).values()):
             step.log(f"validation/{one.name}", *one.values(attempts))
         step.log(TRUNCATED, *(attempt.truncated for attempt in attempts))
         state = self.saved.state
         state.history[-1] |= step.metrics()
         if measure.values(attempts) and not distributed.local_rank():
-            level = measure.level(measure.mean(attempts))
-            note(f"Step {state.step}: validation {measure.title} {level}")
-        marks = [nan if value is None else value for value in map(measure.of, attempts)]
-        return torch.tensor(marks, dtype=torch.float64)
+            note(f"Step {state.step}: validation {shown.title} {shown.level(shown.mean(attempts))}")
+        return attempts
 
     def _attempts(self, step: Step) -> list[Attempt]:
         if ranking := self._ranking:
@@ -84,9 +86,9 @@ class Validator:
         step.generator.sync_weights(step.policy)
         return attempt_problems(step.generator, self.problems, sampling, 0, "Validating")
 
-    def _is_best(self, marks: Tensor) -> bool:
+    def _is_best(self, attempts: Sequence[Attempt]) -> bool:
         """On the problems that were graded both times, so that a fault favours neither step."""
-        state = self.saved.state
+        state, marks = self.saved.state, _marks(attempts, measure_of(attempts))
         if self.settings.keep != "best" or marks.isnan().all():
             return False
         if state.best_step is None:
@@ -94,5 +96,16 @@ class Validator:
         if "best_marks" not in state.tensors:  # a stored checkpoint need not have them
             best = state.history[state.best_step - 1]["validation/accuracy"]
             return float(marks.nanmean()) >= best
-        best_marks = self.saved.checkpoints.load(state, "best_marks")["marks"]
-        return float((marks - best_marks).nansum()) >= 0
+        stored = self.saved.checkpoints.load(state, "best_marks")
+        if self._needs_score(attempts):
+            return float((_marks(attempts, SCORE) - stored["scores"]).nansum()) >= 0
+        return float((marks - stored["marks"]).nansum()) >= 0
+
+    def _needs_score(self, attempts: Sequence[Attempt]) -> bool:
+        return not self._ranking and have_open_measure(self.problems) and needs_score(attempts)
+
+
+def _marks(attempts: Sequence[Attempt], measure: Measure) -> Tensor:
+    """[problems]: each one's value, or NaN."""
+    marks = [nan if value is None else value for value in map(measure.of, attempts)]
+    return torch.tensor(marks, dtype=torch.float64)

@@ -22,6 +22,8 @@ from reflectory.settings import Settings
 from reflectory.tasks.measures import Measure
 from reflectory.tasks.problems import Attempt, Problem
 
+AIDED = "Not audited: it is tested with a strategy, a decoding variant or retrieved heuristics."
+
 
 @dataclass(frozen=True)
 class AuditFinding:

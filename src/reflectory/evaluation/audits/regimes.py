@@ -15,7 +15,7 @@ from torch import Tensor
 from reflectory.engine.generation.episodes import generate
 from reflectory.engine.trajectory import Request
 from reflectory.errors import ReflectoryError
-from reflectory.evaluation.audits.base import Audit, AuditFinding, Auditing
+from reflectory.evaluation.audits.base import AIDED, Audit, AuditFinding, Auditing
 from reflectory.mining.regimes import RegimeFitting, RegimeMap
 from reflectory.seeding import random_stream
 
@@ -36,6 +36,9 @@ class RegimeStays(RegimeFitting, Audit):
         asked = [p for p in given.test_problems(self.benchmark) if not p.environment]
         findings, requests = [], [*map(Request, asked[: self.problems])]
         for subject in given.subjects:
+            if given.has_aids(subject.runs[0]):
+                findings.append(AuditFinding(subject.name, COMPARES, AIDED))
+                continue
             generator = given.generator(subject, subject.runs[0])
             made = generate(
                 generator, requests, given.evaluation, self.seed, f"Auditing {subject.name}"

@@ -25,6 +25,7 @@ from reflectory.engine.rewards import assign_rewards
 from reflectory.engine.scorer import View
 from reflectory.engine.trajectory import Author, Ending, Request, Trajectory
 from reflectory.evaluation.audits.base import (
+    AIDED,
     Audit,
     AuditFinding,
     Auditing,
@@ -77,7 +78,7 @@ class ToolUse(Audit):
     ) -> Iterator[Difference | AuditFinding]:
         name, true, gains = subject.name, [], list[tuple[Swap, float | None]]()
         if given.has_aids(subject.runs[0]):
-            yield AuditFinding(name, "Its use of tools", "Not audited: it has its start's weights.")
+            yield AuditFinding(name, "Its use of tools", AIDED)
             return
         once = given.evaluation.model_copy(update={"samples": 1})
         others = defaultdict[str, list[list[Attempt]]](list)

@@ -24,6 +24,7 @@ from reflectory.methods.baselines.grpo import Grpo
 from reflectory.methods.simulated import InASimulator
 from reflectory.mining.transitions import Transition
 from reflectory.tasks.environments.interface import StepResult
+from reflectory.tasks.graders.dispatch import grader_of
 from reflectory.tasks.grading import words
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.prompts import in_context, with_placeholders
@@ -66,6 +67,12 @@ class DsWorld(InASimulator):
         for name in sorted({*self.simulated_tools} - offered):
             raise ReflectoryError(
                 f"simulated_tools: there is no '{name}'. {suggest(name, offered)}"
+            )
+        rewards = {leaf.name for p in setup.problems for leaf in grader_of(p).leaves()}
+        if self.simulated_tools and "environment" in rewards:
+            raise ReflectoryError(
+                "simulated_tools: this environment scores a whole episode, and would never hear of "
+                "the simulated calls. Leave the key out, so that the world model predicts the score."
             )
         return super().lessons(setup)
 

@@ -99,7 +99,7 @@ def curate(
     with store.collecting_in(folder / store.FOLDER):
         tests = {f"test/{name}": curation.benchmark(name) for name in settings.test}
         splits = curation.that_fit(curation.training_splits() | tests, too_long)
-    _keep_only_images_of(chain(*splits.values()), folder / store.FOLDER)
+    _keep_only_images_of(chain(*splits.values(), curation.reserved), folder / store.FOLDER)
     for name, problems in splits.items():
         write_table(folder / f"{name}.parquet", Problem, problems)
     write_table(folder / RESERVED, Problem, curation.reserved)
@@ -127,6 +127,18 @@ def _keep_only_images_of(problems: Iterable[Problem], folder: Path) -> None:
     (folder / ".keep").touch()  # DVC warns of an empty folder
 
 
+def _require_controls_apart(loaded: Sequence[_Candidate], sources: dict[str, Source]) -> None:
+    """Under one question, a shuffled row would contradict the real row whose image it took."""
+    real = {c.id: c.source for c in loaded if not sources[c.source].shuffle_images}
+    for clash in (c for c in loaded if sources[c.source].shuffle_images and c.id in real):
+        if clash.asked.images:
+            raise ReflectoryError(
+                f"data.train.{clash.source} shuffles images that data.train.{real[clash.id]} shows "
+                "with the same question, so their answers would conflict. Give it other rows, or "
+                "train the control in a workspace of its own."
+            )
+
+
 @dataclass
 class _Curation:
     settings: DataSettings
@@ -148,6 +160,7 @@ class _Curation:
     def training_splits(self) -> dict[str, list[_Candidate]]:
         settings, sources = self.settings, self.settings.train
         loaded = [c for name, s in sources.items() for c in self._load(name, s, for_test=False)]
+        _require_controls_apart(loaded, sources)
         tested, wanted = settings.held_out_problems, settings.validation_problems
         guard = TestProblems(self.reserved)
         distinct = self._distinct(self._shuffled(loaded))

@@ -171,7 +171,7 @@ class TestProblems:
                 image for question in benchmark for image in sorted(question.images)
             )
             for question, asked in benchmark.items():
-                if question.sentences:
+                if question.sentences or question.images:
                     self._asked[copy := Copy(question, style)] = asked
                     self._index.add(copy)
 

@@ -111,6 +111,8 @@ class Source(DataFiles):
             raise ValueError("a quiz needs a `grader` that compares answers, such as `exact`")
         if not self.reasoning_gym and (self.options or self._is_scored_by_gym):
             raise ValueError("`options` and that grader are for a task of `reasoning_gym`")
+        if not self._origins:
+            self.refuse_unused("where an environment poses the problems", "shuffle_images")
         if self.generator != "arithmetic":
             self.refuse_unused("without `generator` set to `arithmetic`", "max_operations")
         if not (self.file or self.hub):

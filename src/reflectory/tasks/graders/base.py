@@ -140,6 +140,11 @@ class Grader(Settings):
         return self.measure or self.usual_measure
 
     @property
+    def has_open_measure(self) -> bool:
+        """Whether only its scores can show if they say right and wrong, or are a scale."""
+        return False
+
+    @property
     def title(self) -> str:
         """How a message begins that is about it."""
         return f"The grader {self.name}"

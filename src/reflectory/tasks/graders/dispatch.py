@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -103,6 +103,10 @@ def grade_replies(problems: Sequence[Problem], replies: Sequence[str | None]) ->
     """A reply of None was cut off."""
     pairs = zip(problems, replies, strict=True)
     return grade_responses([Response(p, reply or "", reply is None) for p, reply in pairs])
+
+
+def have_open_measure(problems: Iterable[Problem]) -> bool:
+    return all(grader_of(problem).has_open_measure for problem in problems)
 
 
 def as_graded(

@@ -93,6 +93,10 @@ class FunctionGrader(Grader):
         return self.measure or ("score" if self.is_batched else "accuracy")
 
     @property
+    def has_open_measure(self) -> bool:
+        return not (self.measure or self.is_batched)
+
+    @property
     def needs_answer(self) -> bool:
         return not self.is_batched and "answer" in self.signature.names
 
@@ -147,7 +151,8 @@ class FunctionGrader(Grader):
             self.note_once(
                 f"{self.title} gives scores other than 0 and 1. Accuracy counts a reply as correct "
                 'if its score is at least 1. To decide that yourself, return {"score": ..., '
-                '"correct": ...}. To compare models by their mean score, set `measure: score`.'
+                '"correct": ...}. If accuracy hides most of how replies differ, models are compared '
+                "by their mean score. To choose, set `measure` to `accuracy` or `score`."
             )
         return grades
 

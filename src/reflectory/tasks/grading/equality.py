@@ -26,6 +26,7 @@ _WORDS = re.compile(
     r"[^\\^_=+*/()]*[^\W\d_]{3}[^\\^=+*/]*|(?i:no|on)|[A-Z]{2}"
     r"|[\u0900-\u0eff][^\d\\^=+*/]*"  # the vowel signs of Indic scripts and Thai are no letters
 )
+_CODE = re.compile(r"[A-Za-z\d]*[A-Z][a-z]?\d[A-Za-z\d]*")  # such as B12, N2O and Fe2O3
 _DATE_OR_ROW = re.compile(r"\d+(?:[- ]\d+)+|\d+(?:[./]\d+){2,}")
 
 
@@ -126,8 +127,9 @@ class Equality:
             return gap < slack or gap <= self.tolerance * abs(expected)
         if scale == 1 and answer.replace(" ", "") == given.replace(" ", ""):
             return True
-        # As mathematics, "no" would equal "on", 2:30 would equal 1:15, and 1 2 3 would equal 6.
-        is_text = any(kind.fullmatch(s) for kind in (_WORDS, _DATE_OR_ROW) for s in (answer, given))
+        # As mathematics, "no" would equal "on", 2:30 would equal 1:15, and N2O would equal NO2.
+        kinds = _WORDS, _DATE_OR_ROW, _CODE
+        is_text = any(kind.fullmatch(side) for kind in kinds for side in (answer, given))
         if is_text or as_time(given):
             return expected is None and normalised(answer) == normalised(given)
         return self.algebra(answer, given if scale == 1 else f"({given}) \\cdot ({scale})")

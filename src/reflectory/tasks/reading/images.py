@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -14,6 +14,7 @@ from urllib.parse import unquote
 from reflectory.images import store
 from reflectory.images.references import REFERENCE, START
 from reflectory.images.store import BadImage
+from reflectory.progress import note
 from reflectory.tasks.reading.fields import USUAL, Field, Finder, Row, inside, words_of
 from reflectory.tasks.reading.values import is_blank, unpacked
 
@@ -37,6 +38,7 @@ _IN_A_PART = ("bytes", "data", "image", "image_url", "url", "path", "source", "v
 class RowImages:
     finder: Finder
     folders: Sequence[Path] = ()  # that paths start from. A data set from the Hub may name none.
+    _withheld: set[str] = field(default_factory=set)  # the columns that a note has named
 
     def taken_from(self, row: Row) -> tuple[Row, list[str]]:
         """The row with references in place of its images, and those that are beside its messages.
@@ -73,21 +75,26 @@ class RowImages:
         if self.finder.columns.images:
             return self.finder.fields(row, "images"), []
         ignored = self._ignored(row)
-        free = [
-            (key, value)
-            for key, value in row.items()
-            if not (key in ignored or self._role(key) or _OF_THE_ANSWER.intersection(words_of(key)))
-            and holds_images(key, value)
-        ]
+        unclaimed = ((k, v) for k, v in row.items() if not (k in ignored or self._role(k)))
+        free = []
+        for key, value in (one for one in unclaimed if holds_images(*one)):
+            if _OF_THE_ANSWER.isdisjoint(words_of(key)):
+                free.append((key, value))
+            elif key not in self._withheld:
+                self._withheld.add(key)
+                note(
+                    f"The images in '{key}' are not shown, since they may give the answer away. "
+                    "If they are part of the question, list them all in `columns.images`."
+                )
 
-        def preference(field: Field) -> tuple[bool, bool, int]:
+        def preference(one: Field) -> tuple[bool, bool, int]:
             """A row often has both an image and the name of the file that it came from."""
-            key, value = field
+            key, value = one
             is_path = all(map(_path_in, _each(value)))
             return is_path, not _is_named_for_images(key), len(_kind(key))
 
         best = _kind(min(free, key=preference, default=("", None))[0])
-        free.sort(key=lambda field: [*map(int, re.findall(r"\d+", field[0]))])
+        free.sort(key=lambda one: [*map(int, re.findall(r"\d+", one[0]))])
         return [f for f in free if _kind(f[0]) == best], [f for f in free if _kind(f[0]) != best]
 
     def _ignored(self, row: Row) -> set[str]:

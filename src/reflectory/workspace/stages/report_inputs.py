@@ -38,11 +38,11 @@ def gather_subjects(recipe: Recipe) -> list[EvaluatedModel]:
         subjects.append(_trained(recipe, records, name, "student", arm, "distill", runs))
     starts = {*recipe.models, *(subject.start for subject in subjects)}
     subjects = [_with_rival(one) if one.name in starts else one for one in subjects]
-    chosen = {name for name, grader in _test_graders(recipe.data).items() if grader.measure}
     scored = {
         benchmark
-        for benchmark in subjects[0].responses[0].keys() - chosen
-        if needs_score([attempt for one in subjects for attempt in one.attempts(benchmark)])
+        for benchmark, grader in _test_graders(recipe.data).items()
+        if grader.has_open_measure
+        and needs_score([attempt for one in subjects for attempt in one.attempts(benchmark)])
     }
     return [one.scored_on(scored) for one in subjects]
 
