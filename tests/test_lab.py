@@ -22,7 +22,8 @@ from reflectory.tasks.synthetic.crafting_corpus import OTHER_SKILL, SKILL
 from reflectory.training.batch import Step
 from reflectory.training.checkpoints import Checkpoints
 from reflectory.training.trainer import Trainer, train_and_save
-from reflectory.workspace.config.recipe import Recipe, load_recipe
+from reflectory.workspace.config.recipe import Recipe
+from reflectory.workspace.config.validation import load_recipe
 from reflectory.workspace.scaffold import recipes
 
 

@@ -18,7 +18,7 @@ from reflectory.training.settings import Checkpointing
 from reflectory.training.trainer import Trainer
 from reflectory.workspace import layout
 from reflectory.workspace.commands import tool, tool_environment
-from reflectory.workspace.config.recipe import load_recipe
+from reflectory.workspace.config.validation import load_recipe
 from reflectory.workspace.scaffold import create_workspace
 
 RELEASED = CHECKOUT / "tests" / "released"

@@ -27,9 +27,9 @@ from reflectory.engine.attempts import roll_out
 from reflectory.engine.attention.backends import AttentionOptions
 from reflectory.engine.generation import cuda_graphs, flash_cache, static_decoder
 from reflectory.engine.generation.cuda_graphs import recorder_for
-from reflectory.engine.generation.decoders import SlotCache
 from reflectory.engine.generation.generator import Sampling, TurnHandler
 from reflectory.engine.generation.sampler import LocalGenerator, decoding
+from reflectory.engine.generation.slot_cache import SlotCache
 from reflectory.engine.generation.variants import Steer, Wave
 from reflectory.engine.loading.lora import Adapter
 from reflectory.engine.loading.placement import place

@@ -17,10 +17,11 @@ from reflectory.engine.attention.prefix_tree import distinct_tokens
 from reflectory.engine.chat.encoding import ChatSettings
 from reflectory.engine.chunk_scores import score_chunks
 from reflectory.engine.generation import sampler
-from reflectory.engine.generation.decoders import SharedPrefixDecoder, SlotCache
+from reflectory.engine.generation.decoders import SharedPrefixDecoder
 from reflectory.engine.generation.episodes import encode_prompts, run_episodes
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.sampler import LocalGenerator
+from reflectory.engine.generation.slot_cache import SlotCache
 from reflectory.engine.loading.lora import Adapter
 from reflectory.engine.loading.pretrained import save_folder, without_weights
 from reflectory.engine.model import LanguageModel

@@ -21,7 +21,7 @@ from reflectory.mining.traces import read_attempts, write_traces
 from reflectory.tasks.data.decontamination import TestProblems
 from reflectory.tasks.problems import Attempt, Problem
 from reflectory.tasks.reading.feedback import replies_in
-from reflectory.workspace.config.recipe import validated_recipe
+from reflectory.workspace.config.validation import validated_recipe
 
 ASKED, GOOD, BAD = "Name a tall animal.", "A giraffe.", "A mouse."
 USER = {"role": "user", "content": ASKED}

@@ -7,7 +7,7 @@ from reflectory.methods.baselines.grpo import Grpo
 from reflectory.methods.distillation.opd import Opd
 from reflectory.tasks.prompts import Context
 from reflectory.training.batch import Batch
-from reflectory.training.diagnostics import select_samples
+from reflectory.training.specimens import select_samples
 
 
 def specimens(method, trajectories):

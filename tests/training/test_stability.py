@@ -13,8 +13,8 @@ from reflectory.errors import ReflectoryError
 from reflectory.methods.baselines.sft import Sft
 from reflectory.tasks.problems import Problem
 from reflectory.training.checkpoints import Checkpoints
-from reflectory.training.diagnostics import require_steady_loss
 from reflectory.training.settings import Training
+from reflectory.training.stability import require_steady_loss
 from reflectory.training.trainer import Trainer, train_and_save
 
 

@@ -4,7 +4,7 @@ import pytest
 from workspaces import Workspace, small_params
 
 from reflectory.errors import ReflectoryError
-from reflectory.workspace.config.recipe import validated_recipe
+from reflectory.workspace.config.validation import validated_recipe
 
 CASES = "pair,side,question\n1,a,Ann?\n1,b,Bob?\n2,a,Amy?\n2,b,Ben?\n"
 

@@ -19,7 +19,7 @@ from reflectory.engine.vllm.settings import Vllm
 from reflectory.errors import ReflectoryError
 from reflectory.methods.serving import _may_sample_ahead
 from reflectory.training.rollouts import demonstrations
-from reflectory.workspace.config.recipe import validated_recipe
+from reflectory.workspace.config.validation import validated_recipe
 from reflectory.workspace.scheduling.devices import gpus_wanted
 
 URL = "http://127.0.0.1:8000"

@@ -15,7 +15,7 @@ from reflectory.errors import ReflectoryError
 from reflectory.tasks.data import banking77
 from reflectory.workspace.cli.main import app
 from reflectory.workspace.config.checks import check_recipe
-from reflectory.workspace.config.recipe import load_recipe
+from reflectory.workspace.config.validation import load_recipe
 from reflectory.workspace.scaffold import create_workspace
 
 ORIGINALS = {

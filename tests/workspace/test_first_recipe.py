@@ -11,7 +11,7 @@ from workspaces import Workspace, smoke_params
 from reflectory.errors import ReflectoryError
 from reflectory.tasks.data.curation import curate
 from reflectory.workspace.cli.main import app
-from reflectory.workspace.config.recipe import load_recipe
+from reflectory.workspace.config.validation import load_recipe
 from reflectory.workspace.first_recipe import Machine, recipe_for
 
 LABELS = ["billing: ${late}", "bug # report", "no"]

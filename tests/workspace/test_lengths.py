@@ -15,8 +15,8 @@ from reflectory.tasks.problems import Problem
 from reflectory.workspace.config.checks import require_readable_data
 from reflectory.workspace.config.lengths import Lengths
 from reflectory.workspace.config.limits import length_limits
-from reflectory.workspace.config.recipe import validated_recipe
 from reflectory.workspace.config.starting_models import StartingModel
+from reflectory.workspace.config.validation import validated_recipe
 
 CONTEXT = 128
 NEW = {"config": {"model_type": "llama", **tiny.SHAPE, "max_position_embeddings": CONTEXT}}

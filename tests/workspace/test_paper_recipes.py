@@ -14,7 +14,7 @@ from reflectory.workspace.cli.demands import Demands
 from reflectory.workspace.cli.durations import Durations
 from reflectory.workspace.cli.estimates import describe_demands
 from reflectory.workspace.config.checks import check_recipe
-from reflectory.workspace.config.recipe import load_recipe
+from reflectory.workspace.config.validation import load_recipe
 from reflectory.workspace.scaffold import recipes
 from reflectory.workspace.scheduling.sweeps import overridden
 

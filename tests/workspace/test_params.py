@@ -20,7 +20,7 @@ from reflectory.workspace.cli.estimates import disk_need
 from reflectory.workspace.cli.main import main
 from reflectory.workspace.config.checks import check_recipe
 from reflectory.workspace.config.params import OPTIONAL_BLOCKS, OPTIONAL_LAYERS, read_params
-from reflectory.workspace.config.recipe import load_recipe
+from reflectory.workspace.config.validation import load_recipe
 from reflectory.workspace.dependencies.fingerprints import code_hashes, imports_in
 from reflectory.workspace.dependencies.stage_inputs import essential
 from reflectory.workspace.dependencies.user_files import named_paths, user_files

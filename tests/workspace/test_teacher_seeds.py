@@ -9,7 +9,7 @@ from reflectory.errors import ReflectoryError
 from reflectory.evaluation.report.cautions import interval_notes
 from reflectory.workspace import layout
 from reflectory.workspace.cli.estimates import disk_need
-from reflectory.workspace.config.recipe import validated_recipe
+from reflectory.workspace.config.validation import validated_recipe
 from reflectory.workspace.dependencies.wiring import wiring
 from reflectory.workspace.scheduling.sweeps import overridden
 

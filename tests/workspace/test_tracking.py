@@ -31,7 +31,7 @@ from reflectory.errors import ReflectoryError
 from reflectory.evaluation.report.summary import result_rows
 from reflectory.supervisor import supervised
 from reflectory.workspace import dvc_repo, secrets
-from reflectory.workspace.config.recipe import load_recipe
+from reflectory.workspace.config.validation import load_recipe
 from reflectory.workspace.stages.report_inputs import gather_subjects
 from reflectory.workspace.tracking.costs import LOADING, own_cost
 from reflectory.workspace.tracking.records import Record, outbox, record_path, workspace_records

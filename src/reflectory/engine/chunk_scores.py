@@ -11,9 +11,10 @@ from torch import Tensor
 from reflectory.engine.chat.chunks import ChunkAlignment
 from reflectory.engine.chat.context_length import UNLIMITED
 from reflectory.engine.distributed import RankShard, all_reduce
+from reflectory.engine.forward import ForwardInput, flops_of
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import ModelInput
-from reflectory.engine.scorer import ForwardInput, View, flops_of
+from reflectory.engine.scorer import View
 from reflectory.engine.spending import Size, spend
 from reflectory.engine.trajectory import Request, Trajectory
 

@@ -10,14 +10,18 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from reflectory.engine.attention.prefix_tree import cut_by_tokens
 from reflectory.engine.chat.alignment import Alignment, unscored_positions
 from reflectory.engine.cpu.products import fast_products
 from reflectory.engine.distributed import RankShard, chunks
+from reflectory.engine.forward import (
+    ForwardInput,
+    all_hidden,
+    flops_of,
+    of_each_input,
+)
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import ModelInput
-from reflectory.engine.out_of_memory import shrinking_micro_batches
-from reflectory.engine.spending import Size, pass_flops, spend
+from reflectory.engine.spending import Size, spend
 from reflectory.engine.trajectory import Trajectory
 from reflectory.errors import ReflectoryError
 
@@ -139,7 +143,7 @@ class Scorer(Protocol):
     def logprobs_of(
         self,
         model: LanguageModel,
-        inputs: Sequence["ForwardInput"],
+        inputs: Sequence[ForwardInput],
         wanted: Sequence[Tensor],
         temperature: float,
         micro_batch_tokens: int,
@@ -202,7 +206,7 @@ class AlignedScores(Scores):
             for row in self.share.rows
             if (skipped := unscored[row])
         ]:
-            self._student_hidden = _all_hidden(student, inputs, micro_batch_tokens)
+            self._student_hidden = all_hidden(student, inputs, micro_batch_tokens)
         # [this share's positions]: the row of each unscored one in `_student_hidden`
         self._student_rows = self._unscored[self.share.positions].cumsum(0) - 1
 
@@ -249,7 +253,7 @@ class LocalScores(AlignedScores):
         super().__init__(view, trajectories, student, temperature, micro_batch_tokens)
         # [this share's positions, hidden size], which has a width even if the share is empty
         inputs = self._inputs or [ForwardInput.dummy(0)]
-        self._hidden = _all_hidden(view.model, inputs, micro_batch_tokens)
+        self._hidden = all_hidden(view.model, inputs, micro_batch_tokens)
 
     def at(self, positions: Tensor | slice) -> Distribution:
         return self._distribution(self._logits, positions)
@@ -267,7 +271,7 @@ class LocalScores(AlignedScores):
     @torch.no_grad()
     def logprobs_of(
         model: LanguageModel,
-        inputs: Sequence["ForwardInput"],
+        inputs: Sequence[ForwardInput],
         wanted: Sequence[Tensor],
         temperature: float,
         micro_batch_tokens: int,
@@ -279,14 +283,14 @@ class LocalScores(AlignedScores):
                 found.append(logprobs.gather(-1, ids[chunk]))
             return torch.cat(found).cpu()
 
-        return _of_each_input(model, inputs, micro_batch_tokens, of_wanted)
+        return of_each_input(model, inputs, micro_batch_tokens, of_wanted)
 
     def _logits(self, places: Tensor) -> Tensor:
         with fast_products(self.view.model):
             return self.view.model.logits(self._hidden[places.to(self._hidden.device)])
 
 
-def input_under(view: View, trajectory: Trajectory, student: LanguageModel) -> "ForwardInput":
+def input_under(view: View, trajectory: Trajectory, student: LanguageModel) -> ForwardInput:
     """The conversation in the view's own template, followed by the student's tokens."""
     reply, request = Alignment(trajectory, student, view.model), trajectory.request
     prompt = view.model.chat.encode_messages(
@@ -297,54 +301,6 @@ def input_under(view: View, trajectory: Trajectory, student: LanguageModel) -> "
     )
     positions = [len(prompt) - 1 + reply.read_before[p] for p in trajectory.trained_positions]
     return ForwardInput(prompt.extended(reply.tokens), positions)
-
-
-@dataclass(frozen=True)
-class ForwardInput:
-    """What a model reads, and the positions whose outputs predict the trained tokens."""
-
-    input: ModelInput
-    logit_positions: list[int]
-
-    @classmethod
-    def as_written(cls, trajectory: Trajectory) -> "ForwardInput":
-        read = trajectory.model_input.prefix(len(trajectory.tokens) - 1)
-        return cls(read, [p - 1 for p in trajectory.trained_positions])
-
-    @classmethod
-    def dummy(cls, positions: int) -> "ForwardInput":
-        """Gives so many hidden states, which mean nothing, for the cost of one token."""
-        return cls(ModelInput((0,)), [0] * positions)
-
-    @property
-    def is_dummy(self) -> bool:
-        return self.input.ids == (0,)
-
-
-def flops_of(size: Size, inputs: Sequence[ForwardInput]) -> int:
-    """Give it the inputs of all processes, since they may share a prefix."""
-    real = [one for one in inputs if not one.is_dummy]
-    predicted = sum(len(one.logit_positions) for one in real)
-    return pass_flops(size, [one.input for one in real], predicted)
-
-
-def micro_batches(
-    model: LanguageModel, inputs: Sequence[ForwardInput], budget: int
-) -> list[list[int]]:
-    """The indices of the inputs in each."""
-    read = [one.input for one in inputs]
-    return cut_by_tokens(read, budget, model.shares_prefixes and not model.needs_plain_path(read))
-
-
-def forward_hidden(model: LanguageModel, inputs: Sequence[ForwardInput]) -> Tensor:
-    """[each input's logit positions in turn, hidden size], in one forward pass."""
-    positions = [one.logit_positions for one in inputs]
-    return model.hidden_states([one.input for one in inputs], positions)
-
-
-def _all_hidden(model: LanguageModel, inputs: Sequence[ForwardInput], budget: int) -> Tensor:
-    """As `forward_hidden`, but in micro-batches."""
-    return torch.cat(_of_each_input(model, inputs, budget, lambda hidden, _: hidden))
 
 
 def own_logprobs(
@@ -364,24 +320,3 @@ def own_logprobs(
     ]
     found = LocalScores.logprobs_of(model, inputs, following, temperature, budget)
     return [own[:, 0].tolist() for own in found]
-
-
-def _of_each_input(
-    model: LanguageModel,
-    inputs: Sequence[ForwardInput],
-    budget: int,
-    compute: Callable[[Tensor, Sequence[int]], Tensor],
-) -> list[Tensor]:
-    """`compute` takes a micro-batch's hidden states and indices, and keeps a row for each state."""
-
-    def run(tokens: int) -> list[Tensor]:
-        results: dict[int, Tensor] = {}
-        for chosen in micro_batches(model, inputs, tokens):
-            read = [inputs[index] for index in chosen]
-            found = compute(forward_hidden(model, read), chosen)
-            counts = [len(one.logit_positions) for one in read]
-            results.update(zip(chosen, found.split(counts), strict=True))
-        return [results[index] for index in range(len(inputs))]
-
-    with fast_products(model):
-        return shrinking_micro_batches(model, budget, run)

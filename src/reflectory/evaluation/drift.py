@@ -21,11 +21,11 @@ from reflectory.engine.chat.context_length import UNLIMITED
 from reflectory.engine.chat.encoding import Chat
 from reflectory.engine.chat.templates import without_system_prompt
 from reflectory.engine.cpu.products import fast_products
+from reflectory.engine.forward import ForwardInput, forward_hidden, micro_batches
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import ModelInput
-from reflectory.engine.scorer import ForwardInput, forward_hidden, micro_batches
 from reflectory.engine.spending import Size, pass_flops, spend
 from reflectory.evaluation.everyday_prompts import EVERYDAY_PROMPTS
 from reflectory.evaluation.statistics import mean_score

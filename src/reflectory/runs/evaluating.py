@@ -201,8 +201,8 @@ def _note_trained_on(name: str, folder: Path, problems: list[Problem]) -> None:
         ids = {problem.id for problem in problems}
         if seen := ids.intersection(path.read_text(encoding="utf-8").split()):
             note(
-                f"{name} was trained on {len(seen):,} of these {len(ids):,} problems, so its result "
-                "overstates how it does on new ones."
+                f"{name} was trained on {len(seen):,} of these {len(ids):,} problems, so its "
+                "result overstates how it does on new ones."
             )
 
 

@@ -5,7 +5,7 @@ from reflectory.evaluation.report.page import write_report
 from reflectory.evaluation.report.rows import metrics_in
 from reflectory.progress import note
 from reflectory.workspace import layout
-from reflectory.workspace.config.recipe import load_recipe
+from reflectory.workspace.config.validation import load_recipe
 from reflectory.workspace.results import print_results, read_verdicts
 from reflectory.workspace.stages.outdated import OUTDATED, outdated_entries, without
 from reflectory.workspace.stages.report_inputs import (

@@ -8,14 +8,9 @@ from torch import Tensor
 
 from reflectory.engine import distributed
 from reflectory.engine.distributed import chunks
+from reflectory.engine.forward import ForwardInput, flops_of, forward_hidden, micro_batches
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.scorer import (
-    Distribution,
-    ForwardInput,
-    flops_of,
-    forward_hidden,
-    micro_batches,
-)
+from reflectory.engine.scorer import Distribution
 from reflectory.engine.spending import Size, spend
 from reflectory.training.batch import Batch, Step
 from reflectory.training.diagnostics import UpdateMetrics, log_update, watching_updates

@@ -28,7 +28,6 @@ from reflectory.training.ahead import Ahead, Waiting
 from reflectory.training.batch import Step
 from reflectory.training.checkpoints import CHECKPOINT_BYTES, Checkpoints
 from reflectory.training.console import showing_steps
-from reflectory.training.diagnostics import require_steady_loss
 from reflectory.training.finished_runs import OVER_THE_LIMIT
 from reflectory.training.interrupts import StopRequest, deferring_stops, stop
 from reflectory.training.kept_models import keep_model, kept_folder, link_models
@@ -37,6 +36,7 @@ from reflectory.training.objective import Objective, Phase, Setup
 from reflectory.training.replies import MOST_REPLIES, as_reply
 from reflectory.training.saved_weights import SavedWeights
 from reflectory.training.settings import Checkpointing, Compute, Logging, Validation
+from reflectory.training.stability import require_steady_loss
 from reflectory.training.step import take_step
 from reflectory.training.validation import Validator
 

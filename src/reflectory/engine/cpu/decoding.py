@@ -13,11 +13,8 @@ from reflectory.engine.attention.prefix_tree import Indices, PrefixTree
 from reflectory.engine.cpu.products import packed_weights
 from reflectory.engine.cpu.training import ActivationCache
 from reflectory.engine.generation.batched_decoder import own_cache_decoder
-from reflectory.engine.generation.decoders import (
-    Decoder,
-    SharedPrefixDecoder,
-    SlotCache,
-)
+from reflectory.engine.generation.decoders import Decoder, SharedPrefixDecoder
+from reflectory.engine.generation.slot_cache import SlotCache
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import ModelInput, Tokens
 

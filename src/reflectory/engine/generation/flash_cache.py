@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from reflectory.engine.attention.backends import AttentionOptions
-from reflectory.engine.generation.decoders import ContinuationAttention, SlotCache
+from reflectory.engine.generation.slot_cache import ContinuationAttention, SlotCache
 from reflectory.engine.transfer import upload
 
 

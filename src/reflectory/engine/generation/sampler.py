@@ -20,7 +20,6 @@ from reflectory.engine.generation.batched_decoder import own_cache_decoder
 from reflectory.engine.generation.decoders import (
     Decoder,
     SharedPrefixDecoder,
-    SlotCache,
     cast_linear,
     remove_by_swap,
 )
@@ -31,6 +30,7 @@ from reflectory.engine.generation.generator import (
     TurnHandler,
     spend_on,
 )
+from reflectory.engine.generation.slot_cache import SlotCache
 from reflectory.engine.generation.static_decoder import cuda_decoding
 from reflectory.engine.model import LanguageModel, plain_linears, replacing_forwards
 from reflectory.engine.model_input import ModelInput, Tokens, has_images

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from reflectory.engine.generation.cuda_graphs import GraphRecorder, NotRecordable, recorder_for
-from reflectory.engine.generation.decoders import Decoder, SharedPrefixDecoder, SlotCache
+from reflectory.engine.generation.decoders import Decoder, SharedPrefixDecoder
 from reflectory.engine.generation.flash_cache import FlashSlotCache
+from reflectory.engine.generation.slot_cache import SlotCache
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import Tokens
 from reflectory.engine.transfer import upload

@@ -9,9 +9,10 @@ import torch
 from reflectory.engine.chat.context_length import UNLIMITED
 from reflectory.engine.chat.encoding import Chat, ChatSettings
 from reflectory.engine.chat.templates import Template
+from reflectory.engine.forward import ForwardInput
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import ModelInput
-from reflectory.engine.scorer import ForwardInput, LocalScores
+from reflectory.engine.scorer import LocalScores
 from reflectory.tasks.graders.local_models import Unread
 from reflectory.tasks.problems import user_message
 

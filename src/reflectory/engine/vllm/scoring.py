@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from reflectory.engine import distributed
+from reflectory.engine.forward import ForwardInput
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.scorer import AlignedScores, Detail, Distribution, ForwardInput, View
+from reflectory.engine.scorer import AlignedScores, Detail, Distribution, View
 from reflectory.engine.trajectory import Trajectory
 from reflectory.engine.vllm.server import Server
 from reflectory.engine.vocabulary import IMPOSSIBLE, UNKNOWN

@@ -44,9 +44,9 @@ from reflectory.methods.base import Method
 from reflectory.progress import note
 from reflectory.seeding import derive_seed
 from reflectory.tasks.problems import Problem
-from reflectory.training.diagnostics import Diverged
 from reflectory.training.objective import Setup
 from reflectory.training.rollouts import demonstrations
+from reflectory.training.stability import Diverged
 
 TRAINING_SHARE = 0.3  # of the budget
 # Of what is left, for an arm that has a teacher and for one that has none. A teacher's worth shows

@@ -72,7 +72,7 @@ class DsWorld(InASimulator):
         if self.simulated_tools and "environment" in rewards:
             raise ReflectoryError(
                 "simulated_tools: this environment scores a whole episode, and would never hear of "
-                "the simulated calls. Leave the key out, so that the world model predicts the score."
+                "the simulated calls. Leave the key out, so that the score is predicted too."
             )
         return super().lessons(setup)
 

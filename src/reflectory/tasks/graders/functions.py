@@ -151,8 +151,8 @@ class FunctionGrader(Grader):
             self.note_once(
                 f"{self.title} gives scores other than 0 and 1. Accuracy counts a reply as correct "
                 'if its score is at least 1. To decide that yourself, return {"score": ..., '
-                '"correct": ...}. If accuracy hides most of how replies differ, models are compared '
-                "by their mean score. To choose, set `measure` to `accuracy` or `score`."
+                '"correct": ...}. If accuracy hides most of how replies differ, models are '
+                "compared by their mean score. To choose, set `measure` to `accuracy` or `score`."
             )
         return grades
 

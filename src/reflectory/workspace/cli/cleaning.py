@@ -16,7 +16,7 @@ from reflectory.training.finished_runs import SET_ASIDE
 from reflectory.workspace import layout
 from reflectory.workspace.cli.estimates import readable
 from reflectory.workspace.config.params import read_params
-from reflectory.workspace.config.recipe import load_recipe
+from reflectory.workspace.config.validation import load_recipe
 from reflectory.workspace.dependencies.stage_inputs import Inputs, essential
 from reflectory.workspace.dependencies.user_files import user_files
 from reflectory.workspace.dvc_repo import (

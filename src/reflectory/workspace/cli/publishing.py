@@ -12,7 +12,8 @@ from reflectory.evaluation.report.strategies import strategies_table
 from reflectory.evaluation.report.summary import result_rows
 from reflectory.methods.strategy import Strategy
 from reflectory.storage import write_text
-from reflectory.workspace.config.recipe import Recipe, load_recipe
+from reflectory.workspace.config.recipe import Recipe
+from reflectory.workspace.config.validation import load_recipe
 from reflectory.workspace.dvc_repo import stale_stages
 from reflectory.workspace.stages.report_inputs import gather_probes, gather_subjects
 

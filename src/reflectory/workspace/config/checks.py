@@ -24,8 +24,9 @@ from reflectory.tasks.reading.paths import matching_files
 from reflectory.workspace import layout
 from reflectory.workspace.config.labels import check_labels
 from reflectory.workspace.config.params import mistakes
-from reflectory.workspace.config.recipe import Recipe, load_recipe
+from reflectory.workspace.config.recipe import Recipe
 from reflectory.workspace.config.tokenizers import unusable_tokenizers
+from reflectory.workspace.config.validation import load_recipe
 
 SMALL_BYTES = 20_000_000
 

@@ -10,7 +10,6 @@ from reflectory.engine.chat.encoding import ChatSettings
 from reflectory.engine.loading.precision import Precision
 from reflectory.engine.loading.resources import before
 from reflectory.engine.vllm.settings import Backend, Vllm
-from reflectory.errors import suggest
 from reflectory.evaluation.audits.base import Audit
 from reflectory.evaluation.audits.kinds import AnyAudit
 from reflectory.evaluation.benchmarks import Evaluation
@@ -19,36 +18,21 @@ from reflectory.evaluation.probes.settings import Probe
 from reflectory.evaluation.report.claims import Claim
 from reflectory.evaluation.rivals.choice import Rivals
 from reflectory.methods.arms import Arm, NamedTeacher, Student, Teacher, TrainedTeacher
-from reflectory.methods.repair.dpo import Dpo
-from reflectory.methods.serving import objections_to_serving
-from reflectory.methods.strategy import Strategy
 from reflectory.methods.strategy_traces import Traces
 from reflectory.mining.importing import ImportedTraces
 from reflectory.mining.kinds import Miner
-from reflectory.mining.traces import Trace
-from reflectory.settings import EntryKind, NamesDomains, Reference, Settings
+from reflectory.settings import Settings
 from reflectory.tasks.data.curation import DataSettings
-from reflectory.tasks.data.sources import Name, Source
-from reflectory.tasks.data.splits import HELD_OUT, RESERVED
-from reflectory.tasks.environments.quiz import OPEN_BOOK, Quiz
+from reflectory.tasks.data.sources import Name
+from reflectory.tasks.data.splits import RESERVED
 from reflectory.tasks.reading.files import DataFiles
 from reflectory.training.settings import Checkpointing, Logging
 from reflectory.workspace import layout
-from reflectory.workspace.config.audits import audit_mistakes
 from reflectory.workspace.config.gpus import GpuName
-from reflectory.workspace.config.params import mistakes, parse, read_params
 from reflectory.workspace.config.schedule import Schedule
 from reflectory.workspace.config.starting_models import StartingModel
 
 ORDER = (*layout.LAYERS, "students")
-_WANTED: dict[EntryKind, str] = {
-    "start": "entry of `models`",
-    "model": "model or teacher",
-    "pair": "teacher",
-    "traces": "entry of `traces`",
-    "pairs": "`mined` entry of kind pairs, hinted_pairs or refined_pairs",
-    "demonstrations": "entry of `traces` or mined skills",
-}
 
 
 def _or_off(block: type[Settings]) -> BeforeValidator:
@@ -225,136 +209,7 @@ class Recipe(Settings):
                 found.remove(reference.name)  # it stays if traces or mined data also come from it
         return sorted(set(found))
 
-    def find_mistakes(self) -> Iterator[str]:
-        seen: dict[str, str] = {}
-        for layer in ORDER:
-            for name, entry in self.layer(layer).items():
-                if seen.setdefault(name, layer) != layer:
-                    yield f"{layer}.{name}: the name is also used in `{seen[name]}`. Rename one."
-                for reference in entry.references(f"{layer}.{name}."):
-                    yield from self._reference_mistakes(reference, layer)
-                yield from self._domain_mistakes(f"{layer}.{name}", entry)
-        # Pairs and thumbs bring their own prompts.
-        poses = any(not isinstance(m, Dpo) for arm in self.arms().values() for m in arm.methods)
-        poses |= any(isinstance(entry, Trace) for entry in self.traces.values())
-        if not self.data.train and poses:
-            yield "data.train: it is empty, but the recipe trains or traces a model."
-        for key, arm in self.arms().items():
-            if arm.validation and not self.data.validation_problems:
-                yield f"{key}.validation: there are no problems; set data.validation_problems."
-            if self.data.train and all(source.environment for source in self.data.train.values()):
-                for name in arm.single_turn_methods:
-                    yield f"{key}: {name} is for single answers, and cannot play episodes."
-            if isinstance(strategy := arm.methods[-1].answers_by or arm.method, Strategy):
-                yield from self._strategy_mistakes(key, strategy)
-            if not isinstance(arm.answerer, str):
-                yield (
-                    f"{key}: the report compares it with its `reader` alone, and tests no "
-                    "endpoint. Name a model of the recipe, or use `reflectory.train`."
-                )
-            yield from self._feedback_mistakes(key, arm)
-        yield from self._backend_mistakes()
-        yield from self._claim_mistakes()
-        for name, audit in self.audits.items():
-            key = f"audits.{name}"
-            for reference in audit.references(f"{key}."):
-                yield from self._reference_mistakes(reference, "students")
-            yield from audit_mistakes(key, audit, self.students, self._sources_by_benchmark())
-
     def resolved_backend(self) -> Vllm | None:
         """With an address for each teacher whose start has one."""
         parents = {name: self.origin(name) for name in self.teachers}
         return self.backend and self.backend.with_descendants(parents)
-
-    def _strategy_mistakes(self, key: str, strategy: Strategy) -> Iterator[str]:
-        held_out = self.data.train if self.data.held_out_problems else {}
-        for name, source in (*self.data.test.items(), *held_out.items()):
-            if refusal := strategy.refusal(is_an_episode=bool(source.environment)):
-                yield f"{key}, tested on {name}: {refusal}"
-
-    def _feedback_mistakes(self, key: str, arm: Arm) -> Iterator[str]:
-        if any(s.file or s.hub or s.generator == "pairs" for s in self.data.train.values()):
-            return
-        for start, block in arm.blocks(f"{key}."):
-            if isinstance(block, Dpo) and block.reads_own_rows:
-                advice = suggest("", self.traces) if self.traces else ""
-                yield (
-                    f"{start}traces: data.train has no file of pairs or thumbs. Add one, or name "
-                    f"the entry to learn from here or in `pairs`. {advice}"
-                )
-
-    def _backend_mistakes(self) -> Iterator[str]:
-        known = self._names_of("model")
-        for key in ("scorers", "urls") if self.backend else ():
-            for name in (name for name in getattr(self.backend, key) if name not in known):
-                advice = suggest(name, known)
-                yield f"backend.{key}: there is no model or teacher named '{name}'. {advice}"
-        for key, arm in self.arms().items():
-            for objection in objections_to_serving(arm, self.resolved_backend()):
-                yield f"{key}: {objection}"
-
-    def _sources_by_benchmark(self) -> dict[str, list[Source]]:
-        held_out = {HELD_OUT: [*self.data.train.values()]} if self.data.held_out_problems else {}
-        return {name: [source] for name, source in self.data.test.items()} | held_out
-
-    def _claim_mistakes(self) -> Iterator[str]:
-        tested = [*self.models, *self.teachers, *self.students]
-        benchmarks = [*self._sources_by_benchmark()]
-        for arm, claim in self.claims.items():
-            wanted = [("arm", arm, [*self.students]), ("benchmark", claim.benchmark, benchmarks)]
-            wanted += [("model or arm", name, tested) for name in (*claim.beats, claim.control)]
-            for kind, name, known in wanted:
-                if name not in known:
-                    yield f"claims.{arm}: there is no {kind} '{name}'. {suggest(name, known)}"
-
-    def _domain_mistakes(self, key: str, entry: Settings) -> Iterator[str]:
-        if any(source.columns.domain for source in self.data.train.values()):
-            return  # the rows name their domains, and the stage checks those
-        known = {source.domain or name for name, source in self.data.train.items()}
-        worlds = (s.environment.own_settings for s in self.data.train.values() if s.environment)
-        known |= {OPEN_BOOK for world in worlds if isinstance(world, Quiz) and world.open_book}
-        for place, domains, _ in entry.marked(NamesDomains, f"{key}."):
-            for domain in sorted(set(domains) - known):
-                advice = suggest(domain, known)
-                yield f"{place}: no training source has the domain '{domain}'. {advice}"
-
-    def _reference_mistakes(self, reference: Reference, layer: str) -> Iterator[str]:
-        key, name, kind = reference.key, reference.name, reference.target.kind
-        available = self._names_of(kind)
-        if name not in available:
-            wanted = _WANTED.get(kind, f"`mined` entry of kind {kind}")
-            advice = suggest(name, available)
-            if kind == "pair" and name in self.models:
-                advice = "It takes an entry of `teachers`: a pair from before and after RL."
-            elif kind == "model" and name in self.students:
-                advice = "That is a student. To train it further, give it more `phases`."
-            yield f"{key}: there is no {wanted} named '{name}'. {advice}"
-        elif not any(name in self.layer(above) for above in ORDER[: ORDER.index(layer)]):
-            yield (
-                f"{key}: `{layer}` can read only the layers above it, and '{name}' is not in one. "
-                "To chain training, use `phases` in a student."
-            )
-
-    def _names_of(self, kind: EntryKind) -> list[str]:
-        def mined(*kinds: str) -> list[str]:
-            return [name for name, miner in self.mined.items() if miner.kind in kinds]
-
-        return {
-            "start": [*self.models],
-            "model": [*self.models, *self.teachers],
-            "pair": [*self.teachers],
-            "traces": [*self.traces],
-            "demonstrations": [*self.traces, *mined("skills")],
-            "pairs": mined("pairs", "hinted_pairs", "refined_pairs"),
-        }.get(kind, mined(kind))
-
-
-def load_recipe(path: Path = layout.PARAMS) -> Recipe:
-    return validated_recipe(read_params(path))
-
-
-def validated_recipe(params: dict[str, Any]) -> Recipe:
-    recipe: Recipe = parse(Recipe, params)
-    if found := list(recipe.find_mistakes()):
-        raise mistakes(found)
-    return recipe

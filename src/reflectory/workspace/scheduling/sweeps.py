@@ -15,7 +15,7 @@ from reflectory.errors import ReflectoryError
 from reflectory.workspace import layout
 from reflectory.workspace.commands import tool, tool_environment
 from reflectory.workspace.config.params import read_params
-from reflectory.workspace.config.recipe import validated_recipe
+from reflectory.workspace.config.validation import validated_recipe
 from reflectory.workspace.dependencies.fingerprints import digest
 from reflectory.workspace.dependencies.user_files import judge_paths, named_paths, user_files
 from reflectory.workspace.dvc_repo import open_repo
