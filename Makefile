@@ -8,7 +8,7 @@ WORKSPACE := $(if $(filter default,$(RECIPE)),.,runs/$(RECIPE))
 
 LABS := $(basename $(notdir $(wildcard recipes/lab*.yaml)))
 # Each has a table of its own on the page of results.
-TRIALS := strategies strategies_in_episodes distilled_vote scenes zooming evolving
+TRIALS := strategies strategies_large strategies_in_episodes distilled_vote scenes zooming evolving
 # Any other recipe with `claims` has its rows in the table of results.
 CLAIMING := $(filter-out $(LABS) $(TRIALS),$(basename $(notdir $(shell grep -l '^claims:' recipes/*.yaml))))
 

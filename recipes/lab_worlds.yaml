@@ -57,7 +57,7 @@ models:
     corpus:
       task: crafting
       horizon: [1, 5]
-      quality: 0.3
+      quality: 0.5
       advised_quality: 0.7
       further_words: [so, end, "0", "1", "2", depth, score, output, keywords]
     warm_start:
@@ -89,7 +89,7 @@ students:
     start: novice
     repeats: 4
     phases:
-      - {method: sft, training: {<<: *imitation}}
+      - {method: sft, training: {<<: *imitation, steps: 90, prompts_per_step: 32}}  # as many as `planning` sees
       - {method: grpo, training: {<<: *real}}
   planning: {<<: *agent, method: {<<: *planning}, training: {<<: *real}}
   planning_blindly:
@@ -105,7 +105,7 @@ evaluation: {temperature: 1, samples: 2, <<: *brief}
 
 claims:
   dreaming:
-    says: Episodes teach more through a world model than directly, at equal real steps
+    says: Episodes teach more through a world model than directly, at equal real episodes
     benchmark: quests
     beats: [plain]
     control: dreaming_wrongly

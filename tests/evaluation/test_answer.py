@@ -43,6 +43,15 @@ def answered(*subjects):
     return answer(result_rows(subjects), pair_rows(subjects))
 
 
+def test_a_world_models_faults_are_not_put_down_to_the_grader():
+    def advice(**steps):
+        history = [{"seconds": 30.0, "flops": 1e12, "grading_faults": 0.02, **steps}]
+        return answered(start(), replace(arm("a", 150, seeds=1), histories={"a-0": history}))
+
+    assert "Mend" in advice()["Try next"]
+    assert "Mend" not in advice(**{"steps/simulated": 9})["Try next"]
+
+
 def test_it_names_the_best_arm_whatever_the_order_and_never_a_teacher():
     teacher = replace(arm("expert", 190, seeds=1), role="teacher")
     arms = [arm("plain", 100), arm("clever", 160, "opd", charged=3e12), arm("poor", 30)]

@@ -71,3 +71,7 @@ def test_what_was_switched_off_in_the_ui_stays_off(small):
         recipe = served.deployment()
         assert [one["active"] for one in recipe["schedules"]] == [False] and not recipe["paused"]
         assert served.deployment("sweep")["paused"]
+        # The first release paused its deployments whenever it ended, and gave them another version.
+        served.send("PATCH", f"deployments/{sweep['id']}", {"version": "a1b2"})
+    with serving(small) as served:
+        assert not served.deployment("sweep")["paused"]

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 from itertools import combinations, pairwise
 from pathlib import Path
@@ -236,7 +237,11 @@ def test_in_a_browser_a_run_is_started_scheduled_and_cancelled_and_arms_are_comp
     screenshot(page, "cancelled")
 
     finished = quote("attributes.status = 'FINISHED' and tags.stage = 'distill'")
-    page.goto(f"{served.mlflow}/#/experiments/1/runs?searchFilter={finished}")
+    [printed] = re.findall(rf"{served.mlflow}\S*", workspace.log("reflectory").read_text())[:1]
+    page.goto(printed)
+    expect(page.get_by_role("row").filter(has_text="@").first).to_be_visible()  # a stage's run
+    page.goto("about:blank")
+    page.goto(f"{printed}&searchFilter={finished}")
     for arm in ("one", "two"):
         row = page.get_by_role("row").filter(has_text=f"distill@{arm}-0").first
         row.get_by_role("checkbox").first.check()

@@ -43,7 +43,9 @@ class Standing:
     def has_ungraded_replies(self) -> bool:
         """Another arm's may be why it is behind, so they count too."""
         compared = [self.best, self.start, *(row for row, _ in self.others)]
-        return any([*training_faults(compared), *grading_faults(compared)])
+        # In a simulator, it is the world model that fails to answer, and no grader needs mending.
+        real = [row for row in compared if not row.get("environment_steps", {}).get("simulated")]
+        return any([*training_faults(real), *grading_faults(compared)])
 
     @property
     def has_cut_off_replies(self) -> bool:

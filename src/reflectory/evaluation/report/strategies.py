@@ -15,6 +15,7 @@ from reflectory.tasks.problems import Attempt
 Runs = Sequence[Sequence[Attempt]]  # for each seed, attempts at the same problems
 
 LIKE_COST = 0.9  # the least share of a strategy's tokens that a vote must have had
+LOOK_AHEAD = ("lookahead", "imagine_then_plan")  # they play once, and only imagine other turns
 OFTEN_UNUSABLE = 0.25  # of the problems
 ALL_AT_ONCE = (
     "The intervals are the report's, which hold all at once 95 times in 100. The gain over a vote "
@@ -108,7 +109,8 @@ def strategy_notes(row: Row, start: Row) -> Iterator[str]:
     if not (own := row.get("strategy")) or row["extra_context"]:
         return  # an instruction costs no further call
     name, measure = row["name"], measure_in(row)
-    if "episodes" in row:
+    has_drafts = row.get("method") not in LOOK_AHEAD
+    if "episodes" in row and has_drafts:
         yield (
             f"On {row['benchmark']}, {name} may start an episode again or undo an action. A plain "
             "model cannot, and a real task may not allow it."
@@ -116,10 +118,13 @@ def strategy_notes(row: Row, start: Row) -> Iterator[str]:
     if "votes" in own:
         return
     better, worse = ("repaired", "broke") if measure is ACCURACY else ("improved on", "worsened")
+    changed = (
+        f"It {better} its first draft in {own['repaired']:.0%} of the replies, and {worse} it in "
+        f"{own['broke']:.0%}. "
+    )
     yield (
         f"On {row['benchmark']}, {name} writes {own['tokens']:.0f} tokens for a problem, where "
-        f"{start['name']} writes {start['length']:.0f}. It {better} its first draft in "
-        f"{own['repaired']:.0%} of the replies, and {worse} it in {own['broke']:.0%}. "
+        f"{start['name']} writes {start['length']:.0f}. {changed * has_drafts}"
         f"{_beside_the_vote(row)}"
     )
     if own["unusable"] >= OFTEN_UNUSABLE:
