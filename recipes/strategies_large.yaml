@@ -62,6 +62,8 @@ students:
       <<: *search
       source: small
       instruction: Work out the sum in one line, and end on the number.
+      sampling: {max_new_tokens: 48, temperature: 0, batch_rows: 4}
+      writing: {max_new_tokens: 96, batch_rows: 2}
       tasks: [tickets]
       rounds: 1
 
@@ -69,4 +71,4 @@ probe: false
 rivals: false
 drift: false
 
-evaluation: {max_new_tokens: 96, batch_rows: 24}
+evaluation: {max_new_tokens: 96, batch_rows: 16}

@@ -150,3 +150,11 @@ def test_nothing_is_left_of_a_gain_if_every_reply_grew_alike():
     start, arm = exam(noisy(0), tokens=[10] * 200), exam(noisy(1, 1), tokens=[30] * 200)
     [sentence] = said(subjects(start, arm=[arm]), "with length")
     assert "from 10 to 30 tokens" in sentence
+
+
+def test_accuracy_is_not_put_down_to_length_where_no_two_replies_are_alike_in_it():
+    """The start says "There are 6 shapes", or a longer and wrong count. The arm says "6"."""
+    place = np.arange(150)
+    before = exam(place < 34, "accuracy", tokens=np.where(place < 90, 7, 10))
+    after = exam(place % 5 < 3, "accuracy", tokens=np.full(150, 3))
+    assert gain_at_equal_length([after], [before]) is None

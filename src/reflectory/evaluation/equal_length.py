@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from reflectory.evaluation.benchmarks import in_order
 from reflectory.evaluation.scores import Scores, groups_of
 from reflectory.evaluation.statistics import Estimate, Table, mean_score, paired_gain
+from reflectory.tasks.measures import ACCURACY
 from reflectory.tasks.problems import Attempt
 
 Runs = Sequence[Sequence[Attempt]]  # for each seed, attempts at the same problems
@@ -28,6 +29,9 @@ def gain_at_equal_length(runs: Runs, baseline: Runs) -> Estimate | None:
     if abs(change.value) < NOTABLE_CHANGE or change.low <= 0 <= change.high:
         return None
     ours, theirs = Scores.of(*runs), Scores.of(*baseline)
+    # Length cannot sway a check of the answer, so there the line is not followed beyond the data.
+    if ours.measure is ACCURACY and not x.min() <= 0 <= x.max():
+        return None
     span = ours.span_with(theirs)
     if not span or x.std() < 1e-9:  # all replies changed alike, so no line can be fitted
         return Estimate(0, -span, span)
