@@ -19,7 +19,7 @@ shared:
     batch_rows: 128
     micro_batch_tokens: 4096
   brief: &brief {max_new_tokens: 5, batch_rows: 512}
-  agent: &agent {start: novice, training: {<<: *budget}, repeats: 4}
+  agent: &agent {start: novice, training: {<<: *budget}, repeats: 5}
   world: &world
     transitions: seen
     world_prompt: "{question} {history} then {action} so"
@@ -41,7 +41,7 @@ shared:
     future_prompt: "seen {future} then {question}"
     imitation_training: {<<: *imitation}
   # As many episodes as `own_episodes` has.
-  real: &real {<<: *budget, steps: 4}
+  real: &real {<<: *budget, steps: 8, prompts_per_step: 4}
 
 models:
   novice:
@@ -87,10 +87,10 @@ students:
   criticised_wrongly: {<<: *agent, method: {<<: *criticised, transitions: glimpsed}}
   imitating:
     start: novice
-    repeats: 4
+    repeats: 5
     phases:
       - {method: sft, training: {<<: *imitation, steps: 90, prompts_per_step: 32}}  # as many as `planning` sees
-      - {method: grpo, training: {<<: *real}}
+      - {method: grpo, training: {<<: *real, steps: 4, prompts_per_step: 8}}
   planning: {<<: *agent, method: {<<: *planning}, training: {<<: *real}}
   planning_blindly:
     <<: *agent

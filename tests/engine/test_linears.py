@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import tiny
 import torch
@@ -60,3 +63,23 @@ def test_a_product_is_the_plain_one_however_its_parts_lie_in_memory(maker, rows)
         for rest in ([weight, bias], [weight.T], [weight.T, bias]):
             expected = torch.nn.functional.linear(given, *rest)
             torch.testing.assert_close(products.product(given, *rest), expected, atol=1e-3, rtol=0)
+
+
+PACKING_AGAIN = """
+from reflectory.engine.cpu.allocation import keep_freed_memory
+keep_freed_memory()
+import psutil, torch
+from reflectory.engine.cpu.products import packed_weights
+network = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(32)))
+before = psutil.Process().memory_info().rss
+for _ in range(3):
+    with torch.inference_mode(), packed_weights(network, torch.float32):
+        network(torch.ones(2, 1024))
+print((psutil.Process().memory_info().rss - before) / (32 * 4 * 1024**2))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only glibc is told to keep freed memory")
+def test_the_memory_of_packed_weights_is_given_back():
+    kept = subprocess.check_output([sys.executable, "-c", PACKING_AGAIN], text=True)
+    assert float(kept) < 0.5  # of the weights

@@ -24,14 +24,16 @@ def keep_freed_memory() -> None:
 
 
 @contextmanager
-def allocating_sparse_buffers() -> Iterator[None]:
-    """They get memory of their own, since later tensors would fill the gaps if it were kept.
+def allocating_apart(give_back: bool) -> Iterator[None]:
+    """For a model's worth of buffers that are made again and again.
 
-    What was kept so far is given back, or they would come on top of it.
+    They get memory of their own. If it were kept, small tensors would settle in it, and each new
+    set would need more. With `give_back`, what was kept so far is returned to the kernel first.
     """
     for libc in _keeping:
         libc.mallopt(_MMAP_THRESHOLD, 2**20)
-        libc.malloc_trim(0)
+        if give_back:
+            libc.malloc_trim(0)
     try:
         yield
     finally:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reflectory.engine.cpu.allocation import allocating_sparse_buffers
+from reflectory.engine.cpu.allocation import allocating_apart
 from reflectory.engine.model import LanguageModel, plain_linears, replacing_forwards
 
 USUAL_ROWS = 32  # that packed weights are laid out for
@@ -44,8 +44,8 @@ def packed_weights(network: nn.Module, dtype: torch.dtype) -> AbstractContextMan
     linears = plain_linears(network)
     plain = set(linears)
     forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
-    # MKL reserves 10 MB more for each matrix than it uses.
-    with allocating_sparse_buffers() if _is_made_by("Intel") else nullcontext():
+    # MKL reserves 10 MB more for each matrix than it uses, so it fits in no gap that was kept.
+    with allocating_apart(give_back=_is_made_by("Intel")):
         for module, names in itertools.product(network.modules(), SIBLINGS):
             siblings: list[Any] = [module._modules.get(name) for name in names]
             if plain.issuperset(siblings) and _Fused.fits(siblings):
