@@ -21,7 +21,7 @@ from reflectory.mining.heuristics import Heuristics
 from reflectory.storage import FORMAT
 from reflectory.tasks.data.splits import read_benchmarks
 from reflectory.workspace import layout
-from reflectory.workspace.config.recipe import load_recipe
+from reflectory.workspace.config.validation import load_recipe
 from reflectory.workspace.results import read_verdicts
 from reflectory.workspace.stages.report_inputs import gather_counts, gather_probes, gather_subjects
 from reflectory.workspace.tracking.records import workspace_records
