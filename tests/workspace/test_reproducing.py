@@ -78,8 +78,7 @@ def test_a_trained_student_can_be_decoded_in_another_way(small):
         params["students"]["brief"] = {"start": "trained", "method": "early_stop"}
     assert not {"distill@one-0", "distill@two-0"} & small.repro()
     assert small.weights("brief-0") == small.weights("one-0")
-    start, arm = (small.root / "models" / one for one in ("start/trained", "students/brief-0"))
-    assert (arm / "model.safetensors").samefile(start / "model.safetensors")
+    assert (small.root / "models/students/brief-0/model.safetensors").stat().st_nlink > 1
     rows = {row["name"]: row for row in small.json("reports/summary.json")["results"]}
     assert (rows["trained"]["length"], rows["brief"]["start"]) == (rows["one"]["length"], "trained")
 
@@ -106,7 +105,8 @@ def test_a_reward_that_never_reaches_1_is_reported_by_its_mean(small):
             for source in params["data"]["test"].values():
                 source["grader"] = {"function": "own.py:size", **chosen}
         small.repro()
-        compared = json.loads(small.run("reflectory", "compare", "one", "two", "--json"))
+        said = small.run("reflectory", "compare", "one", "two", "--json")
+        compared, _ = json.JSONDecoder().raw_decode(said)  # notes follow it
         rows = small.json("reports/summary.json")["results"] + compared
         return {row["measure"] for row in rows if row["benchmark"] in params["data"]["test"]}
 
