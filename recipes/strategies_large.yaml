@@ -1,5 +1,5 @@
 # The strategies of the recipe `strategies` on SmolLM2-1.7B, with sums that it often gets wrong.
-# It needs reasoning-gym and 18 GB of memory. `make strategies_large` runs this, and writes its
+# It needs reasoning-gym and 20 GB of memory. `make strategies_large` runs this, and writes its
 # table in docs/explanation/results.md.
 format: 1
 seeds: [0]
