@@ -26,6 +26,7 @@ TRAINED_ON = "problem_ids.txt"
 _OF_RESULTS = (
     *("config.json", "generation_config.json", "training.json", "counts.json", "*.safetensors"),
     *("pytorch_model*.bin", "tokenizer*.json", "chat_template*", "adapter_config.json"),
+    TRAINED_ON,
 )
 
 
