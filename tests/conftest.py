@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -41,6 +42,20 @@ def stand_in():
 
     with standing_in() as device:
         yield device
+
+
+@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request):
+    """The device's graphs, of which there are none yet. Models are loaded on that device."""
+    from stand_in_device import GPU
+
+    from reflectory.engine.generation.cuda_graphs import recorder_for
+
+    if request.param == "stand-in":
+        request.getfixturevalue("stand_in")
+    recorder_for(GPU).forget()
+    with patch.dict(os.environ, REFLECTORY_DEVICE=str(GPU)):
+        yield recorder_for(GPU).graphs
 
 
 @pytest.fixture(autouse=True)

@@ -43,15 +43,6 @@ TOLERANCES = {float32: 2e-3, bfloat16: 0.1}
 PRECISIONS = pytest.mark.parametrize("dtype", TOLERANCES, ids=["fp32", "bf16"])
 
 
-@pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
-def gpu(request):
-    """The device's graphs, of which there are none yet."""
-    if request.param == "stand-in":
-        request.getfixturevalue("stand_in")
-    recorder_for(GPU).forget()
-    return recorder_for(GPU).graphs
-
-
 def rollouts(model):
     return roll_out(LocalGenerator(model), REQUESTS, SAMPLING, seed=0)
 
