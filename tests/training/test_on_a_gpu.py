@@ -75,6 +75,8 @@ def test_images_are_read_as_on_the_cpu(family, precision, tolerance, monkeypatch
         folders = {family: seeing.folder(family)}
         return Resources(folders, ChatSettings(), precision).trainable(family)
 
+    if family == "gemma3" and not torch.cuda.is_available():
+        pytest.skip("the stand-in device cannot follow its masks through vmap")
     reference, model = load("cpu", "fp32"), load(str(GPU), precision)
     requests = [Request(Problem(f"{seeing.image(seed)}What is it?")) for seed in (1, 2, 1)]
     made = generate(LocalGenerator(model), requests, Sampling(max_new_tokens=6), seed=0)
