@@ -4,6 +4,9 @@ import logging
 import os
 import re
 import shutil
+import threading
+import time
+from datetime import UTC, datetime
 from itertools import combinations, pairwise
 from pathlib import Path
 from urllib.parse import quote
@@ -14,6 +17,8 @@ import pytest
 from playwright.sync_api import expect
 from scheduled import serving
 from workspaces import Workspace, small_params, wait_until
+
+from reflectory.workspace.scheduling.devices import reserved_gpus
 
 pytestmark = pytest.mark.slow
 
@@ -177,6 +182,19 @@ def test_another_workspaces_flow_never_gets_the_same_gpu(served, finished_small,
     assert all(a["tags"]["gpus"] != b["tags"]["gpus"] for a, b in at_once(records))
 
 
+def test_a_stage_is_no_task_while_another_flow_holds_the_gpus(served, monkeypatch):
+    for key in GPU_VARIABLES:
+        monkeypatch.setenv(key, served.workspace.environment[key])
+    with reserved_gpus(2, threading.Event()):
+        run = served.start(stages=["prepare@tiny"])
+        wait_until(lambda: "curate" in served.tasks(run), pause=1)
+        time.sleep(5)
+        assert served.tasks(run).keys() == {"inputs", "curate"}
+        freed = datetime.now(UTC)
+    assert served.ending(run)["type"] == "COMPLETED"
+    assert datetime.fromisoformat(served.tasks(run)["prepare@tiny"]["start_time"]) > freed
+
+
 def screenshot(page, name):
     if folder := os.environ.get("REFLECTORY_SCREENSHOTS"):
         page.wait_for_timeout(2000)
@@ -263,3 +281,22 @@ def test_in_a_browser_a_run_is_started_scheduled_and_cancelled_and_arms_are_comp
     for arm in ("one", "two"):
         expect(page.get_by_text(f"distill@{arm}-0 (loss)").first).to_be_visible()
     screenshot(page, "curves")
+
+
+def test_in_a_browser_a_registered_model_keeps_its_weights(served, page, tmp_path):
+    served.workspace.repro()
+    address = f"{served.mlflow}/api/2.0/mlflow/logged-models/search"
+    query = {"experiment_ids": ["1"], "filter": "name = 'one-0'"}
+    newest = httpx.post(address, json=query, trust_env=False).json()["models"][0]["info"]
+    page.goto(f"{served.mlflow}/#/experiments/1/models/{newest['model_id']}")
+    page.get_by_role("button", name="Register model").click()
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_role("combobox").click()
+    page.get_by_text("Create New Model").last.click()
+    dialog.get_by_placeholder("Input a model name").fill("clicked")
+    with page.expect_response("**/model-versions/create") as created:
+        dialog.get_by_role("button", name="Register", exact=True).click()
+    assert created.value.ok, created.value.text()
+    served.workspace.run("reflectory", "fetch", "models:/clicked/1", tmp_path / "fetched")
+    weights = (tmp_path / "fetched/model.safetensors").read_bytes()
+    assert weights == served.workspace.weights("one-0")

@@ -6,12 +6,16 @@ import shutil
 import socket
 import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from reflectory.errors import ReflectoryError
+
+POLL_SECONDS = 0.5
+# Each GPU with its lock's descriptor. A child that inherits that holds the GPU while it lives.
+Locks = dict[str, int]
 
 
 def visible_gpus() -> list[str]:
@@ -59,31 +63,34 @@ def _texts_in(value: Any) -> Iterator[str]:
 
 
 @contextmanager
-def reserved_gpus(count: int, stopping: threading.Event) -> Iterator[dict[str, int]]:
-    """Wait for free GPUs, and yield the descriptor of each one's lock. None on a CPU machine.
-
-    A child that inherits the descriptors keeps the GPUs reserved for as long as it lives.
-    """
+def reserved_gpus(count: int, stopping: threading.Event) -> Iterator[Locks]:
+    """Wait until so many GPUs are free, and hold them. A machine without GPUs gives none."""
     gpus = visible_gpus()
     if gpus and count > len(gpus):
         raise ReflectoryError(f"A stage wants {count} GPUs, and this machine has {len(gpus)}.")
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "reflectory"
-    folder.mkdir(parents=True, exist_ok=True)
     while not stopping.is_set():
-        # All or nothing, so that two stages never hold half of what each needs.
-        with ExitStack() as files:
-            held: dict[str, int] = {}
-            for gpu in gpus:
-                if len(held) < count:
-                    name = f"{socket.gethostname()}-gpu-{gpu.replace('/', '-')}"
-                    file = files.enter_context((folder / name).open("w"))
-                    try:
-                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    except BlockingIOError:
-                        continue
-                    held[gpu] = file.fileno()
-            if len(held) == count or not gpus:
+        with reserved_if_free(count, gpus) as held:
+            if held is not None:
                 yield held
                 return
-        stopping.wait(0.5)
+        stopping.wait(POLL_SECONDS)
     raise ReflectoryError("The run was stopped.")
+
+
+@contextmanager
+def reserved_if_free(count: int, gpus: Sequence[str]) -> Iterator[Locks | None]:
+    """All or nothing, so that two stages never hold half of what each needs."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "reflectory"
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as files:
+        held: Locks = {}
+        for gpu in gpus:
+            if len(held) < count:
+                name = f"{socket.gethostname()}-gpu-{gpu.replace('/', '-')}"
+                file = files.enter_context((folder / name).open("w"))
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    continue
+                held[gpu] = file.fileno()
+        yield held if len(held) == count or not gpus else None

@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from filelock import FileLock
@@ -25,7 +26,13 @@ from reflectory.workspace import layout
 from reflectory.workspace.config.params import read_params
 from reflectory.workspace.dvc_repo import clear_stale_path_locks, stage_graph
 from reflectory.workspace.results import print_table, read_results, read_verdicts
-from reflectory.workspace.scheduling.devices import gpus_wanted, visible_gpus
+from reflectory.workspace.scheduling.devices import (
+    POLL_SECONDS,
+    Locks,
+    gpus_wanted,
+    reserved_if_free,
+    visible_gpus,
+)
 from reflectory.workspace.scheduling.pools import Pool
 from reflectory.workspace.scheduling.runner import Runner
 from reflectory.workspace.template import require_current_pipeline
@@ -102,8 +109,7 @@ def run_graph(
         graph = _needed_for(targets, stage_graph(runner.root))
         params = read_params(runner.root / layout.PARAMS)
         graph = {n: (after, gpus_wanted(n, gpus, params)) for n, (after, gpus) in graph.items()}
-        gpus = len(visible_gpus())
-        room = _Room(parallel or max(gpus, 2), gpus if reproduce == runner.reproduce else 0)
+        own_gpus = visible_gpus() if reproduce == runner.reproduce else []  # a pool has its own
         for name in ("prefect.task_runs", "prefect.flow_runs"):
             logging.getLogger(name).addFilter(_without_our_tracebacks)
 
@@ -113,8 +119,10 @@ def run_graph(
             retry_delay_seconds=RETRY_DELAY_SECONDS,
             retry_condition_fn=lambda *_: not runner.stopping.is_set(),
         )
-        def stage(name: str, gpus: int) -> State[Any]:
+        def stage(name: str, gpus: int, held: Locks) -> State[Any]:
             try:
+                if held:
+                    return Completed(name=replace(runner, held=held).reproduce(name, 0))
                 return Completed(name=reproduce(name, gpus))
             except ReflectoryError:
                 # Prefect signals DVC too, which may end just before the flow hears of it.
@@ -122,14 +130,14 @@ def run_graph(
                     return Cancelled(message="The run was stopped.")
                 raise
 
-        def submit(name: str, upstream: list[Future]) -> Future:
+        def submit(name: str, upstream: list[Future], held: Locks) -> Future:
             again = 0 if name == "inputs" else retries  # a mistake in params does not go away
             named: Any = stage.with_options(name=name, task_run_name=name, retries=again)
-            future: Future = named.submit(name, graph[name][1], wait_for=upstream)
+            future: Future = named.submit(name, graph[name][1], held, wait_for=upstream)
             return future
 
         try:
-            states = _run_in_turn(graph, submit, room)
+            states = _run_in_turn(graph, submit, parallel or max(len(own_gpus), 2), own_gpus)
         finally:
             runner.stopping.set()
     if failed := {name: state for name, state in states.items() if not state.is_completed()}:
@@ -140,34 +148,41 @@ def run_graph(
         create_table_artifact(table(rows), key="results", description="\n\n".join(verdicts))
 
 
-@dataclass(frozen=True)
-class _Room:
-    stages: int
-    gpus: int  # 0 if there are none, or if the stages run on other machines
-
-    def holds(self, wanted: Sequence[int]) -> bool:
-        """A stage that wants too many GPUs starts alone, so that it can say so."""
-        has_gpus = not self.gpus or sum(wanted) <= self.gpus or len(wanted) == 1
-        return len(wanted) <= self.stages and has_gpus
-
-
 def _run_in_turn(
-    graph: Graph, submit: Callable[[str, list[Future]], Future], room: _Room
+    graph: Graph,
+    submit: Callable[[str, list[Future], Locks], Future],
+    parallel: int,
+    gpus: Sequence[str],
 ) -> dict[str, State[Any]]:
-    """A stage becomes a task only when it can start, since Prefect would time its wait as work."""
+    """A stage becomes a task only when it can start, since Prefect would time its wait as work.
+
+    So its GPUs are reserved here, among `gpus`. Another flow may hold them for a while.
+    """
     futures, states, ended = dict[str, Future](), dict[str, State[Any]](), SimpleQueue[str]()
-    while True:
-        done = {name for name, state in states.items() if state.is_completed()}
-        for name, (upstream, gpus) in graph.items():
-            if name in futures or not done.issuperset(upstream):
-                continue
-            if room.holds([gpus, *(graph[other][1] for other in futures.keys() - states.keys())]):
-                futures[name] = submit(name, [futures[earlier] for earlier in upstream])
+    reservations = {name: ExitStack() for name in graph}
+    with ExitStack() as all_reservations:
+        for reservation in reservations.values():
+            all_reservations.enter_context(reservation)
+        while True:
+            done = {name for name, state in states.items() if state.is_completed()}
+            ready = [n for n, (after, _) in graph.items() if n not in futures and done >= {*after}]
+            if not ready and len(states) == len(futures):
+                return states
+            for name in ready:
+                if len(futures) - len(states) >= parallel:
+                    break
+                upstream, wanted = graph[name]
+                # A stage that wants more GPUs than there are starts without, so that it can say so.
+                attempt = reserved_if_free(wanted if wanted <= len(gpus) else 0, gpus)
+                if (held := reservations[name].enter_context(attempt)) is None:
+                    reservations[name].close()
+                    continue
+                futures[name] = submit(name, [futures[earlier] for earlier in upstream], held)
                 futures[name].add_done_callback(partial(lambda own, _: ended.put(own), name))
-        if len(states) == len(futures):
-            return states
-        futures[name := ended.get()].wait()
-        states[name] = futures[name].state
+            with suppress(Empty):
+                futures[name := ended.get(timeout=POLL_SECONDS)].wait()
+                states[name] = futures[name].state
+                reservations[name].close()
 
 
 def _without_our_tracebacks(record: logging.LogRecord) -> bool:

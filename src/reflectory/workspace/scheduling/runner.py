@@ -12,7 +12,7 @@ from prefect import get_run_logger
 from reflectory.errors import ReflectoryError
 from reflectory.supervisor import supervised
 from reflectory.workspace.commands import tool, tool_environment
-from reflectory.workspace.scheduling.devices import reserved_gpus
+from reflectory.workspace.scheduling.devices import Locks, reserved_gpus
 
 DVC_HINTS = ("To track the", "git add", "To enable auto", "dvc config core", "Use `dvc push`")
 
@@ -23,6 +23,7 @@ class Runner:
     environment: Mapping[str, str] = field(default_factory=dict)
     stopping: threading.Event = field(default_factory=threading.Event)
     quiet: bool = False  # keep DVC's output out of the log
+    held: Locks = field(default_factory=dict)  # GPUs that were reserved for it beforehand
 
     def reproduce(self, stage: str, gpus: int, *options: str) -> str:
         """Bring one stage up to date, and say what that took."""
@@ -35,7 +36,8 @@ class Runner:
         """Run DVC, pass its output to the task's log as it comes, and return all of it."""
         logger, lines = get_run_logger(), []
         # A file, not a pipe: a stage that outlives a cancelled flow still needs to write.
-        with reserved_gpus(gpus, self.stopping) as held, tempfile.NamedTemporaryFile("ab") as log:
+        with reserved_gpus(gpus, self.stopping) as more, tempfile.NamedTemporaryFile("ab") as log:
+            held = self.held | more
             variables = {
                 "CUDA_VISIBLE_DEVICES": ",".join(held),
                 "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # as nvidia-smi numbers them
