@@ -1,6 +1,7 @@
 """Tiny random vision models of several families, each in a folder with its real processor."""
 
 import copy
+import io
 import json
 import shutil
 import tempfile
@@ -40,6 +41,11 @@ _ROOT = tempfile.TemporaryDirectory()
 def picture(seed, size=(24, 24)):
     noise = np.random.default_rng(seed).integers(256, size=(size[1], size[0], 3), dtype=np.uint8)
     return Image.fromarray(noise)
+
+
+def saved(image, kind="PNG", **options):
+    image.save(written := io.BytesIO(), kind, **options)
+    return written.getvalue()
 
 
 def image(seed, size=(24, 24)):

@@ -3,24 +3,30 @@
 import re
 from dataclasses import asdict, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import scored
+import seeing
 import tiny
 from scripted import CUT, script_judge, script_models
 
+from reflectory import load_problems
 from reflectory.engine.generation.sampler import LocalGenerator
+from reflectory.engine.trajectory import Ending
 from reflectory.errors import ReflectoryError
 from reflectory.evaluation.audits.base import AuditFinding, Auditing, Subject, paired
 from reflectory.evaluation.audits.contrastive import Contrastive, benjamini_hochberg, chance_of
 from reflectory.evaluation.audits.matched_pairs import MatchedPairs
-from reflectory.evaluation.audits.tool_use import Swap, ToolUse, evidence_gains
+from reflectory.evaluation.audits.tool_use import OtherResults, Swap, ToolUse, evidence_gains, play
 from reflectory.evaluation.benchmarks import Evaluation
 from reflectory.evaluation.report.page import write_report
 from reflectory.evaluation.statistics import ALONE
+from reflectory.images.references import Reference, images_in
 from reflectory.seeding import derive_seed
 from reflectory.tasks.data.sources import Source
+from reflectory.tasks.environments.image_bank import zooms_at
 from reflectory.tasks.problems import Problem
 
 MODEL = tiny.model(max_position_embeddings=16384)
@@ -216,6 +222,25 @@ def test_the_evidence_row_is_the_mean_gain_of_each_true_result_over_another(monk
     monkeypatch.setattr("reflectory.evaluation.audits.tool_use.evidence_gains", gains)
     found, _ = audited(ToolUse(kind="tool_use"), monkeypatch, *[agent(True)] * 2, problems=SUMS)
     assert (found[2].value, found[2].is_found) == (1.5, True) and "25% of" in found[2].remark
+
+
+def test_a_crop_is_replaced_with_another_problems_crop():
+    def reply(asks, *_):
+        shown = [images_in("".join(ask.dialogue[1:])) for ask in asks]
+        texts = [f"It is {seen_in[Reference.of(s[0]).sha256]}." if s else zoom for s in shown]
+        return [SimpleNamespace(text=text, ending=Ending.STOPPED) for text in texts]
+
+    rows = [{"question": "Which?", "answer": n, "image": seeing.picture(n)} for n in range(4)]
+    problems = load_problems(rows, environment="image_bank")
+    seen_in = {Reference.of(problem.images[0]).sha256: problem.answer for problem in problems}
+    zoom, test = next(zooms_at(problems[0].images[0], [(0.5, 0.5)], 0.5)), Evaluation()
+    results = OtherResults(problems, true := play(reply, problems, test))
+    assert all(attempt.correct for attempt in true)
+    assert not any(attempt.correct for attempt in play(reply, problems, test, results.shown))
+    swaps = [*map(results.at_last_call, problems, true)]
+    assert all(seen_in[Reference.of(*images_in(s.replacement)).sha256] == s.rival for s in swaps)
+    gains = evidence_gains(seeing.model(), swaps, "It is {answer}.")
+    assert all(abs(gain) > 1e-5 for gain in gains)  # so the model was shown other pixels
 
 
 def test_a_model_that_never_calls_has_no_evidence_to_audit(monkeypatch):
