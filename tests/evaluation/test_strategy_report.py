@@ -71,7 +71,7 @@ def test_a_strategy_that_changes_nothing_does_not_beat_a_vote_that_trails_the_pl
 
 def test_looking_ahead_is_not_said_to_have_drafts():
     assert "first draft" in report(subject("mirror", "action", [40, 50]))[1]
-    assert "first draft" not in report(subject("lookahead", "action", [40, 50]))[1]
+    assert "first draft" not in report(subject("lookahead", "depth", [40, 50]))[1]
 
 
 def test_a_vote_that_is_missing_or_too_small_is_asked_for():

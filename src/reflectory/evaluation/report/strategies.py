@@ -9,13 +9,12 @@ from reflectory.evaluation.report.tables import markdown
 from reflectory.evaluation.scores import Scores
 from reflectory.evaluation.statistics import Standard
 from reflectory.tasks.measures import ACCURACY
-from reflectory.tasks.model_calls import VOTE, paid_for
+from reflectory.tasks.model_calls import DEPTH, VOTE, paid_for
 from reflectory.tasks.problems import Attempt
 
 Runs = Sequence[Sequence[Attempt]]  # for each seed, attempts at the same problems
 
 LIKE_COST = 0.9  # the least share of a strategy's tokens that a vote must have had
-LOOK_AHEAD = ("lookahead", "imagine_then_plan")  # they play once, and only imagine other turns
 OFTEN_UNUSABLE = 0.25  # of the problems
 ALL_AT_ONCE = (
     "The intervals are the report's, which hold all at once 95 times in 100. The gain over a vote "
@@ -41,6 +40,8 @@ def summarise_strategy(runs: Runs) -> dict[str, Any]:
         "repaired": fmean([change > 0 for change in changes] or [0]),
         "broke": fmean([change < 0 for change in changes] or [0]),
     }
+    if any(call.role == DEPTH for attempt in attempts for call in attempt.calls):
+        return found | {"looks_ahead": True}
     if not is_a_vote(runs):
         return found
     return found | {"votes": [[_tokens(own), Scores.of(*own).value] for own in _smaller(runs)]}
@@ -109,7 +110,7 @@ def strategy_notes(row: Row, start: Row) -> Iterator[str]:
     if not (own := row.get("strategy")) or row["extra_context"]:
         return  # an instruction costs no further call
     name, measure = row["name"], measure_in(row)
-    has_drafts = row.get("method") not in LOOK_AHEAD
+    has_drafts = "looks_ahead" not in own
     if "episodes" in row and has_drafts:
         yield (
             f"On {row['benchmark']}, {name} may start an episode again or undo an action. A plain "

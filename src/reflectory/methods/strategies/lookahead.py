@@ -18,6 +18,7 @@ from reflectory.methods.strategy import Strategy
 from reflectory.methods.world_model import WorldWording
 from reflectory.tasks.environments.interface import transcript
 from reflectory.tasks.environments.turns import as_seen
+from reflectory.tasks.model_calls import DEPTH
 from reflectory.tasks.prompts import with_placeholders
 
 
@@ -55,7 +56,7 @@ class Lookahead(LookingAhead, Strategy):
         """How many turns it imagined at each one, with the calls that chose it and the action."""
         episode, turns = solver.begin(), []
         while not episode.is_over:
-            chosen = await solver.ask("depth", self.depth_prompt, history=episode.transcript)
+            chosen = await solver.ask(DEPTH, self.depth_prompt, history=episode.transcript)
             if not (digit := re.match(r"\W*(\d)(?!\d)", chosen.text)):
                 solver.discard(chosen)
             depth = min(int(digit[1]), self.most_depth) if digit else 0
