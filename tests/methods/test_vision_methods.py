@@ -125,6 +125,10 @@ def test_ode_trains_on_what_the_last_valid_settings_make(tmp_path, monkeypatch):
 def test_no_reserved_problem_is_made_again(tmp_path, monkeypatch):
     evolved(tmp_path, monkeypatch, "{}", chains=Chains())
     first = read_table(tmp_path / "evolved" / PROBLEMS, Problem)
+    later = tiny.InMemory(evolved=tmp_path / "evolved")
+    later.reserved = first[:5]
+    kept = Ode(problems="evolved").evolved(Setup(catalogue.talker(), first, later))
+    assert kept and not {*first[:5]} & {*kept}
     counts, *_ = evolved(tmp_path, monkeypatch, "{}", chains=Chains(), reserved=first[:5])
     assert counts["dropped/in_test_set"] >= 5
     assert not {*first[:5]} & {*read_table(tmp_path / "evolved" / PROBLEMS, Problem)}

@@ -20,9 +20,11 @@ from reflectory.engine.chat.encoding import ChatSettings
 from reflectory.engine.loading.resources import Resources
 from reflectory.methods.arms import Student
 from reflectory.methods.base import all_methods
+from reflectory.mining.new_problems import reserved_in
 from reflectory.runs.arguments import TrainingKeys
 from reflectory.runs.evaluating import EvaluationKeys
 from reflectory.runs.run import run_training
+from reflectory.tasks.problems import Problem
 
 ROWS = [{"prompt": f"What is {n} + 1?", "answer": n + 1} for n in range(6)]
 BRIEF = {"steps": 3, "prompts_per_step": 2, "learning_rate": 1e-2, "max_new_tokens": 12}
@@ -202,6 +204,39 @@ def test_a_users_files_are_never_replaced(run, start):
         assert Path("out", name).read_text() == "mine"
     with pytest.raises(ReflectoryError, match="`output_dir` is the folder of"):
         run(start, overwrite=True)
+
+
+def test_a_users_list_of_ids_is_refused_before_any_training(run):
+    Path("out").mkdir()
+    Path("out/problem_ids.txt").write_text("mine")
+    with pytest.raises(ReflectoryError, match=r"problem_ids\.txt is not as Reflectory wrote it"):
+        run(on_step=pytest.fail)
+    assert Path("out/problem_ids.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("method", "given", "rate"),
+    [("sft", {}, 1e-5), ("sft", {"learning_rate": 1e-6}, 1e-6), ("grpo", {}, 1e-6)],
+)
+def test_imitation_has_a_higher_default_rate_than_rl(method, given, rate):
+    phase = {"method": method, "training": {"steps": 1, **given}}
+    for arm in (Student(start="m", **phase), Student(start="m", phases=[phase])):
+        again = Student.model_validate(arm.model_dump(exclude_none=True))
+        assert [one.expanded_phases()[0].training.learning_rate for one in (arm, again)] == [
+            rate
+        ] * 2
+
+
+def test_no_copy_of_a_validation_problem_is_made_up(run, monkeypatch):
+    def objective(method, setup, real=api.Grpo.objective):
+        guards.append(reserved_in(setup.resources))
+        return real(method, setup)
+
+    guards = []
+    monkeypatch.setattr(api.Grpo, "objective", objective)
+    run(steps=1, validation_problems=ROWS[:1])
+    objections = [guards[0].objection_to(Problem(row["prompt"])) for row in ROWS[:2]]
+    assert [*map(bool, objections)] == [True, False]
 
 
 def test_an_adapter_with_validation(run, start):

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from reflectory.endpoints import Endpoint
 from reflectory.engine.loading.lora import Adapter
@@ -21,12 +21,22 @@ from reflectory.training.settings import Compute, Training, Validation
 TYPICAL_PROBLEMS = 1000  # stands for an epoch where the problems have not been read
 
 
+def _at_its_methods_rate(training: Training, given: ValidationInfo) -> Training:
+    rate = getattr(given.data.get("method"), "usual_learning_rate", None)
+    if rate and "learning_rate" not in training.model_fields_set:
+        return training.model_copy(update={"learning_rate": rate})
+    return training
+
+
+MethodsTraining = Annotated[Training, AfterValidator(_at_its_methods_rate)]
+
+
 class PhaseSettings(Settings):
     """One of an arm's `phases`. Each has a fresh optimizer."""
 
     method: AnyMethod
     """The phase's method: its name, or a map with `name` and the method's own keys."""
-    training: Training
+    training: MethodsTraining
     """The phase's length, batch size, learning rate and other optimizer settings."""
 
     @model_validator(mode="after")
@@ -46,7 +56,7 @@ class Arm(Settings):
     """The entry of `models` to start from. A student may also start from a teacher."""
     method: AnyMethod | None = None
     """The training method: its name, or a map with `name` and the method's own keys."""
-    training: Training | None = None
+    training: MethodsTraining | None = None
     """The run's length, batch size, learning rate and other optimizer settings."""
     phases: tuple[PhaseSettings, ...] = ()
     """A list of phases that run one after another, each with its own `method` and `training`.

@@ -63,6 +63,7 @@ class Method(Settings):
     has_own_plan: ClassVar[bool] = False  # its objective sets `plan`, so it cannot sample ahead
     can_be_probed: ClassVar[bool] = True  # its objective can be built with no earlier phase
     needs_raw_rewards: ClassVar[bool] = False  # rewards that are centred would not do
+    usual_learning_rate: ClassVar[float | None] = None  # in place of the default of `Training`
     teacher_detail: ClassVar[Detail] = Detail.FULL  # the most that it asks of a model it names
 
     @model_validator(mode="before")

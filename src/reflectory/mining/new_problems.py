@@ -8,6 +8,6 @@ from reflectory.tasks.problems import Problem
 
 
 def reserved_in(resources: Resources) -> TestProblems:
-    """A workspace gives them to any block that `makes_problems`. A call from Python has none."""
+    """A workspace gives its table to any block that `makes_problems`."""
     path = resources.folders.get(RESERVED)
-    return TestProblems(read_table(path, Problem) if path else [])
+    return TestProblems(read_table(path, Problem) if path else resources.reserved)

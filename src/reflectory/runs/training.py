@@ -181,6 +181,7 @@ def train(
         )
     train_set = apart_from(validation_set, with_feedback(train_set, arm))
     train_set = that_fit(train_set, "problems", arm, resources)
+    resources.reserved = validation_set
     validation_set = that_fit(validation_set, "validation_problems", arm, resources)
 
     def report(history: list[dict[str, float]]) -> None:

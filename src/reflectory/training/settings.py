@@ -19,6 +19,7 @@ from reflectory.engine.loading.placement import Placement
 from reflectory.settings import Settings
 from reflectory.training.finished_runs import FINISHED_GB
 
+IMITATION_RATE = 1e-5  # at the rate of RL, a short run of imitation would learn next to nothing
 UnitInterval = Annotated[float, Field(ge=0, le=1)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 if TYPE_CHECKING:  # a method always sees a number, because the loop turns any length into steps
@@ -43,7 +44,8 @@ class Training(Settings):
     prompts_per_step: PositiveInt = 8
     """How many prompts each step draws. The method says how many replies each prompt gets."""
     learning_rate: PositiveFloat = 1e-6
-    """The peak learning rate of the AdamW optimizer."""
+    """The peak learning rate of the AdamW optimizer. For `sft` and `heal`, the default is 1e-05. An
+    adapter usually needs ten times the rate of a whole model."""
     warmup_steps: NonNegativeInt = 0
     """The learning rate rises linearly to its peak over this many steps."""
     decay: Literal["none", "linear", "cosine"] = "none"

@@ -1,6 +1,6 @@
 """The models and mined data that a piece of work may read, by name."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from reflectory.engine.model import LanguageModel
 from reflectory.engine.vllm.servers import Servers
 from reflectory.engine.vllm.settings import Vllm
 from reflectory.errors import ReflectoryError, suggest
+from reflectory.tasks.problems import Problem
 
 
 def before(pair: str) -> str:
@@ -35,6 +36,7 @@ class Resources:
         self.folders, self.chat, self.dtype = folders, chat, DTYPES[self.precision]
         self.servers = Servers(backend, chat, self.dtype) if backend else None
         self.placement: Placement = "with_policy"  # of frozen models
+        self.reserved: Sequence[Problem] = ()  # no problem that a method makes up may copy these
         self._models: dict[Path, LanguageModel] = {}
 
     def folder(self, name: str) -> Path:

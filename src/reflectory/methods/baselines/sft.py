@@ -10,7 +10,7 @@ tools' results carry no loss. The method is standard, so it cites no paper.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from reflectory.engine.chat.context_length import (
     SEAM_TOKENS,
@@ -32,6 +32,7 @@ from reflectory.training.batch import Step
 from reflectory.training.losses.policy_gradient import likelihood
 from reflectory.training.objective import Objective, Setup
 from reflectory.training.rollouts import demonstrated, demonstrations
+from reflectory.training.settings import IMITATION_RATE
 
 DemonstrationsName = Annotated[str | None, Names("demonstrations")]
 NO_SOLUTION = (
@@ -42,6 +43,8 @@ NO_SOLUTION = (
 
 class Sft(Method):
     """Supervised fine-tuning trains the model to write given solutions."""
+
+    usual_learning_rate: ClassVar[float | None] = IMITATION_RATE
 
     name: str = "sft"
     demonstrations: DemonstrationsName = None

@@ -20,7 +20,7 @@ from reflectory.tables import read_table
 from reflectory.training.losses.policy_gradient import likelihood
 from reflectory.training.objective import Objective, Phase, Setup
 from reflectory.training.rollouts import demonstrations
-from reflectory.training.settings import Training
+from reflectory.training.settings import IMITATION_RATE, Training
 
 
 class Heal(Method):
@@ -29,6 +29,7 @@ class Heal(Method):
     paper: ClassVar[str] = "arXiv:2603.10359"
     offers: ClassVar[frozenset[Hook]] = frozenset()
     plays_episodes: ClassVar[bool] = False
+    usual_learning_rate: ClassVar[float | None] = IMITATION_RATE
 
     name: str = "heal"
     repairs: Annotated[str, Names("repairs")]

@@ -13,6 +13,7 @@ from typing import Annotated, ClassVar
 from reflectory.methods.base import REINFORCING, Hook
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.methods.baselines.sft import imitating
+from reflectory.mining.new_problems import reserved_in
 from reflectory.mining.traces import PROBLEMS
 from reflectory.settings import Names
 from reflectory.tables import read_table
@@ -44,4 +45,7 @@ class Ode(Grpo):
         return super().objective(replace(setup, problems=self.evolved(setup)))
 
     def evolved(self, setup: Setup) -> list[Problem]:
-        return read_table(setup.resources.folder(self.problems) / PROBLEMS, Problem)
+        """From Python, they were mined before the validation problems were known."""
+        stored = read_table(setup.resources.folder(self.problems) / PROBLEMS, Problem)
+        reserved = reserved_in(setup.resources)
+        return [problem for problem in stored if not reserved.objection_to(problem)]
