@@ -50,6 +50,23 @@ def test_servers_listen_on_loopback_only(served):
     assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
 
 
+def test_in_a_browser_a_registered_model_keeps_its_weights(served, page, tmp_path):
+    served.workspace.run("reflectory", "sync")  # the copy began with an empty store
+    [logged] = served.workspace.mlflow()[1]["distill@one-0"].outputs.model_outputs
+    page.goto(f"{served.mlflow}/#/experiments/1/models/{logged.model_id}")
+    page.get_by_role("button", name="Register model").click()
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_role("combobox").click()
+    page.get_by_text("Create New Model").last.click()
+    dialog.get_by_placeholder("Input a model name").fill("clicked")
+    with page.expect_response("**/model-versions/create") as created:
+        dialog.get_by_role("button", name="Register", exact=True).click()
+    assert created.value.ok, created.value.text()
+    served.workspace.run("reflectory", "fetch", "models:/clicked/1", tmp_path / "fetched")
+    weights = (tmp_path / "fetched/model.safetensors").read_bytes()
+    assert weights == served.workspace.weights("one-0")
+
+
 def test_stale_stages_run_side_by_side_and_current_ones_are_skipped(served, finished_small):
     with served.workspace.editing() as params:
         params["seeds"] = [0, 1]
@@ -281,22 +298,3 @@ def test_in_a_browser_a_run_is_started_scheduled_and_cancelled_and_arms_are_comp
     for arm in ("one", "two"):
         expect(page.get_by_text(f"distill@{arm}-0 (loss)").first).to_be_visible()
     screenshot(page, "curves")
-
-
-def test_in_a_browser_a_registered_model_keeps_its_weights(served, page, tmp_path):
-    served.workspace.repro()
-    address = f"{served.mlflow}/api/2.0/mlflow/logged-models/search"
-    query = {"experiment_ids": ["1"], "filter": "name = 'one-0'"}
-    newest = httpx.post(address, json=query, trust_env=False).json()["models"][0]["info"]
-    page.goto(f"{served.mlflow}/#/experiments/1/models/{newest['model_id']}")
-    page.get_by_role("button", name="Register model").click()
-    dialog = page.get_by_role("dialog")
-    dialog.get_by_role("combobox").click()
-    page.get_by_text("Create New Model").last.click()
-    dialog.get_by_placeholder("Input a model name").fill("clicked")
-    with page.expect_response("**/model-versions/create") as created:
-        dialog.get_by_role("button", name="Register", exact=True).click()
-    assert created.value.ok, created.value.text()
-    served.workspace.run("reflectory", "fetch", "models:/clicked/1", tmp_path / "fetched")
-    weights = (tmp_path / "fetched/model.safetensors").read_bytes()
-    assert weights == served.workspace.weights("one-0")
