@@ -1,5 +1,5 @@
 # Trains on MAWPS and tests on all of SVAMP: three ways to learn from a weak teacher, against RL on
-# the student itself. docs/explanation/results.md says where to get the files, and how it was tuned.
+# the student itself. docs/explanation/results.md says where to get the files.
 format: 1
 seeds: [0, 1, 2]
 precision: bf16  # on a CPU without bfloat16 units, fp32 is faster
