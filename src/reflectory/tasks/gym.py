@@ -21,7 +21,7 @@ def _task(name: str) -> tuple[Any, Any]:
         from reasoning_gym.factory import DATASETS
     except ImportError:
         raise ReflectoryError(
-            "Install reasoning-gym: pip install 'reflectory[reasoning-gym]'"
+            "This source needs a further package: pip install reasoning-gym"
         ) from None
     tasks = DATASETS.keys() - {"composite"}  # several sources do its job
     if name not in tasks:
