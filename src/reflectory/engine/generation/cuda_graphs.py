@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 MOST_GRAPHS = 32  # each takes a few MB of the GPU
+_WAITED = "called a synchronizing CUDA operation"  # in torch's warning
 
 
 class NotRecordable(Exception):
@@ -34,7 +35,7 @@ class GraphRecorder:
         if key not in self.graphs:
             if len(self.graphs) >= MOST_GRAPHS:
                 self.forget()
-            self.graphs[key] = self._record(step, inputs.clone())
+            self.graphs[key] = self._record(step, inputs)
         graph = self.graphs[key]
         with torch.inference_mode():  # in case it was recorded in that mode
             graph.inputs.copy_(inputs)
@@ -51,6 +52,9 @@ class GraphRecorder:
         self.stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(self.stream):
+                # Each stream has its own memory. On the caller's, this copy would move the next
+                # call's tensors, which would then need another graph, with another such copy.
+                inputs = inputs.clone()
                 try:
                     return self._capture(step, inputs)
                 except torch.OutOfMemoryError:
@@ -97,10 +101,10 @@ def _waits(step: Callable[[Tensor], Tensor], inputs: Tensor) -> bool:
     """Run the step, and tell whether the host had to wait for the GPU in it."""
     earlier = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.filterwarnings("always", f".*{_WAITED}")
         torch.cuda.set_sync_debug_mode("warn")
         try:
             step(inputs)
         finally:
             torch.cuda.set_sync_debug_mode(earlier)
-    return any("called a synchronizing CUDA operation" in str(one.message) for one in caught)
+    return any(_WAITED in str(one.message) for one in caught)
