@@ -12,7 +12,7 @@ TRIALS := strategies strategies_large strategies_in_episodes distilled_vote scen
 # Any other recipe with `claims` has its rows in the table of results.
 CLAIMING := $(filter-out $(LABS) $(TRIALS),$(basename $(notdir $(shell grep -l '^claims:' recipes/*.yaml))))
 
-.PHONY: install run $(LABS) $(TRIALS) $(CLAIMING) lint docs site test test-all test-vllm gpu gpu-wheels
+.PHONY: install run $(LABS) $(TRIALS) $(CLAIMING) lint docs site test test-all test-vllm test-gpu gpu gpu-wheels
 
 install: .venv/.installed
 
@@ -80,6 +80,11 @@ test-all: lint
 # Tests against a real vLLM server, which it installs in an environment of its own.
 test-vllm: install
 	sh tools/test_vllm.sh
+
+# Every test that needs CUDA, which includes training each method.
+test-gpu: install
+	.venv/bin/python -c 'import torch; assert torch.cuda.is_available(), "There is no CUDA GPU."'
+	.venv/bin/pytest -m gpu
 
 # Tests and times the CUDA paths on one GPU, in ten minutes. It needs .venv, or else gpu-wheels.
 gpu:

@@ -71,7 +71,7 @@ def test_an_installed_workspace_runs_the_smoke_recipe(source, tmp_path):
     Workspace(tmp_path, PATH="/usr/bin:/bin").run(
         home / "bin/reflectory", "init", folder, "--recipe", "smoke"
     )
-    workspace = Workspace(folder, PATH="/usr/bin:/bin")
+    workspace = Workspace(folder, PATH="/usr/bin:/bin", PYTHONPATH="")
     assert Path((folder / ".reflectory/python").read_text()) == python
     workspace.run(python, "-m", "dvc", "repro")
     assert len(workspace.json("reports/summary.json")["results"]) == 5

@@ -122,6 +122,18 @@ def test_a_steps_time_is_what_the_hardware_allows(checked):
     assert seconds(**ahead) < 0.75 * served
 
 
+@pytest.mark.parametrize(("new_tokens", "seconds", "gb"), [(64, 0.66, 36.4), (2048, 20.1, 49.0)])
+def test_the_estimates_fit_what_an_h100_did(new_tokens, seconds, gb, checked):
+    """The figures are those of `make gpu`."""
+    sizes = {"prompts_per_step": 4, "max_new_tokens": new_tokens, "micro_batch_tokens": 4608}
+    start = checked("paper_direct_opd").students["direct"].start
+    arm = {"start": start, "method": "grpo", "training": {"steps": 1, **sizes}}
+    demands = Demands(recipe := checked("paper_direct_opd", backend="local", students={"a": arm}))
+    found = Durations(demands, demands.gpu).training(recipe.students["a"])
+    memory = demands.training_memory(recipe.students["a"]) / 1e9
+    assert found == pytest.approx(seconds, rel=0.25) and gb < memory < 1.5 * gb
+
+
 @pytest.mark.parametrize(
     ("name", "arm", "baseline"),
     [

@@ -240,7 +240,8 @@ class Demands:
             * shape.cached
         )
         states = replies * reply * sum(view.width for view in views)
-        a_layer = 10 * shape.width + 4 * shape.feed_forward
+        # What the norms and the residual stream keep is float32, also in a pass in bfloat16.
+        a_layer = 10 * 4 // self.number_bytes * shape.width + 4 * shape.feed_forward
         a_token = shape.layers * a_layer
         if arm.compute.activation_checkpointing:
             a_token = 2 * shape.layers * shape.width + a_layer

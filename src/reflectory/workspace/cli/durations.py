@@ -1,4 +1,4 @@
-"""How long a recipe takes on a kind of GPU, by arithmetic. None of it has been measured.
+"""How long a recipe takes on a kind of GPU, by arithmetic.
 
 Decoding reads the weights once for each step and a reply's cache once for each token. Scoring and
 training are matrix products, and passes over the vocabulary in float32.
@@ -16,8 +16,9 @@ from reflectory.workspace.config.gpus import Gpu
 
 # Assumed shares of the makers' peak figures
 BANDWIDTH_SHARE, FLOPS_SHARE = 0.8, 0.33
-# Assumed seconds for each decoding step's small kernels and waits
-SERVER_STEP, OWN_STEP = 1.2e-3, 4e-3
+# Seconds for each decoding step's small kernels and waits. The server's is assumed, and our own is
+# from `make gpu` on an H100, with 28 layers.
+SERVER_STEP, OWN_STEP = 1.2e-3, 5.5e-3
 VOCABULARY_BYTES = 32  # that are read or written for each logit of one model
 
 
