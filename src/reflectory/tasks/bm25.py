@@ -1,6 +1,9 @@
 """Finding the texts that best match a query."""
 
+import sys
 from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -8,11 +11,9 @@ import numpy as np
 
 class Index:
     def __init__(self, texts: Sequence[str]) -> None:
-        import bm25s
-
         self._model: Any = None
         if any(words := _words(texts)):
-            self._model = bm25s.BM25()
+            self._model = _bm25s().BM25()
             self._model.index(words, show_progress=False)
 
     def best(self, query: str, count: int) -> list[int]:
@@ -24,7 +25,20 @@ class Index:
 
 
 def _words(texts: Sequence[str]) -> list[list[str]]:
-    import bm25s
-
-    found: list[list[str]] = bm25s.tokenize(list(texts), return_ids=False, show_progress=False)
+    found: list[list[str]] = _bm25s().tokenize(list(texts), return_ids=False, show_progress=False)
     return found
+
+
+@cache
+def _bm25s() -> Any:
+    """On import it starts JAX if it finds it, which then takes three quarters of a GPU's memory."""
+    modules: dict[str, Any] = sys.modules
+    hidden = {name: modules.get(name) for name in ("jax", "jax.lax")}
+    modules.update(dict.fromkeys(hidden))  # None makes an import fail
+    try:
+        return import_module("bm25s")
+    finally:
+        for name, module in hidden.items():
+            del modules[name]
+            if module:
+                modules[name] = module
