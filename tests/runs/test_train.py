@@ -216,7 +216,12 @@ def test_a_users_list_of_ids_is_refused_before_any_training(run):
 
 @pytest.mark.parametrize(
     ("method", "given", "rate"),
-    [("sft", {}, 1e-5), ("sft", {"learning_rate": 1e-6}, 1e-6), ("grpo", {}, 1e-6)],
+    [
+        ("sft", {}, 1e-5),
+        ({"name": "loss_smoothing", "host": "sft", "fades_out": "grpo"}, {}, 1e-5),
+        ("sft", {"learning_rate": 1e-6}, 1e-6),
+        ("grpo", {}, 1e-6),
+    ],
 )
 def test_imitation_has_a_higher_default_rate_than_rl(method, given, rate):
     phase = {"method": method, "training": {"steps": 1, **given}}

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import threading
-import time
 from datetime import UTC, datetime
 from itertools import combinations, pairwise
 from pathlib import Path
@@ -205,7 +204,7 @@ def test_a_stage_is_no_task_while_another_flow_holds_the_gpus(served, monkeypatc
     with reserved_gpus(2, threading.Event()):
         run = served.start(stages=["prepare@tiny"])
         wait_until(lambda: "curate" in served.tasks(run), pause=1)
-        time.sleep(5)
+        wait_until(lambda: "waits for a free GPU" in str(served.logs(flow_run_id=run)), pause=1)
         assert served.tasks(run).keys() == {"inputs", "curate"}
         freed = datetime.now(UTC)
     assert served.ending(run)["type"] == "COMPLETED"

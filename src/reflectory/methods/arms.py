@@ -16,16 +16,14 @@ from reflectory.settings import Domains, ModelName, Names, Settings
 from reflectory.tasks.problems import Problem, of_domains
 from reflectory.training.objective import Phase
 from reflectory.training.schedule import plan_phases
-from reflectory.training.settings import Compute, Training, Validation
+from reflectory.training.settings import Compute, Training, Validation, for_imitation
 
 TYPICAL_PROBLEMS = 1000  # stands for an epoch where the problems have not been read
 
 
 def _at_its_methods_rate(training: Training, given: ValidationInfo) -> Training:
-    rate = getattr(given.data.get("method"), "usual_learning_rate", None)
-    if rate and "learning_rate" not in training.model_fields_set:
-        return training.model_copy(update={"learning_rate": rate})
-    return training
+    method = given.data.get("method")
+    return for_imitation(training) if method and method.only_imitates else training
 
 
 MethodsTraining = Annotated[Training, AfterValidator(_at_its_methods_rate)]

@@ -70,6 +70,10 @@ class Attachment(Method):
         return self.host.answers_by
 
     @property
+    def only_imitates(self) -> bool:
+        return self.host.only_imitates
+
+    @property
     def takes_served_teachers(self) -> bool:
         return Hook.TEACHER not in self.needs or super().takes_served_teachers
 

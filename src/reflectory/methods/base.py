@@ -63,7 +63,6 @@ class Method(Settings):
     has_own_plan: ClassVar[bool] = False  # its objective sets `plan`, so it cannot sample ahead
     can_be_probed: ClassVar[bool] = True  # its objective can be built with no earlier phase
     needs_raw_rewards: ClassVar[bool] = False  # rewards that are centred would not do
-    usual_learning_rate: ClassVar[float | None] = None  # in place of the default of `Training`
     teacher_detail: ClassVar[Detail] = Detail.FULL  # the most that it asks of a model it names
 
     @model_validator(mode="before")
@@ -88,6 +87,11 @@ class Method(Settings):
     def hooks(self) -> frozenset[Hook]:
         """The capabilities that it offers to attachments, given these settings."""
         return self.offers
+
+    @property
+    def only_imitates(self) -> bool:
+        """If so, its default learning rate is that of imitation."""
+        return False
 
     @property
     def takes_served_teachers(self) -> bool:

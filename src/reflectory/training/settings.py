@@ -44,8 +44,8 @@ class Training(Settings):
     prompts_per_step: PositiveInt = 8
     """How many prompts each step draws. The method says how many replies each prompt gets."""
     learning_rate: PositiveFloat = 1e-6
-    """The peak learning rate of the AdamW optimizer. For `sft` and `heal`, the default is 1e-05. An
-    adapter usually needs ten times the rate of a whole model."""
+    """The peak learning rate of the AdamW optimizer. For `sft`, `heal` and a warm start, the
+    default is 1e-05. An adapter usually needs ten times the rate of a whole model."""
     warmup_steps: NonNegativeInt = 0
     """The learning rate rises linearly to its peak over this many steps."""
     decay: Literal["none", "linear", "cosine"] = "none"
@@ -144,6 +144,12 @@ class Training(Settings):
         done = (step - self.warmup_steps) / (self.steps - self.warmup_steps)
         scale = 1 - done if self.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
         return self.learning_rate * scale
+
+
+def for_imitation(training: Training) -> Training:
+    if "learning_rate" in training.model_fields_set:
+        return training
+    return training.model_copy(update={"learning_rate": IMITATION_RATE})
 
 
 def is_last_step(training: Training, number: int) -> bool:

@@ -10,7 +10,7 @@ tools' results carry no loss. The method is standard, so it cites no paper.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from reflectory.engine.chat.context_length import (
     SEAM_TOKENS,
@@ -32,7 +32,6 @@ from reflectory.training.batch import Step
 from reflectory.training.losses.policy_gradient import likelihood
 from reflectory.training.objective import Objective, Setup
 from reflectory.training.rollouts import demonstrated, demonstrations
-from reflectory.training.settings import IMITATION_RATE
 
 DemonstrationsName = Annotated[str | None, Names("demonstrations")]
 NO_SOLUTION = (
@@ -44,8 +43,6 @@ NO_SOLUTION = (
 class Sft(Method):
     """Supervised fine-tuning trains the model to write given solutions."""
 
-    usual_learning_rate: ClassVar[float | None] = IMITATION_RATE
-
     name: str = "sft"
     demonstrations: DemonstrationsName = None
     """What to imitate: an entry of `traces`, whose right attempts are used, or mined `skills`. By
@@ -53,6 +50,10 @@ class Sft(Method):
     turns: Literal["all", "last"] = "all"
     """Which of a conversation's assistant turns to train on. With `demonstrations`, it is always
     the last."""
+
+    @property
+    def only_imitates(self) -> bool:
+        return True
 
     @property
     def hooks(self) -> frozenset[Hook]:

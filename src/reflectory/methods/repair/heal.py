@@ -20,7 +20,7 @@ from reflectory.tables import read_table
 from reflectory.training.losses.policy_gradient import likelihood
 from reflectory.training.objective import Objective, Phase, Setup
 from reflectory.training.rollouts import demonstrations
-from reflectory.training.settings import IMITATION_RATE, Training
+from reflectory.training.settings import Training
 
 
 class Heal(Method):
@@ -29,11 +29,14 @@ class Heal(Method):
     paper: ClassVar[str] = "arXiv:2603.10359"
     offers: ClassVar[frozenset[Hook]] = frozenset()
     plays_episodes: ClassVar[bool] = False
-    usual_learning_rate: ClassVar[float | None] = IMITATION_RATE
 
     name: str = "heal"
     repairs: Annotated[str, Names("repairs")]
     """The entry of `mined`, of kind `repairs`, that holds the teacher's traces."""
+
+    @property
+    def only_imitates(self) -> bool:
+        return True
 
     def phases(self, training: Training) -> list[Phase]:
         """Each phase takes a third of the steps, and adds one kind of trace."""

@@ -10,11 +10,13 @@ of the kind "evolved".
 from dataclasses import replace
 from typing import Annotated, ClassVar
 
+from reflectory.errors import ReflectoryError
 from reflectory.methods.base import REINFORCING, Hook
 from reflectory.methods.baselines.grpo import Grpo
 from reflectory.methods.baselines.sft import imitating
 from reflectory.mining.new_problems import reserved_in
 from reflectory.mining.traces import PROBLEMS
+from reflectory.progress import note
 from reflectory.settings import Names
 from reflectory.tables import read_table
 from reflectory.tasks.problems import Problem
@@ -48,4 +50,8 @@ class Ode(Grpo):
         """From Python, they were mined before the validation problems were known."""
         stored = read_table(setup.resources.folder(self.problems) / PROBLEMS, Problem)
         reserved = reserved_in(setup.resources)
-        return [problem for problem in stored if not reserved.objection_to(problem)]
+        if not (kept := [problem for problem in stored if not reserved.objection_to(problem)]):
+            raise ReflectoryError(f"Every problem of '{self.problems}' is a validation problem.")
+        if copies := len(stored) - len(kept):
+            note(f"{copies:,} evolved problems are copies of validation ones, and are left out.")
+        return kept

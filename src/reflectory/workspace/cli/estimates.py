@@ -51,9 +51,7 @@ def describe_demands(recipe: Recipe) -> str:
     if durations:
         lines[-1] += f"; about {_hours(durations.evaluation(TEST_PROBLEMS))} for {TEST_PROBLEMS}"
         lines[-1] += " problems"
-        lines.append(
-            f"  Times are worked out for the {recipe.gpu}, and were never measured on one."
-        )
+        lines.append(f"  Times are worked out for the {recipe.gpu}, and are only a rough guide.")
     return "\n".join(lines)
 
 

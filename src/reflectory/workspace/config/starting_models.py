@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from reflectory.engine.loading.new_tokenizers import word_tokenizer
 from reflectory.engine.loading.sources import ModelSource
@@ -14,7 +14,7 @@ from reflectory.tasks.synthetic.crafting_corpus import CraftingCorpus
 from reflectory.tasks.synthetic.rethinking_corpus import RethinkingCorpus
 from reflectory.tasks.synthetic.reviewing_corpus import ReviewingCorpus
 from reflectory.tasks.synthetic.tutoring_corpus import TutoringCorpus
-from reflectory.training.settings import Training
+from reflectory.training.settings import Training, for_imitation
 
 MAX_EXAMPLES = 200_000  # that a corpus generates. A longer warm start repeats them.
 
@@ -32,7 +32,7 @@ Corpus = Annotated[
 class StartingModel(ModelSource):
     """Set exactly one of `hub`, `folder` and `config`. Code that ships with a model never runs."""
 
-    warm_start: Training | None = None
+    warm_start: Annotated[Training, AfterValidator(for_imitation)] | None = None
     """Settings for supervised fine-tuning on the training problems' solutions, which is done once,
     before any other stage uses the model."""
     corpus: Corpus | None = None

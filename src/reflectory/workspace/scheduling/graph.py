@@ -1,10 +1,11 @@
 """Running DVC's graph as Prefect tasks, for one recipe or for each point of a sweep."""
 
 import logging
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -136,10 +137,8 @@ def run_graph(
             future: Future = named.submit(name, graph[name][1], held, wait_for=upstream)
             return future
 
-        try:
-            states = _run_in_turn(graph, submit, parallel or max(len(own_gpus), 2), own_gpus)
-        finally:
-            runner.stopping.set()
+        at_once = parallel or max(len(own_gpus), 2)
+        states = _run_in_turn(graph, submit, at_once, own_gpus, runner.stopping)
     if failed := {name: state for name, state in states.items() if not state.is_completed()}:
         cause = next(iter(failed.values())).result(raise_on_failure=False)
         raise ReflectoryError(f"Failed: {', '.join(failed)}.\n{cause}")
@@ -153,6 +152,7 @@ def _run_in_turn(
     submit: Callable[[str, list[Future], Locks], Future],
     parallel: int,
     gpus: Sequence[str],
+    stopping: threading.Event,
 ) -> dict[str, State[Any]]:
     """A stage becomes a task only when it can start, since Prefect would time its wait as work.
 
@@ -160,9 +160,11 @@ def _run_in_turn(
     """
     futures, states, ended = dict[str, Future](), dict[str, State[Any]](), SimpleQueue[str]()
     reservations = {name: ExitStack() for name in graph}
-    with ExitStack() as all_reservations:
+    say_once = cache(lambda text: get_run_logger().info(text))
+    with ExitStack() as ending:
         for reservation in reservations.values():
-            all_reservations.enter_context(reservation)
+            ending.enter_context(reservation)
+        ending.callback(stopping.set)  # first, so that no stage starts on GPUs that were given up
         while True:
             done = {name for name, state in states.items() if state.is_completed()}
             ready = [n for n, (after, _) in graph.items() if n not in futures and done >= {*after}]
@@ -176,6 +178,7 @@ def _run_in_turn(
                 attempt = reserved_if_free(wanted if wanted <= len(gpus) else 0, gpus)
                 if (held := reservations[name].enter_context(attempt)) is None:
                     reservations[name].close()
+                    say_once(f"{name} waits for a free GPU.")
                     continue
                 futures[name] = submit(name, [futures[earlier] for earlier in upstream], held)
                 futures[name].add_done_callback(partial(lambda own, _: ended.put(own), name))
@@ -183,6 +186,8 @@ def _run_in_turn(
                 futures[name := ended.get(timeout=POLL_SECONDS)].wait()
                 states[name] = futures[name].state
                 reservations[name].close()
+                if gpus and graph[name][1]:
+                    stopping.wait(POLL_SECONDS)  # so that a flow which is waiting gets its turn
 
 
 def _without_our_tracebacks(record: logging.LogRecord) -> bool:
