@@ -6,9 +6,9 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # The default recipe runs here. Any other gets a workspace of its own under runs/.
 WORKSPACE := $(if $(filter default,$(RECIPE)),.,runs/$(RECIPE))
 
-LABS := $(basename $(notdir $(wildcard recipes/lab*.yaml)))
+LABS := $(basename $(notdir $(wildcard recipes/lab*.yaml))) evolving
 # Each has a table of its own on the page of results.
-TRIALS := strategies strategies_large strategies_in_episodes distilled_vote scenes zooming evolving
+TRIALS := strategies strategies_large strategies_in_episodes distilled_vote scenes zooming
 # Any other recipe with `claims` has its rows in the table of results.
 CLAIMING := $(filter-out $(LABS) $(TRIALS),$(basename $(notdir $(shell grep -l '^claims:' recipes/*.yaml))))
 

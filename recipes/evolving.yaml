@@ -1,5 +1,5 @@
 # SmolLM2-1.7B edits the generator of the lab's task for a tiny model. It is an untuned trial of
-# `ode`. `make evolving` runs this, and writes its table in docs/explanation/results.md.
+# `ode`. `make evolving` runs this, and writes its table in docs/explanation/lab-results.md.
 format: 1
 seeds: [0]
 
