@@ -12,6 +12,8 @@ from reflectory import Problem, ReflectoryError, load_problems
 from reflectory.engine.generation.episodes import encode_prompts
 from reflectory.engine.trajectory import POLICY, Request
 from reflectory.methods.baselines.sft import Sft
+from reflectory.mining.traces import DEMONSTRATIONS
+from reflectory.tables import write_table
 from reflectory.tasks.prompts import Context
 
 
@@ -129,6 +131,36 @@ def test_reasoning_that_a_template_drops_is_trained_on_once_and_not_seen_later(f
     (_, reply), (prompt, last_reply) = lessons(chat, [PLAIN[1], first, PLAIN[3], last])
     assert "Hold it." in reply and "Add them." in last_reply
     assert prompt == own(chat, PLAIN[1:4]) and "Hold it." not in prompt
+
+
+def imitated(chat, solution, folder, **keys):
+    """All of a demonstration, and what of it is trained on, as text."""
+    solved = [Problem("Add 3 and 4.", solution=solution)]
+    write_table(folder / DEMONSTRATIONS, Problem, solved)
+    model, method = model_with(chat), Sft(demonstrations="made", **keys)
+    objective = tiny.objective_of(method, model, solved, made=folder)
+    [made] = objective.collect(tiny.step_for(model, prompts_per_step=1))
+    return spelt(chat, made.tokens), spelt(chat, [made.tokens[p] for p in made.trained_positions])
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_think", "gptoss", "deepseek_r1_distill"])
+def test_demonstrations_without_reasoning_do_not_teach_a_model_not_to_think(family, tmp_path):
+    chat = chat_of(family)
+    answer = "It is 7." + spelt(chat, chat.stop_ids[:1])
+    whole, trained = imitated(chat, "It is 7.", tmp_path)
+    same, with_block = imitated(chat, "It is 7.", tmp_path, train_empty_thinking=True)
+    assert whole == same and trained.lstrip() == answer != with_block.lstrip()
+
+    thought = "<think>Add them.</think>It is 7."
+    unmasked = imitated(chat, thought, tmp_path, train_empty_thinking=True)
+    assert imitated(chat, thought, tmp_path) == unmasked
+
+
+def test_a_users_own_replies_teach_a_model_to_answer_at_once_unless_that_is_turned_off():
+    chat = chat_of("qwen3")
+    assert all("</think>" in reply for _, reply in lessons(chat, PLAIN))
+    masked = lessons(chat, PLAIN, train_empty_thinking=False)
+    assert [reply.lstrip() for _, reply in masked] == ["Taken.<|im_end|>", "It is 7.<|im_end|>"]
 
 
 @pytest.mark.parametrize(

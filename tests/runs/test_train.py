@@ -215,21 +215,22 @@ def test_a_users_list_of_ids_is_refused_before_any_training(run):
 
 
 @pytest.mark.parametrize(
-    ("method", "given", "rate"),
+    ("method", "adapter", "given", "rate"),
     [
-        ("sft", {}, 1e-5),
-        ({"name": "loss_smoothing", "host": "sft", "fades_out": "grpo"}, {}, 1e-5),
-        ("sft", {"learning_rate": 1e-6}, 1e-6),
-        ("grpo", {}, 1e-6),
+        ("grpo", None, {}, 1e-6),
+        ("grpo", {}, {}, 1e-5),
+        ("sft", None, {}, 1e-5),
+        ({"name": "loss_smoothing", "host": "sft", "fades_out": "grpo"}, None, {}, 1e-5),
+        ("sft", {"rank": 2}, {}, 1e-4),
+        ("sft", {"rank": 2}, {"learning_rate": 1e-6}, 1e-6),
     ],
 )
-def test_imitation_has_a_higher_default_rate_than_rl(method, given, rate):
+def test_imitation_and_adapters_have_higher_default_rates(method, adapter, given, rate):
     phase = {"method": method, "training": {"steps": 1, **given}}
-    for arm in (Student(start="m", **phase), Student(start="m", phases=[phase])):
+    for how in (phase, {"phases": [phase]}):
+        arm = Student(start="m", **how, adapter=adapter)
         again = Student.model_validate(arm.model_dump(exclude_none=True))
-        assert [one.expanded_phases()[0].training.learning_rate for one in (arm, again)] == [
-            rate
-        ] * 2
+        assert {one.expanded_phases()[0].training.learning_rate for one in (arm, again)} == {rate}
 
 
 def test_no_copy_of_a_validation_problem_is_made_up(run, monkeypatch):

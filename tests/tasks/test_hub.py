@@ -7,9 +7,14 @@ import shutil
 import pytest
 from huggingface_hub import constants
 from stand_in import serving
+from workspaces import Workspace, smoke_params
 
 from reflectory.errors import ReflectoryError
+from reflectory.stages.inputs import _write_files
 from reflectory.tasks.data.sources import Source
+from reflectory.workspace.config.params import read_params
+from reflectory.workspace.dependencies.stage_inputs import Inputs
+from reflectory.workspace.scheduling.sweeps import overridden
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 PATTERNS = [{"split": split, "path": f"hard/{split}-*"} for split in ("train", "test")]
@@ -104,6 +109,31 @@ def test_test_files_never_pass_for_training_data(load):
 )
 def test_files_are_chosen_as_datasets_chooses_them(name, more, files, load):
     assert [question for question, _ in load(name, **more)] == files
+
+
+def test_a_new_commit_makes_just_the_stages_that_read_it_stale(load, monkeypatch, tmp_path):
+    def fingerprints():
+        _write_files(read_params(), {})
+        plans = {block: f".plans/inputs/files/{block}.json" for block in blocks}
+        return {block: Inputs.declared({"deps": [p]}).fingerprint() for block, p in plans.items()}
+
+    def made_stale(**changes):
+        Workspace(tmp_path).write_params(overridden(smoke_params(), changes))
+        monkeypatch.setitem(COMMITS, "main", "a" * 40)
+        before = fingerprints()
+        monkeypatch.setitem(COMMITS, "main", "c" * 40)
+        return [block for block, now in fingerprints().items() if now != before[block]]
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / ".dvc").mkdir()
+    blocks, latest = ["data", "graders/train"], {"hub": "lab/plain"}
+    assert made_stale(**{"data.train.more": latest}) == ["data"]
+    assert made_stale(**{"data.train.more": latest | {"revision": "v1"}}) == []
+    assert made_stale(**{"data.train.more": {"hub": "lab/gone", "revision": "d" * 40}}) == []
+    search = {"name": "search", "options": latest}
+    assert made_stale(**{"data.train.arithmetic.environment": search}) == blocks
+    blocks.append("traces/stored")
+    assert made_stale(**{"traces.stored": latest}) == ["traces/stored"]
 
 
 def test_what_is_cached_needs_no_network(load, monkeypatch, tmp_path):

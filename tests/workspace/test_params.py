@@ -200,6 +200,12 @@ def test_a_graders_own_modules_are_among_the_files_of_the_stages_that_use_it():
     assert user_files(overridden(smoke_params(), imported))["graders/traced"] == ["rules/unused.py"]
 
 
+@pytest.mark.parametrize(("given", "rate"), [({}, 1e-5), ({"learning_rate": 1e-6}, 1e-6)])
+def test_a_warm_start_has_the_default_rate_of_imitation(given, rate):
+    recipe = checked(**{"models.tiny.warm_start": {"steps": 1, **given}})
+    assert recipe.models["tiny"].warm_start.learning_rate == rate
+
+
 def test_one_key_of_a_nested_block_keeps_the_defaults_of_the_others():
     method = checked().students["hindsight"].method
     partly = type(method)(skills="lessons", analyser_training={"steps": 3}).analyser_training

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from reflectory.endpoints import Endpoint
 from reflectory.engine.loading.lora import Adapter
@@ -16,17 +16,14 @@ from reflectory.settings import Domains, ModelName, Names, Settings
 from reflectory.tasks.problems import Problem, of_domains
 from reflectory.training.objective import Phase
 from reflectory.training.schedule import plan_phases
-from reflectory.training.settings import Compute, Training, Validation, for_imitation
+from reflectory.training.settings import Compute, Training, Validation, with_default_rate
 
 TYPICAL_PROBLEMS = 1000  # stands for an epoch where the problems have not been read
 
 
-def _at_its_methods_rate(training: Training, given: ValidationInfo) -> Training:
-    method = given.data.get("method")
-    return for_imitation(training) if method and method.only_imitates else training
-
-
-MethodsTraining = Annotated[Training, AfterValidator(_at_its_methods_rate)]
+def _at_its_rate(training: Training, method: Method | None, arm: ValidationInfo) -> Training:
+    imitates = method is not None and method.only_imitates
+    return with_default_rate(training, imitates, arm.data.get("adapter") is not None)
 
 
 class PhaseSettings(Settings):
@@ -34,7 +31,7 @@ class PhaseSettings(Settings):
 
     method: AnyMethod
     """The phase's method: its name, or a map with `name` and the method's own keys."""
-    training: MethodsTraining
+    training: Training
     """The phase's length, batch size, learning rate and other optimizer settings."""
 
     @model_validator(mode="after")
@@ -54,7 +51,10 @@ class Arm(Settings):
     """The entry of `models` to start from. A student may also start from a teacher."""
     method: AnyMethod | None = None
     """The training method: its name, or a map with `name` and the method's own keys."""
-    training: MethodsTraining | None = None
+    # Before `training` and `phases`, whose default rates depend on it.
+    adapter: Adapter | None = None
+    """Train a LoRA adapter in place of the whole model."""
+    training: Training | None = None
     """The run's length, batch size, learning rate and other optimizer settings."""
     phases: tuple[PhaseSettings, ...] = ()
     """A list of phases that run one after another, each with its own `method` and `training`.
@@ -63,10 +63,23 @@ class Arm(Settings):
     """Train and validate only on the problems whose `domain` is one of these."""
     validation: Validation | None = None
     """Evaluate the model on the validation problems during training."""
-    adapter: Adapter | None = None
-    """Train a LoRA adapter in place of the whole model."""
     compute: Compute = Field(default_factory=Compute)
     """The processes and machines that training runs on. Changing it reruns nothing."""
+
+    @field_validator("training")
+    @classmethod
+    def _has_a_rate(cls, training: Training | None, arm: ValidationInfo) -> Training | None:
+        return training and _at_its_rate(training, arm.data.get("method"), arm)
+
+    @field_validator("phases")
+    @classmethod
+    def _have_rates(
+        cls, phases: tuple[PhaseSettings, ...], arm: ValidationInfo
+    ) -> tuple[PhaseSettings, ...]:
+        return tuple(
+            phase.model_copy(update={"training": _at_its_rate(phase.training, phase.method, arm)})
+            for phase in phases
+        )
 
     @model_validator(mode="after")
     def _says_how_to_train(self) -> Self:

@@ -19,6 +19,7 @@ from reflectory.workspace import layout
 from reflectory.workspace.commands import tool
 from reflectory.workspace.config.params import read_params
 from reflectory.workspace.dependencies.fingerprints import OPTIONAL, PACKAGE, code_hashes, digest
+from reflectory.workspace.dependencies.hub_data import dataset_commits
 from reflectory.workspace.dependencies.image_files import image_hashes
 from reflectory.workspace.dependencies.stage_inputs import DECODING, essential
 from reflectory.workspace.dependencies.user_files import (
@@ -84,6 +85,7 @@ def _write_settings(params: dict[str, Any]) -> None:
 
 def _write_files(params: dict[str, Any], limits: dict[str, Any]) -> None:
     uses, library, commits = file_uses(params), optional_code(params), hub_commits(params)
+    datasets = dataset_commits(params)
     # Curation measures problems with each model's tokenizer, template and context.
     uses["data"] += (use for name in params["models"] for use in uses[f"models/{name}"])
     sources = {
@@ -97,6 +99,7 @@ def _write_files(params: dict[str, Any], limits: dict[str, Any]) -> None:
         plan = {"files": hashes_of(used), "code": code_hashes(*library.get(block, []))}
         plan |= {"limits": limits} if block == "data" else {}
         plan |= {"commits": commits[block]} if commits.get(block) else {}
+        plan |= {"datasets": datasets[block]} if block in datasets else {}
         plan |= {"images": images} if (images := image_hashes(sources.get(block, []))) else {}
         write_json(layout.INPUTS / "files" / f"{block}.json", plan)
 

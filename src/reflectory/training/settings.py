@@ -19,7 +19,6 @@ from reflectory.engine.loading.placement import Placement
 from reflectory.settings import Settings
 from reflectory.training.finished_runs import FINISHED_GB
 
-IMITATION_RATE = 1e-5  # at the rate of RL, a short run of imitation would learn next to nothing
 UnitInterval = Annotated[float, Field(ge=0, le=1)]
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 if TYPE_CHECKING:  # a method always sees a number, because the loop turns any length into steps
@@ -45,7 +44,7 @@ class Training(Settings):
     """How many prompts each step draws. The method says how many replies each prompt gets."""
     learning_rate: PositiveFloat = 1e-6
     """The peak learning rate of the AdamW optimizer. For `sft`, `heal` and a warm start, the
-    default is 1e-05. An adapter usually needs ten times the rate of a whole model."""
+    default is 1e-05. An `adapter` makes either default ten times as high."""
     warmup_steps: NonNegativeInt = 0
     """The learning rate rises linearly to its peak over this many steps."""
     decay: Literal["none", "linear", "cosine"] = "none"
@@ -146,10 +145,11 @@ class Training(Settings):
         return self.learning_rate * scale
 
 
-def for_imitation(training: Training) -> Training:
-    if "learning_rate" in training.model_fields_set:
+def with_default_rate(training: Training, imitates: bool, has_adapter: bool = False) -> Training:
+    """At the rate of a whole model's RL, imitation or an adapter would learn next to nothing."""
+    if "learning_rate" in training.model_fields_set or not (imitates or has_adapter):
         return training
-    return training.model_copy(update={"learning_rate": IMITATION_RATE})
+    return training.model_copy(update={"learning_rate": 1e-4 if imitates and has_adapter else 1e-5})
 
 
 def is_last_step(training: Training, number: int) -> bool:

@@ -214,6 +214,14 @@ class Chat:
             return self._encode_markup(self.format.closing + header)
         return [] if reply else self._encode_markup(self.format.skip + header)
 
+    @cached_property
+    def empty_thinking(self) -> tuple[int, ...]:
+        """The tokens with which a model that is free to think goes straight to its answer."""
+        is_free = self.format.thinks and not self.format.starts_closed
+        # Whitespace at the end may join the answer's first token.
+        markup = (self.format.skip + self.format.header).rstrip() if is_free else ""
+        return tuple(self._encode_markup(markup))
+
     def encode(self, text: str) -> list[int]:
         """A control token that is spelt out in it stays text."""
         options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}

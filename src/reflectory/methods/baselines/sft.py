@@ -50,6 +50,10 @@ class Sft(Method):
     turns: Literal["all", "last"] = "all"
     """Which of a conversation's assistant turns to train on. With `demonstrations`, it is always
     the last."""
+    train_empty_thinking: bool | None = None
+    """Whether to train on the empty thinking block before a reply that has no reasoning, which
+    teaches a thinking model not to think. By default, it is trained on in the problems' own
+    solutions, and not in `demonstrations`, whose reasoning may have been hidden or left out."""
 
     @property
     def only_imitates(self) -> bool:
@@ -60,13 +64,16 @@ class Sft(Method):
         return self.offers - {Hook.PROMPTS} if self.demonstrations else self.offers
 
     def objective(self, setup: Setup) -> Objective:
+        asked = self.train_empty_thinking
+        is_masked = bool(self.demonstrations) if asked is None else not asked
+        masks = (without_empty_thinking,) if is_masked and setup.policy.chat.empty_thinking else ()
         if self.demonstrations or self.turns == "last":
             solved = solved_problems(setup, self.demonstrations)
-            return Objective(solved, (likelihood,), source=demonstrations)
+            return Objective(solved, (likelihood,), source=demonstrations, reviews=masks)
         ended = _shown_whole([*map(_up_to_last_reply, setup.problems)], setup.policy)
         solved = solved_problems(replace(setup, problems=ended), None)
         return Objective(
-            solved, (likelihood,), source=demonstrations, reviews=(with_earlier_replies,)
+            solved, (likelihood,), source=demonstrations, reviews=(with_earlier_replies, *masks)
         )
 
 
@@ -102,6 +109,18 @@ def with_earlier_replies(step: Step, solutions: list[Trajectory]) -> list[Trajec
                 so_far = reply
         trajectories.append(so_far)
     return trajectories
+
+
+def without_empty_thinking(step: Step, solutions: list[Trajectory]) -> list[Trajectory]:
+    """The block stays before each answer, but is only read."""
+    block, masked = step.policy.chat.empty_thinking, []
+    for solution in solutions:
+        authors, trained = [*solution.authors], {*solution.trained_positions}
+        for start in (position for position in trained if position - 1 not in trained):
+            if solution.tokens[start : start + len(block)] == block:
+                authors[start : start + len(block)] = [Author.HISTORY] * len(block)
+        masked.append(replace(solution, authors=tuple(authors)))
+    return masked
 
 
 def _imitated_within(problem: Problem) -> list[Problem]:

@@ -67,8 +67,9 @@ class Seed(Grpo):
 
     def phases(self, training: Training) -> list[Phase]:
         analyser = self.analyser_training
-        first = Sft(demonstrations=self.skills).phases(analyser) if analyser else []
-        return first + super().phases(training)
+        # The analyser has to write a skill at once, in the few tokens that it is given.
+        sft = Sft(demonstrations=self.skills, train_empty_thinking=True)
+        return (sft.phases(analyser) if analyser else []) + super().phases(training)
 
     def context_banks(self, resources: Resources) -> list[ContextBank]:
         texts = read_skills(resources.folder(self.skills))

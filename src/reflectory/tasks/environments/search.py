@@ -31,7 +31,8 @@ class Search(Settings):
     split: str = "train"
     """The split of the `hub` data set that holds the passages."""
     revision: str | None = None
-    """The commit of the `hub` data set to read. Without one, a change on the Hub reruns nothing."""
+    """The commit of the `hub` data set to read. Without one, the latest is read, and a change on
+    the Hub makes the results stale."""
     results: PositiveInt = 3
     """The number of passages that one search returns."""
     max_words: PositiveInt = 80

@@ -50,8 +50,8 @@ class DataFiles(Settings):
     """The split of the Hub data set to read. By default it is `train`, or `test` for a
     benchmark."""
     revision: str | None = None
-    """The commit of the Hub data set to read. Without one, nothing notices when the data set
-    changes."""
+    """The commit of the Hub data set to read. Without one, the latest is read, and a change on
+    the Hub makes the results stale."""
     sheet: str | None = Field(default=None, coerce_numbers_to_str=True)
     """The name of the sheet to read in an Excel workbook. It is needed only if several sheets
     could be meant."""

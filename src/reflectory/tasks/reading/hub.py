@@ -2,7 +2,8 @@
 
 import re
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -30,9 +31,9 @@ class _Listing:
 
 def dataset_files(name: str, subset: str | None, split: str, revision: str | None) -> list[Path]:
     """The files that `datasets` would load. A data set's own loading script is never run."""
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import hf_hub_download
 
-    try:
+    with _with_plain_errors(name, revision):
         listing = _listing(name, revision)
         chosen = _files_of_split(listing, subset, split)
         if revision != listing.commit:
@@ -41,6 +42,21 @@ def dataset_files(name: str, subset: str | None, split: str, revision: str | Non
             Path(hf_hub_download(name, file, repo_type="dataset", revision=listing.commit))
             for file in chosen
         ]
+
+
+def dataset_commit(name: str, revision: str | None) -> str:
+    """The one that `dataset_files` would read now."""
+    with _with_plain_errors(name, revision):
+        return _listing(name, revision).commit
+
+
+@contextmanager
+def _with_plain_errors(name: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+        return
     except errors.GatedRepoError:
         cause = "it is gated. Accept its terms on the Hub, and set HF_TOKEN"
     except errors.RevisionNotFoundError:

@@ -14,7 +14,7 @@ from reflectory.tasks.synthetic.crafting_corpus import CraftingCorpus
 from reflectory.tasks.synthetic.rethinking_corpus import RethinkingCorpus
 from reflectory.tasks.synthetic.reviewing_corpus import ReviewingCorpus
 from reflectory.tasks.synthetic.tutoring_corpus import TutoringCorpus
-from reflectory.training.settings import Training, for_imitation
+from reflectory.training.settings import Training, with_default_rate
 
 MAX_EXAMPLES = 200_000  # that a corpus generates. A longer warm start repeats them.
 
@@ -28,11 +28,13 @@ Corpus = Annotated[
     Field(discriminator="task"),
 ]
 
+WarmStart = Annotated[Training, AfterValidator(lambda given: with_default_rate(given, True))]
+
 
 class StartingModel(ModelSource):
     """Set exactly one of `hub`, `folder` and `config`. Code that ships with a model never runs."""
 
-    warm_start: Annotated[Training, AfterValidator(for_imitation)] | None = None
+    warm_start: WarmStart | None = None
     """Settings for supervised fine-tuning on the training problems' solutions, which is done once,
     before any other stage uses the model."""
     corpus: Corpus | None = None

@@ -35,6 +35,7 @@ class Inputs:
     limits: dict[str, Any]  # on the lengths of problems, for curation
     recipe: dict[str, Any]  # the whole of params.yaml
     commits: dict[str, str] = field(default_factory=dict)  # of the Hub models that graders run
+    datasets: dict[str, str] = field(default_factory=dict)  # the commits of unpinned Hub data
     images: dict[str, str] = field(default_factory=dict)  # a hash of those that each file names
 
     @classmethod
@@ -73,13 +74,16 @@ class Inputs:
         ]
 
     def fingerprint(self) -> str:
-        read = self.files, self.folders, self.limits, self.commits, self.images
-        return digest([self.params, self.code, *read])
+        return digest([self.params, self.code, *self._read, self.images])
 
     def checkpoint_key(self) -> str:
         """As the fingerprint, but for any seeds, and any length, which the trainer compares."""
         params = {k: _of_any_length(block) for k, block in self.params.items() if k != "seeds"}
-        return digest([params, self.code, self.files, self.folders, self.limits, self.commits])
+        return digest([params, self.code, *self._read])
+
+    @property
+    def _read(self) -> tuple[dict[str, Any], ...]:
+        return self.files, self.folders, self.limits, self.commits, self.datasets
 
 
 def _of_any_length(entry: Any) -> Any:

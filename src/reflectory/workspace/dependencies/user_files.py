@@ -25,7 +25,7 @@ def user_files(params: dict[str, Any]) -> dict[str, list[str]]:
 
 
 def file_uses(params: dict[str, Any]) -> dict[str, Uses]:
-    sources = _sources(params)
+    sources = sources_by_block(params)
     files = {block: _grading_files(entries) for block, entries in sources.items()}
     files["data"] = [*_data(sources["data"]), *files["data"]]
     files["graders/traced"] += _graders(params.get("traces", {}).values())
@@ -54,12 +54,12 @@ def optional_code(params: dict[str, Any]) -> dict[str, list[Path]]:
     """The files of the library that count only for the blocks whose sources use them."""
 
     def used(source: Entry) -> Iterator[Path]:
-        yield from [SEARCH for part in _environment(source) if part.get("name") == "search"]
+        yield from [SEARCH for part in environment_parts(source) if part.get("name") == "search"]
         yield from [GYM] if source.get("reasoning_gym") else []
 
     code = {
         block: [file for source in sources for file in used(source)]
-        for block, sources in _sources(params).items()
+        for block, sources in sources_by_block(params).items()
     }
     for name, traces in params["traces"].items():
         code[f"traces/{name}"] = [IMPORTING] if traces.keys() & {"file", "hub"} else []
@@ -90,14 +90,14 @@ def named_paths(value: Any, within: str = "") -> Iterator[tuple[Any, Any]]:
 
 def judge_paths(params: dict[str, Any]) -> Iterator[tuple[Entry, str]]:
     """As `named_paths`, for the folders of graders' models."""
-    entries = [*_sources(params)["data"], *params.get("traces", {}).values()]
+    entries = [*sources_by_block(params)["data"], *params.get("traces", {}).values()]
     entries += params.get("audits", {}).values()
     folders = judge_folders(entries)
     blocks = (block for entry in entries for block in judge_blocks(entry.get("grader")))
     return ((block, "model") for block in blocks if block["model"] in folders)
 
 
-def _sources(params: dict[str, Any]) -> dict[str, list[Entry]]:
+def sources_by_block(params: dict[str, Any]) -> dict[str, list[Entry]]:
     """By block, the sources whose problems its stages meet."""
     data = params["data"]
     train, test = ([*(data.get(split) or {}).values()] for split in ("train", "test"))
@@ -111,14 +111,14 @@ def _sources(params: dict[str, Any]) -> dict[str, list[Entry]]:
 
 def _judged(params: dict[str, Any]) -> dict[str, list[Entry]]:
     """By block, the entries whose graders its stages run. Curation runs none."""
-    blocks, traces = _sources(params), params.get("traces", {})
+    blocks, traces = sources_by_block(params), params.get("traces", {})
     del blocks["data"]
     blocks["graders/traced"] = [*blocks["graders/traced"], *traces.values()]
     blocks |= {f"audits/{name}": [entry] for name, entry in params.get("audits", {}).items()}
     return blocks | {f"traces/{name}": [entry] for name, entry in traces.items()}
 
 
-def _environment(source: Entry) -> list[Entry]:
+def environment_parts(source: Entry) -> list[Entry]:
     """For the environment or each of its tools: the name and the options in one map."""
     given = source.get("environment")
     parts = (isinstance(given, dict) and given.get("tools")) or [given]
@@ -132,7 +132,7 @@ def _data(entries: Iterable[Entry]) -> Uses:
 
 def _grading_files(entries: list[Entry]) -> Uses:
     """All that grading these sources' problems and playing in their environments reads."""
-    environments = [part for entry in entries for part in _environment(entry)]
+    environments = [part for entry in entries for part in environment_parts(entry)]
     targets = [str(env.get(key)) for env in environments for key in ("name", "make")]
     patterns = [env[key] for env in environments for key in ("corpus", "games") if env.get(key)]
     read = [path for pattern in patterns for path in matching_files(str(pattern))]
