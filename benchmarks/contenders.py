@@ -73,7 +73,7 @@ def run_ours(
 ) -> dict[str, float]:
     """`watching` is a context manager for the timed steps."""
     from reflectory.engine.attention.prefix_tree import PrefixTree
-    from reflectory.engine.chat.encoding import ChatSettings
+    from reflectory.engine.chat.templates import ChatSettings
     from reflectory.engine.cpu.allocation import keep_freed_memory
     from reflectory.engine.generation.sampler import LocalGenerator
     from reflectory.engine.loading.multimodal import text_trunk

@@ -8,7 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from reflectory.tasks.data.curation import DataSettings, curate
+from reflectory.tasks.data.curation import curate
+from reflectory.tasks.data.settings import DataSettings
 from reflectory.workspace.commands import collect_garbage_rarely
 
 TEST_PROBLEMS = 2000

@@ -24,7 +24,7 @@ from contenders import peak_memory_gb
 from ruamel.yaml import YAML
 from workloads import random_model
 
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.loading.pretrained import save_folder
 from reflectory.engine.loading.resources import Resources
 from reflectory.methods.headline.direct_opd import DirectOpd

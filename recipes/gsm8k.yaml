@@ -1,4 +1,4 @@
-# The default's weak-to-strong arm on GSM8K, for a few steps: a starting point to scale up.
+# A weak-to-strong arm on GSM8K, for a few steps: a starting point to scale up.
 # Put train.jsonl and test.jsonl from github.com/openai/grade-school-math in data/gsm8k/.
 format: 1
 seeds: [0]

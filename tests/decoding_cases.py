@@ -4,7 +4,7 @@ import tiny
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.generation.generator import Sampling, TurnHandler
 from reflectory.engine.loading.pretrained import wrap
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import tiny
 from tokenizers import AddedToken
 
-from reflectory.engine.chat.encoding import Chat, ChatSettings
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.chat.templates import ChatSettings
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
@@ -53,3 +54,8 @@ def chat_of(name, system=None, **options):
 
 def spelt(chat, tokens):
     return chat.tokenizer.decode(tokens)
+
+
+def offers(chat, tools):
+    """Whether the template shows these tools. If not, the question does, in plain words."""
+    return chat._calling(tools) is not None

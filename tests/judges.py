@@ -7,7 +7,7 @@ import torch
 from stand_in import completion, question_of, serving
 from transformers import AutoModelForSequenceClassification
 
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.judges.running import running_judges
 from reflectory.engine.loading.pretrained import save_folder
 from reflectory.engine.loading.resources import Resources

@@ -1,6 +1,6 @@
 """Tested models whose replies have given scores."""
 
-from reflectory.evaluation.report.summary import EvaluatedModel
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
 from reflectory.tasks.problems import Attempt
 
 

@@ -19,7 +19,7 @@ from tokenizers import AddedToken
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 import reflectory
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.loading.resources import Resources
 
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4, "initializer_range": 0.2}

@@ -3,7 +3,7 @@
 import catalogue
 import tiny
 
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.loading.pretrained import save_folder
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.vllm.settings import Vllm

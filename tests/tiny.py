@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.new_tokenizers import learn_tokenizer
 from reflectory.engine.loading.pretrained import wrap

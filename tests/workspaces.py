@@ -6,6 +6,7 @@ import re
 import shutil
 import socket
 import subprocess
+import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,8 +15,10 @@ import psutil
 from ruamel.yaml import YAML
 
 from reflectory.workspace.commands import tool_environment
+from reflectory.workspace.config.checks import check_recipe
 from reflectory.workspace.config.params import read_params
 from reflectory.workspace.scaffold import create_workspace, recipes
+from reflectory.workspace.scheduling.sweeps import overridden
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -154,3 +157,16 @@ def wait_until(condition, seconds=300, pause=0.05):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(pause)
     return found
+
+
+def checked(**changes):
+    """The smoke recipe with these changes, written to the working folder and checked there."""
+    Workspace(Path()).write_params(overridden(smoke_params(), changes))
+    return check_recipe()
+
+
+def command(*arguments):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
+        patch.setattr(sys, "argv", ["reflectory", *arguments])
+        main()
+    return ended.value.code

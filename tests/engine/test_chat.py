@@ -2,7 +2,8 @@ import pytest
 import tiny
 from tokenizers import processors
 
-from reflectory.engine.chat.encoding import Chat, ChatSettings
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.errors import ReflectoryError
 from reflectory.tasks.prompts import fill, in_context
 

@@ -14,8 +14,9 @@ from spellings import LOSSLESS, as_written, model
 from tokenizers import AddedToken
 
 from reflectory.engine.chat.chunks import ChunkAlignment, align_turn
-from reflectory.engine.chat.encoding import Chat, ChatSettings
+from reflectory.engine.chat.encoding import Chat
 from reflectory.engine.chat.spelling import Spelling
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.generation.episodes import append_turns, encode_prompts
 from reflectory.engine.loading.new_tokenizers import word_tokenizer
 from reflectory.engine.trajectory import Author, Request

@@ -6,13 +6,15 @@ import torch
 from catalogue import games, talker, world
 
 from reflectory.engine.attempts import as_attempt, roll_out
-from reflectory.engine.chat.encoding import Chat, ChatSettings
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.cpu import decoding
+from reflectory.engine.generation.episode_state import EpisodeState
 from reflectory.engine.generation.episodes import run_episodes
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.scorer import View, score
-from reflectory.engine.trajectory import Author, Ending, Request
+from reflectory.engine.trajectory import Author, Ending, Request, Trajectory
 from reflectory.tasks.environments.calculator import calculator
 from reflectory.tasks.environments.tools import Toolbox
 from reflectory.tasks.problems import Problem, summarise
@@ -113,6 +115,12 @@ def test_a_limit_ends_an_episode_and_is_counted(settings, ending):
     episodes = roll_out(LocalGenerator(talker()), [*map(Request, games(**settings))], SAMPLING, 0)
     assert {(t.ending, t.reward) for t in episodes} == {(ending, 0)}
     assert summarise([*map(as_attempt, episodes)])[ending.value] == 1
+
+
+@pytest.mark.parametrize("turn_tokens", [256, 2048, 32768])
+def test_by_default_an_episode_has_room_for_eight_turns_however_long_they_may_be(turn_tokens):
+    state = EpisodeState(Trajectory(Request(games()[0])), turn_tokens)
+    assert [state.has_room_after(turn_tokens) for _ in range(8)] == [True] * 7 + [False]
 
 
 @pytest.mark.parametrize("beside", [[], tiny.PROBLEMS[:1]], ids=["alone", "beside a single answer"])

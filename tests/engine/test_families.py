@@ -6,10 +6,11 @@ import pytest
 import tiny
 import torch
 import yaml
-from families import NAMES, chat_of, spelt, template_of, tokenizer_of
+from families import NAMES, chat_of, offers, spelt, template_of, tokenizer_of
 from transformers.utils import chat_template_utils
 
-from reflectory.engine.chat.encoding import Chat, ChatSettings
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.generation.episodes import append_turns
 from reflectory.engine.loading.pretrained import save_folder
 from reflectory.engine.scorer import View, input_under, score
@@ -133,16 +134,16 @@ def test_a_family_works(name, tmp_path, monkeypatch):
         assert "Add" not in text.partition("<think>")[0]
 
     # A call to a tool, its result, and a second turn
-    assert chat.describes(TOOLS) != f"{family}.".startswith(PLAIN_TOOLS)
+    assert offers(chat, TOOLS) != f"{family}.".startswith(PLAIN_TOOLS)
     offer = spelt(chat, chat.prompt("2 + 2?", 99_999, tools=TOOLS))
     assert "Looks something up." in offer
-    assert ("You may reply with" in offer) != chat.describes(TOOLS)
+    assert ("You may reply with" in offer) != offers(chat, TOOLS)
     call = chat.reply("<think>Not lookup('no').</think>lookup('a, (b)', count=2)", TOOLS)
     assert call[-1] in chat.stop_ids
     result = Toolbox(lookup).step(chat.text_of_reply(call, TOOLS)).observation
     assert result == '"a, (b)""a, (b)"'
     heard = spelt(chat, chat.observation(result, TOOLS))
-    if chat.describes(TOOLS):
+    if offers(chat, TOOLS):
         function = {"name": "lookup", "arguments": {"query": "a, (b)", "count": 2}}
         calls = [{"id": "call00000", "type": "function", "function": function}]
         turns[1] = {"role": "assistant", "content": "", "tool_calls": calls}
@@ -211,7 +212,7 @@ def test_a_tokenizers_own_parser_reads_calls(name):
 
     plain = chat_of(name)
     chat = Chat(add_response_schema(tokenizer_of(name)), ChatSettings(), plain.stop_ids)
-    assert chat.describes(TOOLS)
+    assert offers(chat, TOOLS)
     text = chat.text_of_reply(chat.reply("<think>Hm.</think>lookup('a', 2)", TOOLS), TOOLS)
     assert "Hm." in text
     assert json.loads(visible_reply(text))["arguments"] == {"query": "a", "count": 2}

@@ -17,7 +17,8 @@ from transformers import (
 )
 
 from reflectory.engine import distributed
-from reflectory.engine.chat.encoding import Chat, ChatSettings
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.judges import running
 from reflectory.engine.judges.yes_or_no import spellings_of, up_to_the_answer, without_thinking
 from reflectory.engine.loading.new_tokenizers import learn_tokenizer

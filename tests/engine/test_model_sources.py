@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.loading.pretrained import save_folder
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.loading.sources import ModelSource

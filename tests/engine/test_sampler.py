@@ -5,7 +5,7 @@ import tiny
 import torch
 
 from reflectory.engine.attempts import roll_out
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.sampler import LocalGenerator, choose_tokens
 from reflectory.engine.loading.pretrained import save_folder, wrap

@@ -7,7 +7,7 @@ from families import tokenizer_of
 from tokenizers import processors
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.loading.lora import Adapter
 from reflectory.engine.loading.pretrained import save_folder, save_model

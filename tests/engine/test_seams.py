@@ -8,7 +8,8 @@ import tiny
 import torch
 
 from reflectory.engine.chat.context_length import demonstrations_that_fit
-from reflectory.engine.chat.encoding import Chat, ChatSettings
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.generation.episodes import encode_prompts
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.sampler import LocalGenerator

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from reflectory.engine.attention.prefix_tree import distinct_tokens
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.chunk_scores import score_chunks
 from reflectory.engine.generation import sampler
 from reflectory.engine.generation.decoders import SharedPrefixDecoder

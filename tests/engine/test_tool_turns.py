@@ -5,10 +5,11 @@ import re
 from types import SimpleNamespace
 
 import pytest
-from families import chat_of, spelt, tokenizer_of
+from families import chat_of, offers, spelt, tokenizer_of
 
 from reflectory.engine.chat.alignment import Alignment
-from reflectory.engine.chat.encoding import Chat, ChatSettings
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.generation.episodes import append_turns
 from reflectory.engine.trajectory import Author, Request, Trajectory
 from reflectory.errors import ReflectoryError
@@ -216,8 +217,8 @@ def test_an_argument_that_spells_a_control_token_is_still_escaped():
 def test_a_data_sets_schema_keeps_the_templates_own_calls(name, properties):
     function = {"name": name, "parameters": {"type": "object", "properties": properties}}
     tools = json.dumps([{"type": "function", "function": function}])
-    assert chat_of("qwen2_5").describes(tools)
-    assert chat_of("qwen3_6").describes(tools) == (name == "f")
+    assert offers(chat_of("qwen2_5"), tools)
+    assert offers(chat_of("qwen3_6"), tools) == (name == "f")
 
 
 @pytest.mark.parametrize("name", ["llama3_1", "smollm2"])

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from reflectory.engine.attempts import roll_out
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.lora import Adapter

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from reflectory.evaluation.report.answer import answer
-from reflectory.evaluation.report.summary import EvaluatedModel, pair_rows, result_rows
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
+from reflectory.evaluation.report.summary import pair_rows, result_rows
 from reflectory.tasks.problems import Attempt
 
 PROBLEMS = 200

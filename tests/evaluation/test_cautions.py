@@ -3,8 +3,9 @@ from dataclasses import replace
 import pytest
 
 from reflectory.evaluation.benchmarks import figures, pass_at_each_k
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
 from reflectory.evaluation.report.page import write_report
-from reflectory.evaluation.report.summary import EvaluatedModel, pair_rows, result_rows
+from reflectory.evaluation.report.summary import pair_rows, result_rows
 from reflectory.evaluation.report.verdict import verdicts
 from reflectory.tasks.problems import Attempt
 

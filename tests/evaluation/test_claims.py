@@ -2,7 +2,8 @@ import pytest
 
 from reflectory.errors import ReflectoryError
 from reflectory.evaluation.report.claims import Claim, claims_table
-from reflectory.evaluation.report.summary import EvaluatedModel, result_rows
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
+from reflectory.evaluation.report.summary import result_rows
 from reflectory.tasks.problems import Attempt
 from reflectory.workspace.cli.publishing import filled
 

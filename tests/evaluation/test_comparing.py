@@ -9,7 +9,8 @@ from keep_release import RELEASED
 
 from reflectory.errors import ReflectoryError
 from reflectory.evaluation.conditions import CONDITIONS, Conditions
-from reflectory.evaluation.report.summary import EvaluatedModel, pair_rows, result_rows
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
+from reflectory.evaluation.report.summary import pair_rows, result_rows
 from reflectory.evaluation.report.verdict import verdicts
 from reflectory.storage import write_json
 from reflectory.tables import write_table

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reflectory.evaluation.report.costs import BASELINES, curves_against_cost
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
 from reflectory.evaluation.report.page import write_report
-from reflectory.evaluation.report.summary import EvaluatedModel, pair_rows, result_rows
+from reflectory.evaluation.report.summary import pair_rows, result_rows
 from reflectory.evaluation.report.verdict import verdicts
 from reflectory.methods.base import all_methods
 from reflectory.tasks.problems import Attempt

@@ -8,7 +8,7 @@ import torch
 from catalogue import talker
 
 from reflectory import ReflectoryError, measure_drift, train
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.loading.new_tokenizers import word_tokenizer
 from reflectory.engine.loading.pretrained import save_model, wrap
 from reflectory.engine.loading.resources import Resources

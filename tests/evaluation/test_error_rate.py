@@ -7,7 +7,8 @@ import pytest
 from scipy.special import expit
 
 from reflectory.evaluation.comparisons import Comparisons
-from reflectory.evaluation.report.summary import EvaluatedModel, pair_rows, result_rows
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
+from reflectory.evaluation.report.summary import pair_rows, result_rows
 from reflectory.evaluation.report.verdict import verdicts
 from reflectory.evaluation.scores import Scores
 from reflectory.evaluation.statistics import Table

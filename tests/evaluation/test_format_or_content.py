@@ -11,11 +11,12 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from reflectory import Problem, ReflectoryError, compare, evaluate, train
-from reflectory.engine.chat.encoding import Chat, ChatSettings
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.loading.new_tokenizers import word_tokenizer
 from reflectory.engine.loading.pretrained import save_as_tested
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
 from reflectory.evaluation.report.page import write_report
-from reflectory.evaluation.report.summary import EvaluatedModel
 from reflectory.evaluation.report.verdict import verdicts
 from reflectory.evaluation.rivals.prompts import RivalPrompt
 from reflectory.runs.models import model_folder

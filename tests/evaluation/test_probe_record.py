@@ -1,9 +1,10 @@
 import pytest
 
 from reflectory.errors import ReflectoryError
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
 from reflectory.evaluation.report.page import write_report
 from reflectory.evaluation.report.probe_record import probes_table
-from reflectory.evaluation.report.summary import EvaluatedModel, result_rows
+from reflectory.evaluation.report.summary import result_rows
 from reflectory.storage import write_json
 from reflectory.tasks.problems import Attempt
 from reflectory.workspace.cli.probing import print_probe_score

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectory.evaluation.reflections import summarise_reflections, with_reflections
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
 from reflectory.evaluation.report.page import write_report
-from reflectory.evaluation.report.summary import EvaluatedModel
 from reflectory.tasks.graders.dispatch import as_graded, grade
 from reflectory.tasks.grading.candidates import candidates, reasoning_of
 from reflectory.tasks.problems import Problem

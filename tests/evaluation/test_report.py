@@ -7,8 +7,9 @@ import tiny
 
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.evaluation.benchmarks import Evaluation, read_responses
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
 from reflectory.evaluation.report.page import write_report
-from reflectory.evaluation.report.summary import EvaluatedModel, result_rows
+from reflectory.evaluation.report.summary import result_rows
 from reflectory.evaluation.report.verdict import verdicts
 from reflectory.tasks.problems import Attempt, Problem
 

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import reflectory
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
 from reflectory.evaluation.report.page import write_report
-from reflectory.evaluation.report.summary import EvaluatedModel
 from reflectory.tasks.problems import Attempt
 
 pytestmark = pytest.mark.slow

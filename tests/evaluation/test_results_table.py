@@ -4,8 +4,9 @@ import pytest
 
 from reflectory.errors import ReflectoryError
 from reflectory.evaluation.report.claims import Claim
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
 from reflectory.evaluation.report.results_table import HEADS, results_table
-from reflectory.evaluation.report.summary import EvaluatedModel, result_rows
+from reflectory.evaluation.report.summary import result_rows
 from reflectory.tasks.problems import Attempt
 
 CLAIM = Claim(says="", benchmark="exam", beats=("plain",), control="blind", control_has="a | b")

@@ -9,7 +9,8 @@ from catalogue import games, talker
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectory.engine.chat.encoding import Chat, ChatSettings
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.generation import decoders
 from reflectory.engine.generation.generator import Completion
 from reflectory.engine.generation.sampler import LocalGenerator

@@ -10,9 +10,10 @@ from scored import exam, subjects
 
 from reflectory.evaluation.report.cautions import ONE_SEED
 from reflectory.evaluation.report.drifts import LARGE
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
 from reflectory.evaluation.report.page import write_report
 from reflectory.evaluation.report.rows import metrics_in
-from reflectory.evaluation.report.summary import EvaluatedModel, pair_rows, result_rows
+from reflectory.evaluation.report.summary import pair_rows, result_rows
 from reflectory.evaluation.report.verdict import table, verdicts
 
 PROMPT = {

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
 from reflectory.evaluation.report.page import write_report
 from reflectory.evaluation.report.strategies import strategies_table
-from reflectory.evaluation.report.summary import EvaluatedModel, comparisons_of, result_rows
+from reflectory.evaluation.report.summary import comparisons_of, result_rows
 from reflectory.evaluation.report.verdict import verdicts
 from reflectory.tasks.model_calls import VOTE, ModelCall, stored_calls
 from reflectory.tasks.problems import Attempt
@@ -71,7 +72,7 @@ def test_a_strategy_that_changes_nothing_does_not_beat_a_vote_that_trails_the_pl
 
 def test_looking_ahead_is_not_said_to_have_drafts():
     assert "first draft" in report(subject("mirror", "action", [40, 50]))[1]
-    assert "first draft" not in report(subject("lookahead", "depth", [40, 50]))[1]
+    assert "first draft" not in report(subject("lookahead", "lookahead_depth", [40, 50]))[1]
 
 
 def test_a_vote_that_is_missing_or_too_small_is_asked_for():

@@ -1,6 +1,7 @@
 import pytest
 
-from reflectory.evaluation.report.summary import EvaluatedModel, result_rows
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
+from reflectory.evaluation.report.summary import result_rows
 from reflectory.evaluation.report.symptoms import symptoms
 from reflectory.evaluation.report.verdict import verdicts
 from reflectory.tasks.problems import Attempt

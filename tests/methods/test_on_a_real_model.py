@@ -7,7 +7,7 @@ import catalogue
 import pytest
 from catalogue import NEED_EPISODES, SETTINGS, method
 
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.loading.sources import ModelSource
 from reflectory.errors import ReflectoryError

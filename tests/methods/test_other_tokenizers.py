@@ -24,7 +24,7 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 import reflectory
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.chat.tool_format import ANY_TOOL
 from reflectory.engine.chunk_scores import score_chunks
 from reflectory.engine.generation.episodes import append_turns, encode_prompts

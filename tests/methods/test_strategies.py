@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scripted import CUT, PROBLEM, Script, roles, solved
 
 from reflectory.api import Problem, ReflectoryError, Strategy, Written
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.loading.resources import Resources
 from reflectory.methods.asking import Ask

@@ -128,7 +128,7 @@ def test_no_reserved_problem_is_made_again(tmp_path, monkeypatch):
     later = tiny.InMemory(evolved=tmp_path / "evolved")
     later.reserved = first[:5]
     kept = Ode(problems="evolved").evolved(Setup(catalogue.talker(), first, later))
-    assert kept and not {*first[:5]} & {*kept}
+    assert kept == [problem for problem in first if problem not in first[:5]]
     counts, *_ = evolved(tmp_path, monkeypatch, "{}", chains=Chains(), reserved=first[:5])
     assert counts["dropped/in_test_set"] >= 5
     assert not {*first[:5]} & {*read_table(tmp_path / "evolved" / PROBLEMS, Problem)}

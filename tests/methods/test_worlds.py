@@ -266,7 +266,7 @@ def test_lookahead_imagines_as_far_as_it_chose_and_carries_out_only_the_real_act
     [game] = catalogue.games(options={"turns": 2})[:1]
     replies = "2", "left", "a wall", "right", "gold SCORE 1 END", "right", "no idea", "on"
     attempt, prompts = solved("lookahead", *replies, problem=game)
-    assert roles(attempt)[:6] == ["depth", *["imagined", "prediction"] * 2, "action"]
+    assert roles(attempt)[:6] == ["lookahead_depth", *["imagined", "prediction"] * 2, "action"]
     assert attempt.dialogue[::2] == ("right", "on")
     assert "left\n> a wall\nright\n> gold SCORE 1 END" in prompts[5] and prompts[7] == game.question
 

@@ -15,7 +15,7 @@ from stand_in import completion, serving
 import reflectory
 from reflectory import endpoints, load_problems
 from reflectory.endpoints import calling, refusals
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.loading.pretrained import save_model
 from reflectory.engine.loading.resources import Resources

@@ -14,12 +14,14 @@ from scored import exam, subjects
 
 from reflectory import ReflectoryError, compare, evaluate, load_problems, train
 from reflectory.engine.loading.pretrained import save_model
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
 from reflectory.evaluation.report.page import write_report
-from reflectory.evaluation.report.summary import EvaluatedModel, pair_rows, result_rows
+from reflectory.evaluation.report.summary import pair_rows, result_rows
 from reflectory.evaluation.report.verdict import verdicts
 from reflectory.evaluation.scores import Scores
 from reflectory.methods.repair.dpo import Dpo
-from reflectory.tasks.data.curation import DataSettings, curate
+from reflectory.tasks.data.curation import curate
+from reflectory.tasks.data.settings import DataSettings
 from reflectory.tasks.data.splits import read_benchmarks, read_split
 from reflectory.tasks.measures import parts_of
 from reflectory.tasks.problems import Problem

@@ -16,7 +16,7 @@ from workspaces import free_port
 
 import reflectory
 from reflectory import ReflectoryError, api, evaluate, train
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.loading.resources import Resources
 from reflectory.methods.arms import Student
 from reflectory.methods.base import all_methods
@@ -221,6 +221,7 @@ def test_a_users_list_of_ids_is_refused_before_any_training(run):
         ("grpo", {}, {}, 1e-5),
         ("sft", None, {}, 1e-5),
         ({"name": "loss_smoothing", "host": "sft", "fades_out": "grpo"}, None, {}, 1e-5),
+        ({"name": "heal", "repairs": "mined"}, None, {}, 1e-5),
         ("sft", {"rank": 2}, {}, 1e-4),
         ("sft", {"rank": 2}, {"learning_rate": 1e-6}, 1e-6),
     ],

@@ -16,7 +16,8 @@ from reflectory.engine.rewards import assign_rewards
 from reflectory.engine.trajectory import Author, Ending, Request, Trajectory
 from reflectory.mining.traces import read_attempts
 from reflectory.runs.grading import Grading
-from reflectory.tasks.data.curation import DataSettings, curate
+from reflectory.tasks.data.curation import curate
+from reflectory.tasks.data.settings import DataSettings
 from reflectory.tasks.graders.base import Response
 from reflectory.tasks.graders.functions import at_step
 from reflectory.training.losses.advantages import (

@@ -14,7 +14,8 @@ from workspaces import Workspace, params_of, smoke_params
 from reflectory import ReflectoryError, load_problems
 from reflectory.engine.loading.pretrained import save_model
 from reflectory.tables import read_table
-from reflectory.tasks.data.curation import DataSettings, curate
+from reflectory.tasks.data.curation import curate
+from reflectory.tasks.data.settings import DataSettings
 from reflectory.tasks.graders.base import Grade
 from reflectory.tasks.graders.dispatch import grade
 from reflectory.tasks.grading.code import code_in

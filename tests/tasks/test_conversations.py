@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from reflectory import Problem, ReflectoryError, load_problems
 from reflectory.tables import read_table
-from reflectory.tasks.data.curation import DataSettings, Dropped, curate
+from reflectory.tasks.data.curation import Dropped, curate
+from reflectory.tasks.data.settings import DataSettings
 from reflectory.tasks.data.splits import DROPPED, read_benchmarks, read_split
 from reflectory.tasks.graders.base import Grade
 from reflectory.tasks.graders.dispatch import grade

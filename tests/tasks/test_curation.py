@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from reflectory.errors import ReflectoryError
 from reflectory.tables import read_table, write_table
-from reflectory.tasks.data.curation import DROPPED, DataSettings, Dropped, curate
+from reflectory.tasks.data.curation import DROPPED, Dropped, curate
 from reflectory.tasks.data.decontamination import TestProblems
+from reflectory.tasks.data.settings import DataSettings
 from reflectory.tasks.data.splits import read_benchmarks, read_split
 from reflectory.tasks.graders.base import Grade
 from reflectory.tasks.graders.dispatch import grade
@@ -167,13 +168,15 @@ TESTED = (
 )
 def test_near_duplicates_of_test_problems(question, is_near):
     guard = TestProblems([Problem(TESTED), Problem("What is 12 + 7?")])
-    assert (guard.near(question) is not None) == is_near
+    assert (guard.objection_to(Problem(question)) is not None) == is_near
 
 
 @given(st.text("ab 12+-=._,'\n", max_size=30))
 def test_a_question_is_found_whether_or_not_the_text_around_it_is_ascii(tail):
     guard = TestProblems([Problem(question := f"Find x3 if {tail} holds now")])
-    assert guard.near(f"{question} (easy)") and guard.near(f"{question} (très)")
+    assert guard.objection_to(Problem(f"{question} (easy)")) and guard.objection_to(
+        Problem(f"{question} (très)")
+    )
 
 
 def test_an_instruction_that_a_whole_benchmark_shares_makes_nothing_a_near_duplicate():
@@ -181,8 +184,8 @@ def test_an_instruction_that_a_whole_benchmark_shares_makes_nothing_a_near_dupli
     guard = TestProblems(
         Problem(f"{rules}Capital of {land}?") for land in ("Peru", "Chad", "Mali", "Cuba", "Iran")
     )
-    assert guard.near(f"{rules}Capital of Spain?") is None
-    assert guard.near(f"{rules}Capital of Peru? Be brief.")
+    assert guard.objection_to(Problem(f"{rules}Capital of Spain?")) is None
+    assert guard.objection_to(Problem(f"{rules}Capital of Peru? Be brief."))
 
 
 def test_real_overlaps_are_found_through_added_instructions(public_data, tmp_path):

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from reflectory.errors import ReflectoryError
 from reflectory.seeding import random_stream
-from reflectory.tasks.data.curation import DataSettings, curate
+from reflectory.tasks.data.curation import curate
+from reflectory.tasks.data.settings import DataSettings
 from reflectory.tasks.data.splits import read_benchmarks, read_split
 from reflectory.tasks.environments.calculator import calculator, demonstration
 from reflectory.tasks.environments.crafting import (

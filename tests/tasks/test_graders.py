@@ -14,7 +14,8 @@ from workspaces import wait_until
 from reflectory.endpoints import Reply
 from reflectory.errors import ReflectoryError
 from reflectory.tasks import gym
-from reflectory.tasks.data.curation import DataSettings, curate
+from reflectory.tasks.data.curation import curate
+from reflectory.tasks.data.settings import DataSettings
 from reflectory.tasks.data.splits import read_benchmarks, read_split
 from reflectory.tasks.graders.answers import ALGEBRA
 from reflectory.tasks.graders.base import Grade

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectory.tasks.graders.dispatch import grade
+from reflectory.tasks.grading.agreement import by_answer
 from reflectory.tasks.numbers import parse_number
 from reflectory.tasks.problems import Problem
 
@@ -323,3 +324,33 @@ def test_disagrees_with_math_cot_100_only_where_its_label_is_wrong(public_data):
     }
     # Row 3 has 4:30 p.m. in another layout, and row 72 has 10000 for 10{,}000.
     assert disputed == dict.fromkeys([*((3, place) for place in range(8)), (72, 7)], False)
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "other_order", "matters"),
+    [
+        ("Sort 3, 1, 2.", "1, 2, 3", "3, 1, 2", True),
+        ("Put pear and apple in alphabetical order.", "apple, pear", "pear, apple", True),
+        ("What are the next two terms of 1, 2, 4?", "8, 16", "16, 8", True),
+        ("Give the factors of 6 from smallest to largest.", "1, 2, 3, 6", "6, 3, 2, 1", True),
+        ("Find a and b, respectively.", "4, 9", "9, 4", True),
+        ("Ordne der Größe nach: 30, 10, 20", "10, 20, 30", "30, 10, 20", True),
+        ("Solve x^2 + x = 2.", "1, -2", "-2, 1", False),
+        ("Solve x^3 - 2x = 1 or 3.", "1, 2, 3", "3, 2, 1", False),
+        ("Which of 2, 3, 4, 5 are prime?", "2, 3, 5", "5, 3, 2", False),
+        ("What must x be in order to make x^2 = 4?", "2, -2", "-2, 2", False),
+        ("Give the first three primes, in any order.", "2, 3, 5", "5, 3, 2", False),
+        ("Sort out which set is meant.", r"\{1, 2\}", "2, 1", False),
+    ],
+)
+def test_a_list_keeps_its_order_if_the_question_asks_for_one(
+    question, answer, other_order, matters
+):
+    replies = [rf"\boxed{{{said}}}" for said in (answer, other_order)]
+    grades = grade([Problem(question, answer)] * 2, replies)
+    assert [found.score for found in grades] == [1, not matters]
+
+
+def test_a_vote_on_a_sorted_list_keeps_other_orders_apart():
+    replies = [r"\boxed{1, 2, 3}", r"\boxed{3, 1, 2}", r"\boxed{1, 2, 3}"]
+    assert by_answer(replies, "Sort 3, 1, 2.") == [[0, 2], [1]]

@@ -11,8 +11,9 @@ from seeing import saved
 import reflectory
 from reflectory.errors import ReflectoryError
 from reflectory.images.pictures import picture
-from reflectory.tasks.data.curation import DataSettings, curate
+from reflectory.tasks.data.curation import curate
 from reflectory.tasks.data.decontamination import TestProblems, near_duplicate_groups
+from reflectory.tasks.data.settings import DataSettings
 from reflectory.tasks.data.splits import read_benchmarks, read_split
 from reflectory.tasks.problems import Problem
 

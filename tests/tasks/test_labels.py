@@ -9,7 +9,7 @@ from functools import partial
 import manual
 import pytest
 
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.trajectory import Ending
 from reflectory.mining.golden_negatives import GoldenNegatives
@@ -17,7 +17,8 @@ from reflectory.mining.skills import Analysis, Skill
 from reflectory.mining.traces import ATTEMPTS
 from reflectory.runs.problems import load_problems
 from reflectory.tables import write_table
-from reflectory.tasks.data.curation import DataSettings, curate
+from reflectory.tasks.data.curation import curate
+from reflectory.tasks.data.settings import DataSettings
 from reflectory.tasks.data.splits import read_benchmarks, read_split
 from reflectory.tasks.graders.answers import AnswerGrader
 from reflectory.tasks.graders.base import Response
@@ -260,7 +261,44 @@ def test_a_skill_may_not_name_the_label_in_any_spelling(label, advice, is_kept):
     assert isinstance(Analysis().parse(f" {advice}", Ending.STOPPED, attempt), Skill) == is_kept
 
 
-def test_golden_negatives_say_how_to_keep_bare_labels(tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("answers", "usual_reply", "keys", "kept"),
+    [
+        (["pin", "card"] * 3, "cash", {}, 6),
+        (["pin", "card"] * 3, "cash", {"needs_working": True}, 0),
+        (["pin", "card"] * 3, "The message speaks of coins and of notes, so it is cash.", {}, 5),
+        (["12", "19", "40", "3", "77", "8"], "5", {}, 0),
+    ],
+)
+def test_bare_labels_are_golden_negatives(answers, usual_reply, keys, kept, tmp_path):
+    replies = enumerate(zip(answers, ["4", *[usual_reply] * 5], strict=True))
+    wrong = [Attempt(str(n), "Q", answer, said, False, False, 2) for n, (answer, said) in replies]
+    write_table(tmp_path / ATTEMPTS, Attempt, wrong)
+    mined = GoldenNegatives(kind="golden_negatives", traces="tries", **keys)
+    assert mined.run(Resources({"tries": tmp_path}, ChatSettings()), tmp_path)["kept"] == kept
+
+
+@pytest.mark.parametrize(
+    ("wrong", "right", "kept"),
+    [
+        ([0, 0.4, 0.5], [1], 2),
+        ([0, 0.5, 1.2], [1.5], 2),  # a sum, in which a valid but wrong record earns 0.5
+        ([1, 2, 3], [5], 2),
+        ([1, 1, 2], [], 3),
+        ([-9, -7, -3], [1], 2),
+    ],
+)
+def test_half_of_the_credit_is_on_the_graders_own_scale(wrong, right, kept, tmp_path):
+    tried = [
+        Attempt(str(n), "Q", "", "No.", score in right, False, 2, score=score)
+        for n, score in enumerate(wrong + right)
+    ]
+    write_table(tmp_path / ATTEMPTS, Attempt, tried)
+    mined = GoldenNegatives(kind="golden_negatives", traces="tries", needs_working=False)
+    assert mined.run(Resources({"tries": tmp_path}, ChatSettings()), tmp_path)["kept"] == kept
+
+
+def test_golden_negatives_say_how_to_keep_bare_answers(tmp_path, capsys):
     write_table(tmp_path / ATTEMPTS, Attempt, [Attempt("id", "Q", "pin", "cash", False, False, 2)])
     resources = Resources({"tries": tmp_path}, ChatSettings())
     mined = partial(GoldenNegatives, kind="golden_negatives", traces="tries")

@@ -6,8 +6,9 @@ import re
 import pytest
 
 from reflectory.errors import ReflectoryError
-from reflectory.tasks.data.curation import DataSettings, curate
+from reflectory.tasks.data.curation import curate
 from reflectory.tasks.data.decontamination import TestProblems, near_duplicate_groups
+from reflectory.tasks.data.settings import DataSettings
 from reflectory.tasks.data.splits import read_split
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.synthetic.arithmetic import generate_problems
@@ -54,7 +55,7 @@ ADDITIONS = {
 def kept(train, test):
     guard = TestProblems(map(Problem, test))
     guard.expect(train)
-    return [q for q in train if not guard.objection(Problem(q).id, q)]
+    return [q for q in train if not guard.objection_to(Problem(q))]
 
 
 @pytest.mark.parametrize("questions", [WORD_PROBLEMS, FACTS], ids=["word problems", "facts"])

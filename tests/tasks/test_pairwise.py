@@ -10,7 +10,7 @@ from judges import ASKED, grader, grades, hosted, in_force, save_judge, scores
 from stand_in import completion
 
 from reflectory.endpoints import REPLIES
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.judges.running import JUDGES_SPENT
 from reflectory.engine.loading.pretrained import wrap

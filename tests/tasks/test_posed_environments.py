@@ -12,7 +12,8 @@ from reflectory.engine.attempts import attempt_problems
 from reflectory.engine.generation.generator import Sampling
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.seeding import random_stream
-from reflectory.tasks.data.curation import DataSettings, curate
+from reflectory.tasks.data.curation import curate
+from reflectory.tasks.data.settings import DataSettings
 from reflectory.tasks.data.splits import read_benchmarks, read_split
 from reflectory.tasks.environments.journey import FAILURE, TOOLS, Journey, JourneyEnv, score
 from reflectory.tasks.environments.reflection_bench import (
@@ -125,11 +126,11 @@ def test_a_reply_must_end_on_one_choice(reply, choice):
 
 def test_limits_make_room_for_a_whole_episode_unless_they_are_set():
     long = Environment(name="reflection_bench", options={"game": "gambling"})
-    assert (long.max_turns, long.max_episode_tokens) == (100, 8448)
+    assert (long.max_turns, long.token_limit(64)) == (100, 8448)
     for one in (long, Environment(name="reflection_bench", options={"trials": 4}, max_turns=10)):
         assert environment_of(one.stored).model_dump() == one.model_dump()
     tight = Environment(name="reflection_bench", max_episode_tokens=2048)
-    assert environment_of(tight.stored).max_episode_tokens == 2048
+    assert environment_of(tight.stored).token_limit(4096) == 2048
     assert Environment(name="journey", options={"steps": 10}).max_turns == 11
     with pytest.raises(ValidationError, match="needs `max_turns: 40`"):
         Environment(name="reflection_bench", max_turns=10)

@@ -7,7 +7,8 @@ from pydantic import ValidationError
 from reflectory import load_problems
 from reflectory.errors import ReflectoryError
 from reflectory.tables import read_table
-from reflectory.tasks.data.curation import DROPPED, DataSettings, Dropped, curate
+from reflectory.tasks.data.curation import DROPPED, Dropped, curate
+from reflectory.tasks.data.settings import DataSettings
 from reflectory.tasks.data.sources import Source
 from reflectory.tasks.data.splits import read_benchmarks, read_split
 from reflectory.tasks.environments.sessions import Session

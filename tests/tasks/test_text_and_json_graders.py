@@ -9,7 +9,8 @@ import pytest
 
 from reflectory import ReflectoryError, load_problems
 from reflectory.settings import parse
-from reflectory.tasks.data.curation import DataSettings, curate
+from reflectory.tasks.data.curation import curate
+from reflectory.tasks.data.settings import DataSettings
 from reflectory.tasks.graders.base import Grade, Response
 from reflectory.tasks.graders.dispatch import AnyGrader, grade
 from reflectory.tasks.problems import Problem

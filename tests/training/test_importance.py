@@ -9,7 +9,7 @@ import tiny
 import torch
 
 from reflectory.engine.attention.prefix_tree import PrefixTree
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.generation.episodes import generate, with_prompt
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.pretrained import wrap

@@ -17,7 +17,7 @@ from tiny_runs import BASE, OPD, interrupt_at, outcome, resumed_from, scaled, tr
 from transformers import AutoModelForCausalLM
 
 from reflectory.engine import distributed
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.loading.pretrained import save_folder
 from reflectory.engine.loading.resources import Resources
 from reflectory.methods.arms import Arm

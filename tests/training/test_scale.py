@@ -9,7 +9,7 @@ from peft import AutoPeftModelForCausalLM
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.loading.lora import Adapter
 from reflectory.engine.loading.pretrained import load_network, save_folder, wrap
 from reflectory.engine.loading.resources import Resources

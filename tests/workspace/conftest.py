@@ -30,3 +30,8 @@ def small(finished_small, tmp_path):
 def afresh(small):
     """Without its finished runs' state, so that any checkpoint is the test's own."""
     shutil.rmtree(small.root / ".checkpoints")
+
+
+@pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from workspaces import smoke_params
 
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.loading import pretrained
 from reflectory.engine.loading.lora import Adapter
 from reflectory.engine.loading.resources import Resources
@@ -122,7 +122,8 @@ def launches(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,5,3,1")
 
-    def of(spares_last_gpus=False, **settings):
+    def of(spares_last_gpus=False, experts=0, **settings):
+        policy.config.num_experts_per_tok = experts
         own = servers.Servers(Vllm(**settings), ChatSettings(), torch.bfloat16)
         own.spares_last_gpus = spares_last_gpus
         with own.training(policy, tmp_path / "model", tmp_path / "exchange") as generator:
@@ -147,6 +148,11 @@ def test_a_server_sleeps_only_on_the_trainers_gpu(launches):
     assert {"--data-parallel-size=2", "--api-server-count=1"} <= {*own.arguments}
     with pytest.raises(ReflectoryError, match="at least 5 GPUs, and 4 are visible"):
         launches(gpus=3)
+
+
+def test_a_mixture_of_experts_is_copied_over_gpus_only_on_request(launches):
+    assert "--data-parallel-size=1" in launches(experts=2, gpus=2)[0].arguments
+    assert "--data-parallel-size=2" in launches(experts=2, gpus=2, tensor_parallel=1)[0].arguments
 
 
 def test_no_server_takes_the_gpu_of_the_frozen_models(launches):

@@ -5,7 +5,8 @@ import pytest
 import tiny
 
 from reflectory.engine.chat.context_length import UNLIMITED, demonstrations_that_fit
-from reflectory.engine.chat.encoding import Chat, ChatSettings
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.loading.pretrained import save_model
 from reflectory.errors import ReflectoryError
 from reflectory.tables import read_table

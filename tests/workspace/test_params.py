@@ -1,46 +1,24 @@
-import ast
-import json
 import re
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import tiny
-from public_names import script_names
 from ruamel.yaml import YAML
-from workspaces import CHECKOUT, Workspace, smoke_params
+from workspaces import Workspace, checked, command, smoke_params
 
 from reflectory.engine.loading.pretrained import save_folder
 from reflectory.errors import ReflectoryError
-from reflectory.methods.base import all_methods
-from reflectory.workspace.cli.demands import Demands
-from reflectory.workspace.cli.estimates import disk_need
-from reflectory.workspace.cli.main import main
-from reflectory.workspace.config.checks import check_recipe
 from reflectory.workspace.config.params import OPTIONAL_BLOCKS, OPTIONAL_LAYERS, read_params
 from reflectory.workspace.config.validation import load_recipe
-from reflectory.workspace.dependencies.fingerprints import code_hashes, imports_in
 from reflectory.workspace.dependencies.stage_inputs import essential
 from reflectory.workspace.dependencies.user_files import named_paths, user_files
-from reflectory.workspace.dependencies.wiring import wiring
 from reflectory.workspace.dvc_repo import stage_graph
-from reflectory.workspace.scaffold import create_workspace, recipes, update_workspace
+from reflectory.workspace.scaffold import create_workspace, recipes
 from reflectory.workspace.scheduling.devices import gpus_wanted
-from reflectory.workspace.scheduling.sweeps import overridden
 from reflectory.workspace.stages.report_inputs import gather_probes
 from reflectory.workspace.tracking.tracker import legal_name
 
-
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def checked(**changes):
-    Workspace(Path()).write_params(overridden(smoke_params(), changes))
-    return check_recipe()
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 
 @pytest.mark.parametrize("recipe", recipes())
@@ -186,20 +164,6 @@ def test_traces_on_the_test_set_are_refused_before_anything_runs(public_data):
         )
 
 
-def test_a_graders_own_modules_are_among_the_files_of_the_stages_that_use_it():
-    Path("rules/more").mkdir(parents=True)
-    sources = {"main": "import os, more.a", "more/a": "from . import b", "more/b": "", "unused": ""}
-    for name, source in sources.items():
-        Path(f"rules/{name}.py").write_text(source)
-    files = user_files(
-        overridden(smoke_params(), {"data.test.arithmetic.grader": "rules/main.py:f"})
-    )
-    assert files["graders/test"] == ["rules/main.py", "rules/more/a.py", "rules/more/b.py"]
-    assert files["graders/train"] == files["graders/traced"] == []
-    imported = {"traces.stored": {"file": "gone", "grader": "rules/unused.py:f"}}
-    assert user_files(overridden(smoke_params(), imported))["graders/traced"] == ["rules/unused.py"]
-
-
 @pytest.mark.parametrize(("given", "rate"), [({}, 1e-5), ({"learning_rate": 1e-6}, 1e-6)])
 def test_a_warm_start_has_the_default_rate_of_imitation(given, rate):
     recipe = checked(**{"models.tiny.warm_start": {"steps": 1, **given}})
@@ -220,52 +184,6 @@ def test_a_sweep_reaches_every_kind_of_file_outside_its_workspace():
     params["data"]["train"]["arithmetic"] |= {"environment": world, "grader": "../g.py:f"}
     found = {block[key] for block, key in named_paths(params)}
     assert found == {"../w.py:W", "../*.z8", "../m.py:M", "../g.py:f"}
-
-
-def test_the_scripts_that_a_workspace_copies_import_only_public_names():
-    scripts = [*CHECKOUT.glob("stages/*.py"), *CHECKOUT.glob("flows/*.py")]
-    nodes = [node for script in scripts for node in ast.walk(ast.parse(script.read_text()))]
-    used = {name for _, name in imports_in(nodes) if name.partition(".")[0] == "reflectory"}
-    used |= {*re.findall(r"-m (reflectory\S*)", (CHECKOUT / "stages/run.sh").read_text())}
-    assert used == script_names() - {"reflectory.stages.Stage"}
-
-
-def test_the_token_estimate_counts_rollouts_turns_and_budgets():
-    def tokens(arm, **changes):
-        return Demands(recipe := checked(**changes)).sampled_tokens(recipe.students[arm])
-
-    a_step = 4 * 8 * 44
-    assert tokens("reflective") == tokens("hindsight") == 24 * a_step
-    assert tokens("reflective", **{"students.reflective.training.token_budget": 99}) == 99 + a_step
-    world = {"data.train.arithmetic.environment": {"name": "calculator", "max_turns": 3}}
-    assert tokens("reflective", **world) == 3 * 24 * a_step
-
-
-def test_the_flop_estimate_stops_at_a_budget_which_also_sets_the_steps():
-    def estimates(arm, **training):
-        recipe = checked(**{f"students.{arm}.training.{k}": v for k, v in training.items()})
-        demands, student = Demands(recipe), recipe.students[arm]
-        return demands.flops(student), demands.sampled_tokens(student)
-
-    a_token = 2 + 2 + 6  # to sample it, to score it under the start, and to train on it
-    a_step = 4 * (200 + 8 * 44) * a_token * checked().models["tiny"].parameter_count()
-    assert estimates("reflective")[0] == 24 * a_step
-    assert estimates("reflective", flop_budget=50 * a_step)[0] == 24 * a_step
-    alone = estimates("reflective", flop_budget=50 * a_step, steps=None)
-    assert alone == (50 * a_step, 50 * 4 * 8 * 44)
-
-
-def test_the_memory_estimate_follows_what_saves_memory():
-    def need(**arm):
-        recipe = checked(**{f"students.direct.{key}": value for key, value in arm.items()})
-        return Demands(recipe).training_memory(recipe.students["direct"])
-
-    size = checked().models["tiny"].parameter_count()
-    assert need() - need(compute={"frozen_views": "cpu"}) == 2 * 4 * size
-    assert need(compute={"activation_checkpointing": True}) < need()
-    assert need() - need(adapter={}) >= (16 + 4) * size
-    whole, sharded = (need(compute={"processes": 4, "strategy": s}) for s in ("ddp", "fsdp2"))
-    assert whole - sharded == 12 * size
 
 
 def test_a_block_that_is_left_out_bare_or_empty_means_the_same():
@@ -355,105 +273,8 @@ def test_broken_yaml_is_refused(content, cause):
         read_params()
 
 
-def test_the_disk_estimate_counts_each_model_and_seed():
-    recipe = checked(seeds=[0, 1])
-    size = recipe.models["tiny"].load(tiny.generate_problems(200, 0, False))[0].num_parameters()
-    assert disk_need(recipe)[:2] == (4 * size * (1 + 1 + 3 * 2), 3 * 16 * size)
-
-
-def test_a_stage_depends_on_the_code_that_it_reaches_and_no_other():
-    used = {
-        script.stem: code_hashes(script).keys() for script in (CHECKOUT / "stages").glob("*.py")
-    }
-
-    def users(file):
-        return {stage for stage, files in used.items() if f"reflectory/{file}" in files}
-
-    assert (
-        users("evaluation/report/page.py") == users("evaluation/report/report.html") == {"report"}
-    )
-    assert users("methods/headline/seed.py") == set()  # it comes in with the arms that name it
-    arms = wiring(load_recipe(recipes()["smoke"]))["students"]
-    for file, expected in {
-        "headline/seed": ["hindsight"],
-        "baselines/grpo": ["reflective", "hindsight"],
-    }.items():
-        users_of_file = [a for a in arms if f"reflectory/methods/{file}.py" in arms[a]["code"]]
-        assert users_of_file == [*expected, *(f"{arm}-0" for arm in expected)]
-    assert users("engine/attention/backends.py") == used.keys() - {"inputs", "plan", "track"}
-    assert users("workspace/tracking/tracker.py") == set()
-
-
 @pytest.mark.parametrize(
     ("given", "legal"), [("pass@1", "pass_at_1"), ("kl(s|t)", "kl_s_t_"), ("a//b", "a/_/b")]
 )
 def test_names_are_made_legal_for_mlflow(given, legal):
     assert legal_name(given) == legal
-
-
-def test_init_keeps_what_is_there():
-    Path(".gitignore").write_text("mine")
-    create_workspace(Path(), "smoke")
-    assert Path(".gitignore").read_text().startswith("mine\n")
-    with pytest.raises(ReflectoryError, match=r"already has params\.yaml"):
-        create_workspace(Path(), "default")
-    assert read_params() == smoke_params()
-
-
-def command(*arguments):
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
-        patch.setattr(sys, "argv", ["reflectory", *arguments])
-        main()
-    return ended.value.code
-
-
-def test_the_commands_that_users_script_against(capsys):
-    Path("rows").write_text(
-        '{"question": "Q", "answer": 4, "response": "4"}\n'
-        '{"question": "R", "answer": 5, "response": ""}'
-    )
-    assert command("methods", "--json") == 0
-    names = {method["name"] for method in json.loads(capsys.readouterr().out)}
-    assert names == all_methods().keys() > {"grpo", "opd", "reflect_rl", "direct_opd", "seed"}
-    assert command("problems", "rows") == command("grade", "rows") == 0
-    assert list(map(json.loads, capsys.readouterr().out.splitlines())) == [
-        {"question": "Q", "answer": "4"},
-        {"question": "R", "answer": "5"},
-        {"correct": True},
-        {"correct": False},
-    ]
-    assert command("problems", "rows", "--column", "answer=response") == 0
-    assert command("grade", "rows", "--grader", '{"name": "numeric", "tolerance": 0.1}') == 0
-    assert "unknown key 'anser'" in command("problems", "rows", "--column", "anser=x")
-    assert "Cannot read gone" in command("grade", "gone")
-    assert "no params.yaml" in command("check")
-    assert "Did you mean 'smoke'" in command("init", "new", "--recipe", "smok")
-
-
-def test_check_reads_small_files(capsys):
-    Path("rows.csv").write_text("Frage,answer\nWarum?,1\n")
-    checked(**{"data.train.arithmetic": {"file": "rows.csv"}})
-    assert "data.train.arithmetic: rows.csv: no row has a question" in command("check")
-    checked(**{"data.train.arithmetic": {"file": "rows.csv", "columns": {"question": "Frage"}}})
-    assert command("check") == 0
-    assert "students.direct: 16,896 tokens of rollouts" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("place", ["inside a repository", "without git"])
-def test_dvc_can_read_a_workspace_that_is_not_its_own_repository(place, tmp_path):
-    if place == "inside a repository":
-        subprocess.run(["git", "init", "--quiet"], check=True)
-    create_workspace(folder := tmp_path / "workspace", "smoke")
-    if place == "without git":
-        shutil.rmtree(folder / ".git")
-        update_workspace(folder)
-    assert not (folder / ".git").exists()
-    assert "distill@direct-0" in stage_graph(folder)
-
-
-def test_a_stage_does_not_wait_for_a_file_that_was_given_to_dvc_add(tmp_path):
-    (tmp_path / ".dvc").mkdir()
-    (tmp_path / ".dvc/config").write_text("[core]\n    no_scm = true\n")
-    (tmp_path / "rows.csv.dvc").write_text("outs:\n- path: rows.csv\n")
-    (tmp_path / "dvc.yaml").write_text("stages:\n  mine: {cmd: cat rows.csv, deps: [rows.csv]}\n")
-    assert stage_graph(tmp_path) == {"mine": ([], 0)}

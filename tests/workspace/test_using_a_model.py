@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import tiny
 
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.pretrained import save_model, wrap
 from reflectory.engine.loading.resources import Resources

@@ -32,6 +32,11 @@ _IS_COUNTED = ContextVar("is_counted", default=True)
 _EXPERTS_VISITED = ("num_experts_per_tok", "top_k_experts", "moe_topk")
 
 
+def experts_visited(config: object) -> int:
+    """By each token. It is 0 for a model that is no mixture of experts."""
+    return next(filter(None, (getattr(config, key, 0) for key in _EXPERTS_VISITED)), 0)
+
+
 @dataclass(frozen=True)
 class Size:
     """The FLOP that a model takes for one token."""
@@ -45,7 +50,7 @@ class Size:
         network, config = model.network, model.config
         head = network.get_output_embeddings()
         of_text = network if config is network.config else text_trunk(network)
-        visited = next(filter(None, (getattr(config, key, 0) for key in _EXPERTS_VISITED)), 0)
+        visited = experts_visited(config)
 
         def flops(module: nn.Module) -> int:
             total = 0

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.evaluation.benchmarks import Evaluation
 from reflectory.storage import read_json, write_json
 from reflectory.tasks.graders.dispatch import as_graded, grade_replies

@@ -51,7 +51,7 @@ class Ask:
         """By the rule of a plain episode."""
         if not self.dialogue:
             return True
-        limit = environment_of(self.problem.environment).max_episode_tokens
+        limit = environment_of(self.problem.environment).token_limit(sampling.max_new_tokens)
         return used_tokens + sampling.max_new_tokens <= limit
 
 

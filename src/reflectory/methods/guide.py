@@ -53,7 +53,8 @@ GROUPS = (
     ),
     Group(
         "an expert's failures",
-        "Try `reflect_rl` first, where the student seldom succeeds. Probe it before you train.",
+        "Try `reflect_rl` first, where the student seldom succeeds. Start from the recipe "
+        "`failures`, whose host is `opd`.",
         "reflect_rl heal",
     ),
     Group(

@@ -94,6 +94,7 @@ class Evolved(Settings):
 
         def made(recipe: Recipe, count: int, *purpose: int | str) -> list[Problem]:
             every = generated(recipe, like, count, derive_seed(self.seed, "evolved", *purpose))
+            tested.expect_problems(every)
             return [problem for problem in every if not tested.objection_to(problem)]
 
         for number in range(self.rounds):

@@ -22,10 +22,10 @@ from reflectory.tasks.graders.base import Grade, Response
 from reflectory.tasks.graders.dispatch import as_graded, grade_responses, grader_of
 from reflectory.tasks.problems import Attempt, Problem
 from reflectory.tasks.reading.boilerplate import is_boilerplate
+from reflectory.tasks.reading.entries import Entry
 from reflectory.tasks.reading.feedback import NO_LABEL, is_pair, pair_in
 from reflectory.tasks.reading.fields import Finder, Row
 from reflectory.tasks.reading.files import SAMPLED_ROWS, DataFiles
-from reflectory.tasks.reading.layouts import Entry
 from reflectory.tasks.reading.values import Unusable
 from reflectory.tasks.reading.verdicts import ratings_in
 

@@ -11,7 +11,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from reflectory.engine.chat.encoding import END_THINK
+from reflectory.engine.chat.reply_format import END_THINK
 from reflectory.engine.generation.reasoning_steps import as_reply
 from reflectory.engine.loading.resources import Resources
 from reflectory.engine.model import LanguageModel

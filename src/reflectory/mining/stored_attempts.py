@@ -6,8 +6,8 @@ from typing import Any
 
 from reflectory.errors import ReflectoryError
 from reflectory.tasks.reading.chats import as_chat_of_reply, without_stop_token
+from reflectory.tasks.reading.entries import Entry
 from reflectory.tasks.reading.fields import Finder, Row, inside, plain_key
-from reflectory.tasks.reading.layouts import Entry
 from reflectory.tasks.reading.references import as_reference_json
 from reflectory.tasks.reading.values import Unusable, as_text, as_thumb, unpacked
 

@@ -4,10 +4,8 @@ A notebook's function has no file to hash, and pickle names a function without i
 """
 
 import copyreg
-import dis
 import hashlib
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +15,13 @@ from typing import Any
 import torch
 
 from reflectory.engine.loading.lora import adapter_base
+from reflectory.runs.function_inputs import (
+    enclosed_by,
+    files_read_by,
+    is_installed,
+    is_users,
+    variables_read_by,
+)
 from reflectory.tasks.problems import Problem
 
 DEEPEST = 60
@@ -56,9 +61,9 @@ def problems_hash(problems: Iterable[Problem]) -> str:
 
 
 def value_hash(value: object) -> str:
-    """A user's function or class counts with its code and all the variables that it reads.
+    """A user's function or class counts with its code, and the variables and tables that it reads.
 
-    An installed library's counts by its name. Files and services that the code reads do not count.
+    An installed library's counts by its name.
     """
     found = _hash(value, {}, 0)
     return _BEFORE_USE.get(found, found)
@@ -96,7 +101,7 @@ def _parts(value: Any) -> list[Any]:
             return _parts_of_function(value)
         case CodeType():  # without its file's name and line numbers, which vary in a notebook
             return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
-        case type() if _is_installed(value.__module__):
+        case type() if is_installed(value.__module__):
             return [value.__module__, value.__qualname__]
         case type():
             own = {k: v for k, v in vars(value).items() if not k.startswith(_MADE_BY_PYTHON)}
@@ -112,34 +117,11 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _parts_of_function(function: FunctionType) -> list[Any]:
-    enclosed = []
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # the variable has no value yet
-            enclosed.append(cell.cell_contents)
-    parts = [function.__defaults__, function.__kwdefaults__, enclosed]
-    if _is_installed(module := function.__globals__.get("__name__", "__main__")):
-        return [module, function.__qualname__, *parts]
-    loaded = list(_names_loaded_by(function.__code__))
-    names = [name for name, is_global in loaded if not is_global]
-    variables = function.__globals__
-    read = {name: variables[name] for name, is_global in loaded if is_global and name in variables}
-    modules = [value for value in (*read.values(), *enclosed) if isinstance(value, ModuleType)]
-    for used in modules:  # the list grows as `package.module.helper` is followed
-        members = {} if _is_installed(used.__name__) else vars(used)
-        for name in filter(members.__contains__, names):
-            read[f"{used.__name__}.{name}"] = member = members[name]
-            modules += [member] if isinstance(member, ModuleType) and member not in modules else []
-    return [function.__code__, read, *parts]
-
-
-def _names_loaded_by(code: CodeType) -> Iterator[tuple[str, bool]]:
-    """Each with whether it is a global variable's, and not an attribute's."""
-    for instruction in dis.get_instructions(code):
-        if instruction.opname.startswith("LOAD") and instruction.opcode in dis.hasname:
-            yield instruction.argval, instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME")
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_loaded_by(constant)
+    parts = [function.__defaults__, function.__kwdefaults__, enclosed_by(function)]
+    if not is_users(function):
+        return [function.__globals__["__name__"], function.__qualname__, *parts]
+    files = [*map(file_hash, files_read_by(function))]
+    return [function.__code__, variables_read_by(function), *parts, files]
 
 
 def _state(value: Any) -> list[Any]:
@@ -153,11 +135,3 @@ def _state(value: Any) -> list[Any]:
             return [reduced]
         return [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
     return [getattr(value, "__dict__", None)]
-
-
-def _is_installed(module: str) -> bool:
-    package = module.partition(".")[0]
-    if package == "reflectory" or package in sys.stdlib_module_names:
-        return True
-    folders = Path(getattr(sys.modules.get(package), "__file__", None) or "").parts
-    return package != "__main__" and ("site-packages" in folders or "dist-packages" in folders)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.loading.lora import adapter_base
 from reflectory.engine.loading.precision import Precision
 from reflectory.engine.loading.resources import Resources, before

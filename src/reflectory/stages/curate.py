@@ -1,7 +1,8 @@
 """The `curate` stage."""
 
 from reflectory.progress import note_counts
-from reflectory.tasks.data.curation import DataSettings, curate
+from reflectory.tasks.data.curation import curate
+from reflectory.tasks.data.settings import DataSettings
 from reflectory.workspace import layout
 from reflectory.workspace.config.lengths import Lengths
 from reflectory.workspace.stages.stage import Stage

@@ -39,6 +39,6 @@ def _bm25s() -> Any:
         return import_module("bm25s")
     finally:
         for name, module in hidden.items():
-            del modules[name]
+            modules.pop(name, None)
             if module:
                 modules[name] = module

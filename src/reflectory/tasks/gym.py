@@ -10,7 +10,7 @@ from typing import Any
 from reflectory.errors import ReflectoryError, suggest
 from reflectory.progress import progress
 from reflectory.seeding import derive_seed
-from reflectory.tasks.reading.layouts import Entry
+from reflectory.tasks.reading.entries import Entry
 
 _RUNS_TEXT = {"eval", "exec", "parse_expr", "sympify"}
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 VOTE = "vote"  # the role of a plain sample, by which the report knows the control
-DEPTH = "depth"  # of a choice of how far to imagine, by a strategy that plays once with no draft
+# Of a choice of how far to imagine, by a strategy that plays once with no draft.
+DEPTH = "lookahead_depth"
 # The role of no call, but of an episode that was put together from the actions of earlier ones.
 EPISODE = "episode"
 

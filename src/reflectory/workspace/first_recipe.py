@@ -16,7 +16,7 @@ from reflectory.storage import FORMAT
 from reflectory.tasks.data.sources import Source
 from reflectory.tasks.grading.choice_reader import names_options
 from reflectory.tasks.labels import are_labels
-from reflectory.tasks.reading.layouts import Entry
+from reflectory.tasks.reading.entries import Entry
 from reflectory.workspace.config.params import parse
 
 Params = dict[str, Any]

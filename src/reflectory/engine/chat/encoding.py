@@ -37,8 +37,6 @@ from reflectory.tasks.messages import Message, split_calls, with_loose_results_a
 from reflectory.tasks.problems import Problem, user_message
 from reflectory.tasks.prompts import Context, without_middle
 
-__all__ = ["END_THINK", "THINK", "Chat", "ChatSettings"]
-
 _ELLIPSIS = " [...] "
 
 
@@ -192,10 +190,6 @@ class Chat:
             else (text, self.reply(text, tools))
             for n, text in enumerate(dialogue)
         ]
-
-    def describes(self, tools: str) -> bool:
-        """Whether the template offers these tools. If not, the question does, in plain words."""
-        return self._calling(tools) is not None
 
     def text_of_reply(self, tokens: Sequence[int], tools: str = "") -> str:
         """With its reasoning between <think> tags, whatever marks it and whoever opened it."""

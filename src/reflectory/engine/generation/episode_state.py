@@ -34,7 +34,8 @@ class EpisodeState:
         self.session = Session(self.problem, self.dialogue[::2])
         limits = self.session.environment
         self.turn_limit = min(len(self.dialogue) // 2 + self.extra_turns, limits.max_turns)
-        longest = min(self.start.prompt_length + limits.max_episode_tokens, self.max_length)
+        allowed = limits.token_limit(self.turn_tokens)
+        longest = min(self.start.prompt_length + allowed, self.max_length)
         self.tokens_left = max(int(longest) - len(self.start.tokens), 1)
         # A later turn is begun only if there is room for a whole one.
         self.first_turn_tokens = min(self.turn_tokens, self.tokens_left)

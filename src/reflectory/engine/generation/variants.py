@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reflectory.engine.chat.encoding import END_THINK
+from reflectory.engine.chat.reply_format import END_THINK
 from reflectory.engine.generation.generator import DecodingHook, Replies
 from reflectory.engine.generation.reasoning_steps import just_wrote
 from reflectory.engine.model import LanguageModel

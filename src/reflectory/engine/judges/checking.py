@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from reflectory.engine.chat.encoding import Chat, ChatSettings
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.judges.finding import files_of
 from reflectory.engine.judges.reward_models import description_of
 from reflectory.engine.loading.pretrained import load_tokenizer, loading

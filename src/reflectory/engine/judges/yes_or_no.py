@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from reflectory.engine.chat.context_length import UNLIMITED
-from reflectory.engine.chat.encoding import Chat, ChatSettings
-from reflectory.engine.chat.templates import Template
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.chat.templates import ChatSettings, Template
 from reflectory.engine.forward import ForwardInput
 from reflectory.engine.model import LanguageModel
 from reflectory.engine.model_input import ModelInput

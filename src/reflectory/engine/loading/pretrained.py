@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from reflectory.engine.chat.encoding import Chat, ChatSettings
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.loading.lora import adapter_base, merged
 from reflectory.engine.loading.multimodal import copy_processor_files, network_class
 from reflectory.engine.loading.precision import Precision, lower_weights

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.generation.generator import Generator
 from reflectory.engine.generation.sampler import LocalGenerator
 from reflectory.engine.loading.placement import Placement, home, place

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from reflectory.engine import distributed
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.loading.lora import adapter_base
 from reflectory.engine.loading.pretrained import (
     load_network,
@@ -23,7 +23,7 @@ from reflectory.engine.loading.pretrained import (
     without_weights,
 )
 from reflectory.engine.model import LanguageModel
-from reflectory.engine.spending import Size
+from reflectory.engine.spending import Size, experts_visited
 from reflectory.engine.vllm.generation import ServedGenerator
 from reflectory.engine.vllm.process import Launch
 from reflectory.engine.vllm.scoring import ServedScorer
@@ -140,6 +140,11 @@ class Servers:
     def _arguments(
         self, model: LanguageModel, folder: Path, gpus: int, tensor_parallel: int, *more: str
     ) -> list[str]:
+        if (
+            experts_visited(model.config)
+            and "tensor_parallel" not in self.settings.model_fields_set
+        ):
+            tensor_parallel = max(gpus, 1)  # copies would meet on a port that is open to all
         # Many heads are padded to a round size, with entries that are no token.
         padding = [*map(str, range(model.chat.vocabulary_size, model.config.vocab_size))]
         if images := model.chat.images:

@@ -30,7 +30,8 @@ class Vllm(Settings):
     evaluation_gpus: PositiveInt | None = None
     """How many GPUs an evaluation or a trace generates on. By default, it is `gpus`, or else 1."""
     tensor_parallel: PositiveInt = 1
-    """How many of a server's GPUs hold one copy of the model together."""
+    """How many of a server's GPUs hold one copy of the model together. For a mixture of experts,
+    the default is all of them."""
     shared_memory_share: float = Field(default=0.4, gt=0, lt=1)
     """The share of a GPU's memory that a server takes while it is awake, if `gpus` is 0."""
     transfer: Literal["disk", "direct"] = "disk"

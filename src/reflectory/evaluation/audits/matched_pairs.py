@@ -27,9 +27,9 @@ from reflectory.evaluation.statistics import paired_gain
 from reflectory.settings import require_one_of
 from reflectory.tasks.measures import ACCURACY, SCORE
 from reflectory.tasks.problems import Attempt, Problem
+from reflectory.tasks.reading.entries import Entry
 from reflectory.tasks.reading.fields import Row, plain_key
 from reflectory.tasks.reading.files import DataFiles
-from reflectory.tasks.reading.layouts import Entry
 from reflectory.tasks.reading.values import as_text
 
 Key = tuple[str, str]  # a domain, and a pair's name within it

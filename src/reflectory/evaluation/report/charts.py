@@ -13,8 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from reflectory.evaluation.report.costs import amount
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
 from reflectory.evaluation.report.rows import Row, headline, measure_in, rival_of
-from reflectory.evaluation.report.summary import EvaluatedModel
 from reflectory.tasks.measures import ACCURACY, MEASURES, Measure
 
 LONGEST_NAME, LEGEND_WIDTH = 40, 115  # in characters

@@ -5,8 +5,8 @@ from statistics import fmean
 
 from pydantic import Field
 
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
 from reflectory.evaluation.report.rows import Row
-from reflectory.evaluation.report.summary import EvaluatedModel
 from reflectory.evaluation.report.tables import markdown
 from reflectory.settings import Settings
 

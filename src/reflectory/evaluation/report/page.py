@@ -12,10 +12,11 @@ from reflectory.evaluation.report import cautions, charts, drifts, rivals, strat
 from reflectory.evaluation.report.answer import answer
 from reflectory.evaluation.report.changes import changes
 from reflectory.evaluation.report.costs import amount
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
 from reflectory.evaluation.report.probe_record import spending
 from reflectory.evaluation.report.rows import Row, headline, metrics_in, parts, rival_of
 from reflectory.evaluation.report.standing import ranked
-from reflectory.evaluation.report.summary import EvaluatedModel, pair_rows, result_rows
+from reflectory.evaluation.report.summary import pair_rows, result_rows
 from reflectory.images.pictures import data_url
 from reflectory.images.references import in_parts
 from reflectory.storage import FORMAT, write_json, write_text

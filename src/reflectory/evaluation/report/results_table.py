@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from reflectory.errors import ReflectoryError
 from reflectory.evaluation.report.claims import EACH_ALONE, Claim
 from reflectory.evaluation.report.costs import amount
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel
 from reflectory.evaluation.report.rows import Row
-from reflectory.evaluation.report.summary import EvaluatedModel
 from reflectory.evaluation.report.tables import markdown
 
 ABOUT_EQUAL = 1.2  # the largest ratio of two costs

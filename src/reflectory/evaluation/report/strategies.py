@@ -97,7 +97,11 @@ def strategies_table(rows: Sequence[Row]) -> str:
             f"{result.gained} over `{row['start']}`",
             beside,
             f"{own['tokens']:.0f} in {own['calls']:.1f} calls",
-            *(f"{own[share]:.0%}" for share in ("repaired", "broke", "unusable")),
+            *(
+                "" if "looks_ahead" in own else f"{own[share]:.0%}"
+                for share in ("repaired", "broke")
+            ),
+            f"{own['unusable']:.0%}",
         ]
 
     heads = ["Method", "Arm", "Over its start", "Over a vote at like cost", "Tokens written"]

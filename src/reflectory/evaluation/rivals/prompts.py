@@ -118,7 +118,7 @@ def _room(problem: Problem, generator: Generator, reply: int) -> int:
     """An episode's limit may exceed a small context, which then is shared with the examples."""
     if not problem.environment:
         return reply
-    episode = environment_of(problem.environment).max_episode_tokens
+    episode = environment_of(problem.environment).token_limit(reply)
     return max(reply, min(episode, generator.max_length // 2))
 
 

@@ -79,12 +79,12 @@ class Webseer(Dapo):
         start = reply.extended(
             step.policy.chat.observation(said), Author.ENVIRONMENT, turn=turns - 1
         )
-        room = step.generator.max_length
+        room, turn_tokens = step.generator.max_length, step.training.max_new_tokens
         if stored := reply.request.problem.environment:
             limits = environment_of(stored)
-            room = min(room, reply.prompt_length + limits.max_episode_tokens)
+            room = min(room, reply.prompt_length + limits.token_limit(turn_tokens))
             room *= turns < limits.max_turns
-        if len(start.tokens) + step.training.max_new_tokens > room:
+        if len(start.tokens) + turn_tokens > room:
             return None
         return replace(start, dialogue=(*(reply.dialogue[:-1] or [reply.text]), said))
 

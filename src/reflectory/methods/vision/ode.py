@@ -50,6 +50,7 @@ class Ode(Grpo):
         """From Python, they were mined before the validation problems were known."""
         stored = read_table(setup.resources.folder(self.problems) / PROBLEMS, Problem)
         reserved = reserved_in(setup.resources)
+        reserved.expect_problems(stored)
         if not (kept := [problem for problem in stored if not reserved.objection_to(problem)]):
             raise ReflectoryError(f"Every problem of '{self.problems}' is a validation problem.")
         if copies := len(stored) - len(kept):

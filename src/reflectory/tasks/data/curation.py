@@ -6,60 +6,30 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import chain, compress
 from pathlib import Path
-from typing import Literal, Self
-
-from pydantic import Field, NonNegativeInt, model_validator
+from typing import Literal
 
 from reflectory.errors import ReflectoryError
 from reflectory.images import store
 from reflectory.images.references import Reference, images_in
 from reflectory.progress import note
 from reflectory.seeding import derive_seed
-from reflectory.settings import Settings
 from reflectory.storage import write_json
 from reflectory.tables import read_table, write_table
 from reflectory.tasks.data.decontamination import TestProblems
 from reflectory.tasks.data.quizzes import in_quizzes
-from reflectory.tasks.data.sources import Name, Source
+from reflectory.tasks.data.settings import DataSettings
+from reflectory.tasks.data.sources import Source
 from reflectory.tasks.data.splits import DROPPED, HELD_OUT, RESERVED
 from reflectory.tasks.grading.equality import Equality
 from reflectory.tasks.labels import turns_by_answer
 from reflectory.tasks.problems import Problem
-from reflectory.tasks.reading.layouts import Entry
+from reflectory.tasks.reading.entries import Entry
 
 EXAMPLES_PER_REASON = 20
 TOO_LONG = "too_long"
 
 # The splits, by name -> the split and index of each problem that a model cannot take, and why
 FindTooLong = Callable[[Mapping[str, Sequence[Problem]]], Iterable[tuple[str, int, str]]]
-
-
-class DataSettings(Settings):
-    """The problems to train and to test on."""
-
-    train: dict[Name, Source] = Field(default_factory=dict)
-    """The sources of training problems, each under a name of your choice."""
-    test: dict[Name, Source] = Field(default_factory=dict)
-    """The sources of test problems. Each one is reported as a benchmark under its name."""
-    validation_problems: NonNegativeInt = 0
-    """The number of training problems that are set aside for validation."""
-    held_out_problems: NonNegativeInt = 0
-    """The number of training problems that are set aside as a further benchmark, named
-    `held_out`."""
-    seed: int = 0
-    """The random seed for generating problems and for splitting them."""
-
-    @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
-        if not self.test and not self.held_out_problems:
-            raise ValueError("there is nothing to test on: set `test` or `held_out_problems`")
-        if self.held_out_problems and HELD_OUT in self.test:
-            raise ValueError(f"the benchmark name '{HELD_OUT}' is taken by `held_out_problems`")
-        if len({source.weight is None for source in self.train.values()}) > 1:
-            raise ValueError("give a `weight` to every training source, or to none")
-        if any(source.weight for source in self.test.values()):
-            raise ValueError("only training sources have a `weight`")
-        return self
 
 
 @dataclass(frozen=True, slots=True)

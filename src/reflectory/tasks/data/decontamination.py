@@ -187,10 +187,6 @@ class TestProblems:
         sample = questions[:: len(questions) // SAMPLE + 1]
         self._styles[source] = Style(map(Question.of, sample))
 
-    def near(self, text: str, source: str = "") -> Problem | None:
-        """A test problem that this text is a copy of."""
-        return min((p for p, _ in self._copies(text, source)), key=lambda p: p.id, default=None)
-
     def _copies(self, text: str, source: str) -> list[tuple[Problem, UserTurn]]:
         question = Question.of(text)
         # A test problem's image may have been resized or recompressed on its way here.
@@ -200,17 +196,8 @@ class TestProblems:
         found = chain.from_iterable(map(self._index.copies_of, copies))
         return [asked for copy in found for asked in self._asked[copy]]
 
-    def objection(
-        self, question_id: str, question: str, source: str = ""
-    ) -> tuple[str, Problem] | None:
-        """Why this question may not be trained on, and the test problem at stake."""
-        if same := self.by_id.get(question_id):
-            return "in_test_set", same
-        near = self.near(question, source)
-        return ("near_test_problem", near) if near else None
-
     def objection_to(self, problem: Problem, source: str = "") -> tuple[str, Problem] | None:
-        """As `objection`, for every turn of a conversation."""
+        """Why this problem may not be trained on, and the test problem at stake."""
         turns = user_turns(problem)
         if same := self.by_id.get(problem.id) or self._begun_alike(problem, turns):
             return "in_test_set", same

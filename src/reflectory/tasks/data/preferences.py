@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
+from reflectory.tasks.reading.entries import Entry
 from reflectory.tasks.reading.feedback import is_pair, pair_in
 from reflectory.tasks.reading.fields import Finder, Row
 from reflectory.tasks.reading.files import DataFiles
-from reflectory.tasks.reading.layouts import Entry
 from reflectory.tasks.reading.values import Unusable
 
 

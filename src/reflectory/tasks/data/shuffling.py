@@ -5,7 +5,7 @@ from functools import partial
 
 from reflectory.images.references import REFERENCE, images_in
 from reflectory.seeding import random_stream
-from reflectory.tasks.reading.layouts import Entry
+from reflectory.tasks.reading.entries import Entry
 
 _TEXTS = ("earlier", "question", "later")
 

@@ -30,8 +30,8 @@ from reflectory.tasks.graders.programs import CodeGrader
 from reflectory.tasks.graders.structured import FieldsGrader
 from reflectory.tasks.graders.text import TokenF1Grader
 from reflectory.tasks.problems import Problem
+from reflectory.tasks.reading.entries import Entry
 from reflectory.tasks.reading.files import DataFiles
-from reflectory.tasks.reading.layouts import Entry
 from reflectory.tasks.synthetic.arithmetic import generate_problems
 from reflectory.tasks.synthetic.chains import Chains
 from reflectory.tasks.synthetic.ciphers import generate_ciphers

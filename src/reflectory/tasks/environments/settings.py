@@ -44,6 +44,7 @@ OPTIONS: dict[str, type[Settings]] = {
 BUILT_IN_TOOLS = ("calculator", "python", "search")
 POSING = ("crafting", "gymnasium", "journey", "reflection_bench", "textworld")  # their own problems
 MAX_TURNS, MAX_EPISODE_TOKENS = 10, 2048
+USUAL_TURN_TOKENS = 256  # the longest turn that those tokens are meant for
 TOKENS_PER_TRIAL = 64  # a short reply, its outcome, the next cue and the chat's markup
 
 
@@ -110,9 +111,10 @@ class Environment(Settings):
     max_turns: PositiveInt = MAX_TURNS
     """The largest number of turns that the model may take in one episode. In `reflection_bench` and
     `journey`, the default is raised to what an episode can need."""
-    max_episode_tokens: PositiveInt = MAX_EPISODE_TOKENS
-    """The limit on the tokens of an episode's turns and observations together. Each single turn is
-    limited by `max_new_tokens`. In `reflection_bench`, the default is 64 more for each turn."""
+    max_episode_tokens: PositiveInt | None = None
+    """The limit on the tokens of an episode's turns and observations together. By default it is
+    2,048, and in `reflection_bench` 64 more for each turn. That default grows in proportion to a
+    `max_new_tokens` above 256, which limits each single turn."""
     timeout_seconds: PositiveFloat = 10
     """The time limit, in seconds, for one step of an environment that runs your code or another
     library's, or for one call of your own tool or of `python`."""
@@ -125,9 +127,7 @@ class Environment(Settings):
         if given.get("name") == "journey":
             return {"max_turns": max(Journey.model_validate(options).turns, MAX_TURNS)} | given
         if given.get("name") == "reflection_bench":
-            turns = ReflectionBench.model_validate(options).turns
-            tokens = MAX_EPISODE_TOKENS + TOKENS_PER_TRIAL * turns
-            return {"max_turns": turns, "max_episode_tokens": tokens} | given
+            return {"max_turns": ReflectionBench.model_validate(options).turns} | given
         return given
 
     @model_validator(mode="after")
@@ -185,6 +185,12 @@ class Environment(Settings):
         if self.name == "reflection_bench":  # a limit that was left out would come back raised
             return self.model_dump_json(exclude={"max_calls"})
         return self.model_dump_json(exclude_defaults=True)
+
+    def token_limit(self, turn_tokens: int) -> int:
+        """Of an episode in which one turn may have so many tokens."""
+        trials = own.turns if isinstance(own := self.own_settings, ReflectionBench) else 0
+        usual = MAX_EPISODE_TOKENS + TOKENS_PER_TRIAL * trials
+        return self.max_episode_tokens or max(usual, usual * turn_tokens // USUAL_TURN_TOKENS)
 
     def make_env(self) -> Env:
         match self.own_settings:

@@ -11,7 +11,7 @@ from reflectory.tasks.environments.sessions import describe, task_of
 from reflectory.tasks.environments.settings import Environment
 from reflectory.tasks.environments.wrappers import TextWorld
 from reflectory.tasks.problems import Problem
-from reflectory.tasks.reading.layouts import Entry
+from reflectory.tasks.reading.entries import Entry
 from reflectory.tasks.reading.paths import matching_files
 
 

@@ -16,6 +16,7 @@ from reflectory.tasks.grading import final_answer, matching, words
 from reflectory.tasks.grading.choice_reader import letters_of, names_options
 from reflectory.tasks.grading.equality import Equality, is_a_number
 from reflectory.tasks.grading.judge import JUDGE_PROMPT, verdict_of
+from reflectory.tasks.grading.ordering import asks_for_order
 from reflectory.tasks.numbers import MAX_ANSWER_CHARACTERS, without_rounding_error
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.prompts import fill, with_placeholders
@@ -102,7 +103,8 @@ class AnswerGrader(Grader):
         if self.name in ("exact", "f1"):
             compare = words.f1 if self.name == "f1" else matching.has_same_words
             return matching.says(answer, reply, question, compare)
-        same = Equality(self._algebra, Fraction(str(self.tolerance)))
+        is_ordered = not answer.isalnum() and asks_for_order(question, answer)
+        same = Equality(self._algebra, Fraction(str(self.tolerance)), is_ordered)
         return matching.equals(answer, reply, question, same)
 
     def _algebra(self, answer: str, given: str) -> bool:

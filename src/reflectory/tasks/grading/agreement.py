@@ -15,6 +15,7 @@ from reflectory.tasks.grading.choice_reader import (
 from reflectory.tasks.grading.final_answer import Reader, standing_answers, visible_reply
 from reflectory.tasks.grading.matching import has_same_words, structure_of
 from reflectory.tasks.grading.number_reader import NumberReader
+from reflectory.tasks.grading.ordering import asks_for_order
 from reflectory.tasks.grading.text_reader import NOTATION, TextReader, readings
 from reflectory.tasks.grading.words import normalised
 from reflectory.tasks.numbers import NUMBER
@@ -37,7 +38,7 @@ def by_answer(replies: Sequence[str], question: str, as_text: bool = False) -> l
     groups: dict[str, list[int]] = {}
     for place, reply in enumerate(replies):
         if answer := answer_of(reply, question, as_text):
-            known = (other for other in groups if _agree(other, answer, as_text))
+            known = (other for other in groups if _agree(other, answer, question, as_text))
             groups.setdefault(next(known, answer), []).append(place)
     return [*groups.values()]
 
@@ -78,8 +79,10 @@ def _what_is_new(claim: str, question: str) -> str:
     return " ".join(word for word in words if word not in known) or claim
 
 
-def _agree(first: str, second: str, as_text: bool) -> bool:
+def _agree(first: str, second: str, question: str, as_text: bool) -> bool:
     grader, both = AnswerGrader(), (first, second)
+    if "," in first and asks_for_order(question, first):
+        return has_same_words(*both)
     if as_text or not all(NOTATION.search(one) and grader.can_use(one) for one in both):
         return has_same_words(*both)
     [grade] = grader.grade([Response(Problem("", answer=first), f"\\boxed{{{second}}}")])

@@ -39,6 +39,7 @@ def is_a_number(answer: str) -> bool:
 class Equality:
     algebra: Callable[[str, str], bool]
     tolerance: Fraction = Fraction(0)  # relative
+    is_ordered: bool = False  # whether a list without brackets is
 
     def __call__(self, answer: str, given: str) -> bool:
         return len(given) <= MAX_ANSWER_CHARACTERS and self._same(tidied(answer), tidied(given))
@@ -57,7 +58,8 @@ class Equality:
             # In "1,234" the comma may part two answers after all.
             parted = re.sub(r",(?=\d)", ", ", given)
             return parted != given and self._same(answer, parted)
-        if kind == their_kind == "union" or {kind, their_kind} <= {"", "{}"}:
+        are_sets = {kind, their_kind} <= {"", "{}"} and (kind or not self.is_ordered)
+        if are_sets or kind == their_kind == "union":
             return self._same_in_any_order(ours, theirs)
         if not their_kind and all(re.match("[xyz] ?=", part) for part in theirs):
             theirs.sort()  # coordinates

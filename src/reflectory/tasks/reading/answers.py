@@ -10,8 +10,8 @@ from reflectory.progress import note
 from reflectory.tasks.graders.base import Grader
 from reflectory.tasks.grading.final_answer import visible_reply
 from reflectory.tasks.numbers import parse_number, with_plain_signs
+from reflectory.tasks.reading.entries import Entry
 from reflectory.tasks.reading.fields import LETTERS
-from reflectory.tasks.reading.layouts import Entry
 
 DecimalMark = Literal["point", "comma"]
 ChoiceAnswers = Literal["text", "from_0", "from_1"]

@@ -24,11 +24,12 @@ from reflectory.tasks.reading.answers import (
     settle_numbers,
     settle_replies,
 )
+from reflectory.tasks.reading.entries import Entry
 from reflectory.tasks.reading.fields import Columns, Finder, Row
 from reflectory.tasks.reading.hub import dataset_files
 from reflectory.tasks.reading.images import files_named_in, folders_for, located
 from reflectory.tasks.reading.labelled import with_label_columns
-from reflectory.tasks.reading.layouts import ROLES, Entry, Layout
+from reflectory.tasks.reading.layouts import ROLES, Layout
 from reflectory.tasks.reading.paths import matching_files
 from reflectory.tasks.reading.rows import RowFile
 from reflectory.tasks.reading.values import with_numbers

@@ -1,10 +1,8 @@
 """Making sense of one row: its question, answer and solution, in the common layouts."""
 
-import json
 import re
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ from reflectory.images.store import BadImage
 from reflectory.tasks.grading.final_answer import boxed_answer
 from reflectory.tasks.problems import Problem
 from reflectory.tasks.reading.chats import Turn, as_chat_of_reply
+from reflectory.tasks.reading.entries import Entry
 from reflectory.tasks.reading.fields import LETTERS, Columns, Field, Finder, Notes, Row, plain_key
 from reflectory.tasks.reading.images import PLACE, RowImages, placed
 from reflectory.tasks.reading.media import links_to_image, marks_media
@@ -54,42 +53,6 @@ ROLES = (
 
 # Names that can only mean the reference, where `answer` may be a model's.
 _SURELY_REFERENCE = re.compile("groundtruth|(?:correct|expected|gold|gt|gtruth|reference)answer")
-
-
-@dataclass(slots=True)
-class Entry:
-    """A problem as it was read, before curation decides on it."""
-
-    place: str
-    question: str
-    answer: str | None = None
-    solution: str | None = None
-    domain: str = ""
-    aliases: tuple[str, ...] = ()
-    choices: tuple[str, ...] = ()
-    row: str | None = None
-    fault: str | None = None  # why it cannot be used
-    seed: int | None = None
-    dialogue: tuple[str, ...] = ()
-    # How the layout suggests that its answer names a choice: "letter", "from_0" or "from_1".
-    choice_naming: str | None = None
-    is_answer_inferred: bool = False  # from the solution, since no field gives it
-    verdict: bool | None = None  # the row's own, on its reply
-    rejected: str | None = None  # that reply, if the verdict is against it
-    # The rest of its conversation, as a problem holds it.
-    earlier: str = ""
-    later: str = ""
-    tools: str = ""
-    feedback: tuple[tuple[str | None, str | None], ...] = ()  # good and bad replies
-    is_ranked: bool = False
-
-    def as_problem(self, **fields: Any) -> Problem:
-        """What it asks, with these further fields."""
-        asked = {"earlier": self.earlier, "later": self.later, "tools": self.tools}
-        feedback = json.dumps(self.feedback, ensure_ascii=False) if self.feedback else ""
-        rated = {"feedback": feedback, "is_ranked": self.is_ranked}
-        fields = {"seed": self.seed, **asked, **rated, **fields}
-        return Problem(self.question, **fields)
 
 
 class Layout:

@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from reflectory.seeding import random_stream
-from reflectory.tasks.reading.layouts import Entry
+from reflectory.tasks.reading.entries import Entry
 
 # fmt: off
 NAMES = (

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from reflectory.engine.chat.encoding import Chat, ChatSettings
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.generation.episodes import generate
 from reflectory.engine.generation.generator import DecodingHook, Replies, Sampling
 from reflectory.engine.generation.sampler import LocalGenerator

@@ -12,13 +12,9 @@ from reflectory.errors import ReflectoryError, suggest
 from reflectory.evaluation.benchmarks import figures, read_responses
 from reflectory.evaluation.conditions import CONDITIONS, Conditions
 from reflectory.evaluation.report.cautions import cut_offs, grading_faults, training_faults
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel, read_rival
 from reflectory.evaluation.report.rows import Row
-from reflectory.evaluation.report.summary import (
-    EvaluatedModel,
-    comparisons_of,
-    pair_row,
-    read_rival,
-)
+from reflectory.evaluation.report.summary import comparisons_of, pair_row
 from reflectory.evaluation.report.verdict import compared
 from reflectory.evaluation.statistics import ERROR_RATE, Standard, pooled_seed_noise
 from reflectory.progress import note

@@ -264,7 +264,7 @@ def rollouts_of(method: Method) -> int:
 def _longest_reply(sampling: Sampling, *sources: Source) -> int:
     turn, worlds = sampling.max_new_tokens, (source.environment for source in sources)
     return max(
-        (min(w.max_turns * turn, w.max_episode_tokens) if w else turn for w in worlds), default=turn
+        (min(w.max_turns * turn, w.token_limit(turn)) if w else turn for w in worlds), default=turn
     )
 
 

@@ -11,9 +11,10 @@ from reflectory.progress import note
 from reflectory.tasks.graders.base import Grader, Response
 from reflectory.tasks.graders.dispatch import AnyGrader
 from reflectory.tasks.graders.judging import models_of
+from reflectory.tasks.reading.entries import Entry
 from reflectory.tasks.reading.fields import Columns, Finder, Row, inside, plain_key
 from reflectory.tasks.reading.files import DataFiles
-from reflectory.tasks.reading.layouts import Entry, Layout
+from reflectory.tasks.reading.layouts import Layout
 from reflectory.tasks.reading.options import read_options
 from reflectory.tasks.reading.references import answer_within, answers_in, answers_of_list
 from reflectory.tasks.reading.rows import RowFile
@@ -109,7 +110,7 @@ def _running_models_of(grader: Grader) -> AbstractContextManager[None]:
     if not models_of(grader):
         return nullcontext()
     # These bring in torch, which takes seconds.
-    from reflectory.engine.chat.encoding import ChatSettings
+    from reflectory.engine.chat.templates import ChatSettings
     from reflectory.engine.judges.running import running_judges
     from reflectory.engine.loading.resources import Resources
 

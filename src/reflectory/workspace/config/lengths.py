@@ -14,7 +14,8 @@ from reflectory.engine.chat.context_length import (
     most_tokens,
     solution_tokens,
 )
-from reflectory.engine.chat.encoding import Chat, ChatSettings
+from reflectory.engine.chat.encoding import Chat
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.errors import ReflectoryError
 from reflectory.tasks.labels import labels_by_source
 from reflectory.tasks.problems import Problem

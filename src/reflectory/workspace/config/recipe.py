@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.loading.precision import Precision
 from reflectory.engine.loading.resources import before
 from reflectory.engine.vllm.settings import Backend, Vllm
@@ -22,7 +22,7 @@ from reflectory.methods.strategy_traces import Traces
 from reflectory.mining.importing import ImportedTraces
 from reflectory.mining.kinds import Miner
 from reflectory.settings import Settings
-from reflectory.tasks.data.curation import DataSettings
+from reflectory.tasks.data.settings import DataSettings
 from reflectory.tasks.data.sources import Name
 from reflectory.tasks.data.splits import RESERVED
 from reflectory.tasks.reading.files import DataFiles

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import reflectory
+from reflectory.runs.written_files import identifier
 from reflectory.workspace import layout
 
 PACKAGE = Path(reflectory.__file__).parent
@@ -102,14 +103,6 @@ def imports_in(nodes: Iterable[ast.AST]) -> Iterator[tuple[int, str]]:
                 yield from ((0, alias.name) for alias in names)
             case ast.ImportFrom(module, names, level):
                 yield from ((level, f"{module or ''}.{a.name}".lstrip(".")) for a in names)
-
-
-def identifier(node: ast.AST) -> str:
-    """The name of a variable, an attribute or an import. It is empty for any other node."""
-    match node:
-        case ast.Name(name) | ast.Attribute(attr=name) | ast.alias(name):
-            return name
-    return ""
 
 
 class _Outline(NamedTuple):

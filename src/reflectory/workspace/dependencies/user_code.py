@@ -16,22 +16,20 @@ from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 
+from reflectory.runs.written_files import DATA_SUFFIXES, identifier, unwritten_texts
 from reflectory.workspace import layout
 from reflectory.workspace.dependencies.file_hashes import Detail
 from reflectory.workspace.dependencies.fingerprints import (
     PACKAGE,
-    identifier,
     imports_in,
     syntax_tree,
 )
-from reflectory.workspace.dependencies.written_files import unwritten_texts
 
 _IMPORTS_BY_NAME = {"import_module", "__import__", "run_module", "find_spec", "resolve_name"}
 _RUNS_A_FILE = {"spec_from_file_location", "SourceFileLoader", "run_path", "load_module", "exec"}
 _READS_SOURCE = {"getsource", "getsourcelines", "getcomments", "getsourcefile", "linecache"}
 _READS_DOCSTRINGS = {"__doc__", "getdoc", "pydoc", "doctest"}
 _TAKES_THE_FOLDER = {"parent", "parents", "dirname", "with_name"}
-_DATA_SUFFIXES = (".json", ".jsonl", ".yaml", ".yml", ".toml", ".csv", ".tsv", ".txt", ".md")
 _MAX_JOINS = 3  # how many string constants may be joined into the path of one folder
 
 
@@ -116,7 +114,7 @@ class _Module:
     def data_files(self, among: set[object]) -> Iterator[Path]:
         """The user's tables and texts that it names by one of these strings."""
         generated = [Path.cwd() / name for name in (layout.PARAMS, *layout.OUTPUTS)]
-        for text in filter(lambda text: text.endswith(_DATA_SUFFIXES), self.texts & among):
+        for text in filter(lambda text: text.endswith(DATA_SUFFIXES), self.texts & among):
             above = [up for up in self.path.parents if up.is_relative_to(Path.cwd())]
             folders = {Path.cwd(), self.path.parent, *above, *self.folders_named}
             for path in map(Path, map(os.path.normpath, _files_at(text, folders))):

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -160,34 +161,43 @@ def _run_in_turn(
     """
     futures, states, ended = dict[str, Future](), dict[str, State[Any]](), SimpleQueue[str]()
     reservations = {name: ExitStack() for name in graph}
+    # A GPU is left alone for a moment after each stage, so that a flow which waits gets its turn.
+    taken, left_until = dict[str, Locks](), dict.fromkeys(gpus, 0.0)
     say_once = cache(lambda text: get_run_logger().info(text))
-    with ExitStack() as ending:
-        for reservation in reservations.values():
-            ending.enter_context(reservation)
-        ending.callback(stopping.set)  # first, so that no stage starts on GPUs that were given up
+    try:
         while True:
             done = {name for name, state in states.items() if state.is_completed()}
             ready = [n for n, (after, _) in graph.items() if n not in futures and done >= {*after}]
             if not ready and len(states) == len(futures):
                 return states
+            usable = [gpu for gpu in gpus if left_until[gpu] <= time.monotonic()]
             for name in ready:
-                if len(futures) - len(states) >= parallel:
-                    break
                 upstream, wanted = graph[name]
                 # A stage that wants more GPUs than there are starts without, so that it can say so.
-                attempt = reserved_if_free(wanted if wanted <= len(gpus) else 0, gpus)
-                if (held := reservations[name].enter_context(attempt)) is None:
+                wanted *= wanted <= len(gpus)
+                if len(futures) - len(states) >= parallel or wanted > len(usable):
+                    continue
+                if (
+                    held := reservations[name].enter_context(reserved_if_free(wanted, usable))
+                ) is None:
                     reservations[name].close()
                     say_once(f"{name} waits for a free GPU.")
                     continue
+                taken[name] = held
                 futures[name] = submit(name, [futures[earlier] for earlier in upstream], held)
                 futures[name].add_done_callback(partial(lambda own, _: ended.put(own), name))
             with suppress(Empty):
                 futures[name := ended.get(timeout=POLL_SECONDS)].wait()
                 states[name] = futures[name].state
                 reservations[name].close()
-                if gpus and graph[name][1]:
-                    stopping.wait(POLL_SECONDS)  # so that a flow which is waiting gets its turn
+                left_until |= dict.fromkeys(taken[name], time.monotonic() + 2 * POLL_SECONDS)
+    finally:
+        stopping.set()
+        for name, reservation in reservations.items():
+            if name in futures and name not in states:  # its task may be about to use the locks
+                futures[name].add_done_callback(partial(lambda own, _: own.close(), reservation))
+            else:
+                reservation.close()
 
 
 def _without_our_tracebacks(record: logging.LogRecord) -> bool:

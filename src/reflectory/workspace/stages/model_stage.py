@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from reflectory.endpoints import PAID_FOR, REPLIES
-from reflectory.engine.chat.encoding import ChatSettings
+from reflectory.engine.chat.templates import ChatSettings
 from reflectory.engine.cpu.allocation import keep_freed_memory
 from reflectory.engine.judges.running import JUDGES_SPENT, running_judges
 from reflectory.engine.loading.resources import Resources

@@ -6,12 +6,12 @@ from typing import Any
 
 from reflectory.evaluation.benchmarks import read_responses
 from reflectory.evaluation.drift import read_drifts
+from reflectory.evaluation.report.evaluated_models import EvaluatedModel, read_rival
 from reflectory.evaluation.report.judges import sorted_judges
-from reflectory.evaluation.report.summary import EvaluatedModel, read_rival
 from reflectory.methods.arms import Arm, Student
 from reflectory.methods.base import Untrained
 from reflectory.storage import read_json
-from reflectory.tasks.data.curation import DataSettings
+from reflectory.tasks.data.settings import DataSettings
 from reflectory.tasks.data.splits import HELD_OUT
 from reflectory.tasks.graders.base import Grader
 from reflectory.tasks.measures import needs_score

@@ -2,12 +2,26 @@
 
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from reflectory.workspace.dependencies.fingerprints import identifier
-
+DATA_SUFFIXES = (".json", ".jsonl", ".yaml", ".yml", ".toml", ".csv", ".tsv", ".txt", ".md")
 _WRITES = re.compile(r"write_\w+|(safe_)?dump|save\w*|to_(csv|json)|\w*FileHandler|basicConfig")
 _READS = re.compile(r"read_\w+|open")
+
+
+def identifier(node: ast.AST) -> str:
+    """The name of a variable, an attribute or an import. It is empty for any other node."""
+    match node:
+        case ast.Name(name) | ast.Attribute(attr=name) | ast.alias(name):
+            return name
+    return ""
+
+
+def only_reads(names: Collection[str], constants: Iterable[object]) -> bool:
+    """For code whose source is not at hand, by the names and the constants that it uses."""
+    opens_to_write = "open" in names and any(map(_is_mode_of_writing, constants))
+    writes = opens_to_write or any(map(_WRITES.fullmatch, names))
+    return not writes and any(map(_READS.fullmatch, names))
 
 
 def unwritten_texts(nodes: Sequence[ast.AST]) -> set[object]:
@@ -31,6 +45,8 @@ def unwritten_texts(nodes: Sequence[ast.AST]) -> set[object]:
 def _opens_to_write(node: ast.AST) -> bool:
     if not isinstance(node, ast.Call) or identifier(node.func) != "open":
         return False
-    given = (getattr(part, "value", None) for part in ast.walk(node))
-    modes = (text for text in given if isinstance(text, str) and set(text) <= set("rwaxbt+"))
-    return any(set(mode) & set("wax+") for mode in modes)
+    return any(_is_mode_of_writing(getattr(part, "value", None)) for part in ast.walk(node))
+
+
+def _is_mode_of_writing(text: object) -> bool:
+    return isinstance(text, str) and set(text) <= set("rwaxbt+") and bool(set(text) & set("wax+"))
