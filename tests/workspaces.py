@@ -12,8 +12,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 from ruamel.yaml import YAML
 
+from reflectory.workspace.cli.main import main
 from reflectory.workspace.commands import tool_environment
 from reflectory.workspace.config.checks import check_recipe
 from reflectory.workspace.config.params import read_params

@@ -174,12 +174,11 @@ def _run_in_turn(
             for name in ready:
                 upstream, wanted = graph[name]
                 # A stage that wants more GPUs than there are starts without, so that it can say so.
-                wanted *= wanted <= len(gpus)
+                wanted = wanted if wanted <= len(gpus) else 0
                 if len(futures) - len(states) >= parallel or wanted > len(usable):
                     continue
-                if (
-                    held := reservations[name].enter_context(reserved_if_free(wanted, usable))
-                ) is None:
+                attempt = reserved_if_free(wanted, usable)
+                if (held := reservations[name].enter_context(attempt)) is None:
                     reservations[name].close()
                     say_once(f"{name} waits for a free GPU.")
                     continue
