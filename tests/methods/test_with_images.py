@@ -23,14 +23,21 @@ def talker(seed=0, family="idefics3"):
     return model
 
 
+def with_images(problems, tmp_path_factory):
+    shown = [replace(p, question=f"{seeing.image(n)}\nWhat?") for n, p in enumerate(problems)]
+    models = [talker(seed) for seed in (1, 2, 3)]
+    return shown, catalogue.resources_for(shown, tmp_path_factory.mktemp("mined"), models)
+
+
 @pytest.fixture(scope="module")
 def material(tmp_path_factory):
-    def made(problems):
-        shown = [replace(p, question=f"{seeing.image(n)}\nWhat?") for n, p in enumerate(problems)]
-        models = [talker(seed) for seed in (1, 2, 3)]
-        return shown, catalogue.resources_for(shown, tmp_path_factory.mktemp("mined"), models)
+    kinds = catalogue.questions(), catalogue.games("Slides")
+    return [with_images(problems, tmp_path_factory) for problems in kinds]
 
-    return made(catalogue.questions()), made(catalogue.games("Slides"))
+
+@pytest.fixture(scope="module")
+def text_world(tmp_path_factory):
+    return with_images(catalogue.games(), tmp_path_factory)
 
 
 def trained(chosen, material, folder, family="idefics3"):
@@ -51,6 +58,13 @@ def trained(chosen, material, folder, family="idefics3"):
 def test_it_trains(name, material, tmp_path):
     plays = name in NEED_EPISODES or (method(name).plays_episodes and name != "grpo")
     policy = trained(method(name), material[plays], tmp_path)
+    assert not torch.equal(weights(policy), weights(talker()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WORLDS)
+def test_a_world_method_trains_where_only_the_question_has_an_image(name, text_world, tmp_path):
+    policy = trained(method(name), text_world, tmp_path)
     assert not torch.equal(weights(policy), weights(talker()))
 
 
