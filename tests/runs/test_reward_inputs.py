@@ -1,6 +1,5 @@
 """Which of the files and modules that a reward uses make a call a different one."""
 
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,7 +16,6 @@ def changes_with(file, source):
     found = []
     for content in ("WORD = 'one'", "WORD = 'another'"):
         Path(file).write_text(content)
-        sys.modules.pop("own_words", None)  # as in a new process
         exec(source, variables := {"__name__": "__main__"})
         found.append((value_hash(variables["f"]), hashes_of_files(["rules.py:f"])))
     return [before != after for before, after in zip(*found, strict=True)]
@@ -42,6 +40,9 @@ def test_a_table_that_it_reads_counts(source):
         'def f(response): print(response, file=open("words.txt", "a"))',
         NAMED + "def f(response): WORDS.write_text(WORDS.read_text() + response)",
         'def log(name): return open(name, "a")\ndef f(response): log("words.txt")',
+        'def f(response): mode = "a" if response else "w"; open("words.txt", mode)',
+        NAMED + "def load(): return WORDS.read_text()\ndef store(text): WORDS.write_text(text)\n"
+        "def f(response): store(load() + response)",
         'class Log:\n def __init__(self, name="words.txt"): self.name = name\n'
         ' def __call__(self, response): open(self.name, "a")\nf = Log()',
     ],
@@ -54,5 +55,6 @@ def test_its_own_log_does_not(source):
     "body", ["import own_words; return own_words.WORD", "from own_words import WORD; return WORD"]
 )
 def test_a_module_that_its_body_imports_counts(body, monkeypatch, tmp_path):
+    Path("own_words.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     assert changes_with("own_words.py", f"def f(response): {body}") == [True, True]

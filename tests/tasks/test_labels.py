@@ -266,7 +266,7 @@ def test_a_skill_may_not_name_the_label_in_any_spelling(label, advice, is_kept):
     [
         (["pin", "card"] * 3, "cash", {}, 6),
         (["pin", "card"] * 3, "cash", {"needs_working": True}, 0),
-        (["pin", "card"] * 3, "The message speaks of coins and of notes, so it is cash.", {}, 5),
+        (["pin", "card"] * 3, "It is cash, because the message speaks of coins.", {}, 5),
         (["12", "19", "40", "3", "77", "8"], "5", {}, 0),
     ],
 )
@@ -283,6 +283,7 @@ def test_bare_labels_are_golden_negatives(answers, usual_reply, keys, kept, tmp_
     [
         ([0, 0.4, 0.5], [1], 2),
         ([0, 0.5, 1.2], [1.5], 2),  # a sum, in which a valid but wrong record earns 0.5
+        ([-1, 0, 0.5], [1], 2),  # with a penalty beside right and wrong
         ([1, 2, 3], [5], 2),
         ([1, 1, 2], [], 3),
         ([-9, -7, -3], [1], 2),

@@ -94,7 +94,7 @@ def _half_credit(attempts: list[Attempt]) -> float:
     """A rating or a weighted sum has a scale of its own, which only its scores show."""
     scores = [one.score for one in attempts if one.score is not None and not one.truncated]
     lowest, highest = min(scores, default=0), max(scores, default=1)
-    if lowest >= 0 and highest <= 1:
+    if highest <= 1 and (lowest >= 0 or 0 in scores):  # anything below 0 is then a penalty
         return 0.5
     return (lowest + highest) / 2 if any(attempt.correct for attempt in attempts) else inf
 

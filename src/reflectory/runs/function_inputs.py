@@ -1,17 +1,17 @@
 """What a user's function reads besides its arguments, as far as its bytecode shows that."""
 
 import dis
-import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from importlib import import_module
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from reflectory.runs.written_files import DATA_SUFFIXES, only_reads
+from reflectory.runs.module_files import files_used_by, tables_named
+from reflectory.runs.written_files import only_reads
 
 
 def enclosed_by(function: FunctionType) -> list[Any]:
@@ -23,11 +23,11 @@ def enclosed_by(function: FunctionType) -> list[Any]:
 
 
 def variables_read_by(function: FunctionType) -> dict[str, Any]:
-    """Its globals, and the members of the user's own modules, also of those that it imports."""
+    """Its globals, and the members of the user's own modules among them."""
     code, variables = function.__code__, function.__globals__
     read = {n: variables[n] for n in _names(code, "LOAD_GLOBAL", "LOAD_NAME") if n in variables}
-    names = _names(code, "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
-    values = *read.values(), *enclosed_by(function), *_imported_by(function)
+    names = _names(code, "LOAD_ATTR", "LOAD_METHOD")
+    values = *read.values(), *enclosed_by(function)
     modules = [value for value in values if isinstance(value, ModuleType)]
     for used in modules:  # the list grows as `package.module.helper` is followed
         members = {} if is_installed(used.__name__) else vars(used)
@@ -37,23 +37,16 @@ def variables_read_by(function: FunctionType) -> dict[str, Any]:
     return read
 
 
-def files_read_by(function: FunctionType) -> list[Path]:
-    """The tables and texts that it names, in the working folder or beside its own file.
+def files_read_by(functions: Sequence[FunctionType]) -> list[Path]:
+    """The user's modules that their bodies import, and the tables and texts that they name.
 
-    One that may write has none, since its log would make each call differ from the last.
+    If any of them may write, no table counts, since a log would make each call differ.
     """
-    defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
-    given = *_constants(function.__code__), *defaults, *_values_read_by(function)
-    names = (str(value) for value in given if isinstance(value, str | Path))
-    folders = Path(), Path(function.__globals__.get("__file__") or "").parent
-    found = tables_named(names, folders)
-    return found if found and _only_reads(function) else []
-
-
-def tables_named(texts: Iterator[str], folders: tuple[Path, ...]) -> list[Path]:
-    names = sorted({os.path.expanduser(t) for t in texts if t.endswith(DATA_SUFFIXES)})  # noqa: PTH111
-    places = (folder / name for name in names for folder in folders)
-    return [*dict.fromkeys(place.resolve() for place in places if os.path.isfile(place))]  # noqa: PTH113
+    loads = "LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"
+    names = {name for function in functions for name in _names(function.__code__, *loads)}
+    constants = [value for function in functions for value in _constants(function.__code__)]
+    tables = map(_tables_of, functions) if only_reads(names, constants) else ()
+    return [*{*chain(*tables, *map(_imported_by, functions))}]
 
 
 def is_users(function: FunctionType) -> bool:
@@ -72,30 +65,25 @@ def _is_in_packages(file: str | None) -> bool:
     return bool({"site-packages", "dist-packages"} & {*Path(file or "").parts})
 
 
-def _only_reads(function: FunctionType) -> bool:
-    """With its helpers, to which it may hand a file's name."""
-    functions = [function]
-    for known in functions:  # the list grows as helpers are followed
-        helpers = (value for value in _values_read_by(known) if isinstance(value, FunctionType))
-        functions += [one for one in helpers if one not in functions and is_users(one)]
-    loads = "LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"
-    names = {name for one in functions for name in _names(one.__code__, *loads)}
-    return only_reads(names, [value for one in functions for value in _constants(one.__code__)])
+def _tables_of(function: FunctionType) -> list[Path]:
+    """In the working folder, or beside its own file."""
+    defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+    variables = *variables_read_by(function).values(), *enclosed_by(function)
+    given = *_constants(function.__code__), *defaults, *variables
+    folders = Path(), Path(function.__globals__.get("__file__") or "").parent
+    return tables_named((str(value) for value in given if isinstance(value, str | Path)), folders)
 
 
-def _values_read_by(function: FunctionType) -> list[Any]:
-    return [*variables_read_by(function).values(), *enclosed_by(function)]
-
-
-def _imported_by(function: FunctionType) -> Iterator[ModuleType]:
-    """The user's own modules that its body imports. A library is not imported for this."""
+def _imported_by(function: FunctionType) -> Iterator[Path]:
     for name in _names(function.__code__, "IMPORT_NAME"):
-        with suppress(Exception):  # the function says what is wrong once it is called
-            top = name.partition(".")[0]
-            spec = None if is_installed(top) else find_spec(top)
-            places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-            if places and not any(map(_is_in_packages, places)):
-                yield from map(import_module, dict.fromkeys([top, name]))
+        top = name.partition(".")[0]
+        with suppress(ImportError, ValueError):  # the function says so once it is called
+            if is_installed(top) or not (spec := find_spec(top)):
+                continue
+            for place in spec.submodule_search_locations or filter(None, [spec.origin]):
+                if not _is_in_packages(place):
+                    for module in {Path(place), *Path(place).rglob("*.py")}:
+                        yield from files_used_by(module) if module.suffix == ".py" else ()
 
 
 def _names(code: CodeType, *operations: str) -> list[str]:

@@ -65,7 +65,7 @@ def value_hash(value: object) -> str:
 
     An installed library's counts by its name.
     """
-    found = _hash(value, {}, 0)
+    found = _hash_with_files(value)
     return _BEFORE_USE.get(found, found)
 
 
@@ -76,7 +76,15 @@ def hash_kept(value: object) -> Iterator[str]:
     try:
         yield before
     finally:
-        _BEFORE_USE[_hash(value, {}, 0)] = before
+        _BEFORE_USE[_hash_with_files(value)] = before
+
+
+def _hash_with_files(value: object) -> str:
+    seen: dict[int, tuple[object, str]] = {}
+    found = _hash(value, seen, 0)
+    functions = [one for one, _ in seen.values() if isinstance(one, FunctionType) and is_users(one)]
+    files = sorted(map(file_hash, files_read_by(functions)))
+    return _hash([found, *files], {}, 0) if files else found
 
 
 def _hash(value: object, seen: dict[int, tuple[object, str]], depth: int) -> str:
@@ -120,8 +128,7 @@ def _parts_of_function(function: FunctionType) -> list[Any]:
     parts = [function.__defaults__, function.__kwdefaults__, enclosed_by(function)]
     if not is_users(function):
         return [function.__globals__["__name__"], function.__qualname__, *parts]
-    files = [*map(file_hash, files_read_by(function))]
-    return [function.__code__, variables_read_by(function), *parts, files]
+    return [function.__code__, variables_read_by(function), *parts]
 
 
 def _state(value: Any) -> list[Any]:

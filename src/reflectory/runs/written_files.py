@@ -45,6 +45,9 @@ def unwritten_texts(nodes: Sequence[ast.AST]) -> set[object]:
 def _opens_to_write(node: ast.AST) -> bool:
     if not isinstance(node, ast.Call) or identifier(node.func) != "open":
         return False
+    modes = [given.value for given in node.keywords if given.arg == "mode"] + node.args[1:2]
+    if any(not isinstance(mode, ast.Constant) for mode in modes):
+        return True  # for all that the source says
     return any(_is_mode_of_writing(getattr(part, "value", None)) for part in ast.walk(node))
 
 

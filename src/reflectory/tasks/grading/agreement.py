@@ -81,9 +81,8 @@ def _what_is_new(claim: str, question: str) -> str:
 
 def _agree(first: str, second: str, question: str, as_text: bool) -> bool:
     grader, both = AnswerGrader(), (first, second)
-    if "," in first and asks_for_order(question, first):
-        return has_same_words(*both)
     if as_text or not all(NOTATION.search(one) and grader.can_use(one) for one in both):
         return has_same_words(*both)
-    [grade] = grader.grade([Response(Problem("", answer=first), f"\\boxed{{{second}}}")])
+    asked = question if "," in first and asks_for_order(question, first) else ""
+    [grade] = grader.grade([Response(Problem(asked, answer=first), f"\\boxed{{{second}}}")])
     return grade.correct

@@ -5,14 +5,13 @@ from functools import cache
 from typing import Any
 
 from reflectory.tasks.reading.hub import dataset_commit
-from reflectory.workspace.dependencies.user_files import environment_parts, sources_by_block
+from reflectory.workspace.dependencies.user_files import Entry, environment_parts, sources_by_block
 
 
 def dataset_commits(params: dict[str, Any]) -> dict[str, dict[str, str]]:
     """By block, what the name of each data set that is not pinned to a commit means now."""
     readers = {
-        block: [part for source in sources for part in environment_parts(source)]
-        + (sources if block == "data" else [])
+        block: [*_corpora(sources), *(sources if block == "data" else ())]
         for block, sources in sources_by_block(params).items()
     }
     for layer in ("traces", "audits"):
@@ -24,3 +23,8 @@ def dataset_commits(params: dict[str, Any]) -> dict[str, dict[str, str]]:
                 label = f"{name}@{revision or 'main'}"
                 found.setdefault(block, {})[label] = commit_of(name, revision)
     return found
+
+
+def _corpora(sources: list[Entry]) -> list[Entry]:
+    parts = (part for source in sources for part in environment_parts(source))
+    return [part for part in parts if part.get("name") == "search"]
