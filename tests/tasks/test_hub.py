@@ -130,6 +130,7 @@ def test_a_new_commit_makes_just_the_stages_that_read_it_stale(load, monkeypatch
     assert made_stale(**{"data.train.more": latest}) == ["data"]
     assert made_stale(**{"data.train.more": latest | {"revision": "v1"}}) == []
     assert made_stale(**{"data.train.more": {"hub": "lab/gone", "revision": "d" * 40}}) == []
+    (tmp_path / "flights.py").touch()
     own = {"name": "flights.py:Flights", "options": {"hub": "Oslo"}}
     assert made_stale(**{"data.train.arithmetic.environment": own}) == []
     search = {"name": "search", "options": latest}
