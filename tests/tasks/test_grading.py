@@ -335,6 +335,8 @@ def test_disagrees_with_math_cot_100_only_where_its_label_is_wrong(public_data):
         ("Give the factors of 6 from smallest to largest.", "1, 2, 3, 6", "6, 3, 2, 1", True),
         ("Find a and b, respectively.", "4, 9", "9, 4", True),
         ("Ordne der Größe nach: 30, 10, 20", "10, 20, 30", "30, 10, 20", True),
+        ("Arrange 3, 1, 2 by size.", "1, 2, 3", "2, 1, 3", True),
+        ("Rearrange and solve x^2 = 2 - x.", "1, -2", "-2, 1", False),
         ("Solve x^2 + x = 2.", "1, -2", "-2, 1", False),
         ("Solve x^3 - 2x = 1 or 3.", "1, 2, 3", "3, 2, 1", False),
         ("Which of 7, 3, 2, 4 are prime?", "2, 3, 7", "7, 3, 2", False),

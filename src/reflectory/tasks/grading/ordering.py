@@ -7,7 +7,7 @@ _ANY_ORDER = re.compile(
     r"(?i)\b(?:any|no|either) (?:\w+ )?order\b|\border (?:does not|doesn't) matter\b"
 )
 _AN_ORDER = re.compile(
-    r"(?i)\b(?:sort(?:ed)?(?! of)|(?:re)?arrange|reorder|alphabeti[sz]e"
+    r"(?i)\b(?:sort(?:ed)?(?! of)|reorder|alphabeti[sz]e"
     r"|ascending|descending|alphabetically|chronologically"
     r"|(?:order|rank) (?:the|these|them|by)"
     r"|in (?:\w+ ){1,2}order(?! to\b)|in order(?! (?:to|for|that)\b)"
